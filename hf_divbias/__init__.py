@@ -1,0 +1,40 @@
+"""Train Hugging Face classifiers past their shortcuts, with diverse heads or the IRM penalty.
+
+The names in `__all__`, here and in `hf_divbias.objectives`, are the public interface. They are imported on first use,
+so that importing the package needs no torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "DiversityConfig": "training.diversity",
+    "DiversityTrainer": "training.diversity",
+    "IRMConfig": "training.irm",
+    "IRMTrainer": "training.irm",
+    "MultiHeadModel": "models.multi_head",
+    "inject_bias": "builders.injection",
+    "load_metric": "evaluation.modules",
+}
+
+__all__ = [
+    "DiversityConfig",
+    "DiversityTrainer",
+    "IRMConfig",
+    "IRMTrainer",
+    "MultiHeadModel",
+    "inject_bias",
+    "load_metric",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

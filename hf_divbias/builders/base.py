@@ -1,0 +1,56 @@
+"""What a built-in data set is made of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from datasets import DatasetDict
+
+from hf_divbias.builders.sources import Source
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a builder is given besides its options."""
+
+    data_root: Path | None = None
+    seed: int = 42
+
+
+@dataclass(frozen=True)
+class Built:
+    """A built data set.
+
+    Attributes:
+        splits: The rows, under the split names that `train` reads.
+        facts: For each split, figures measured on it, such as `{"p": 0.7}`. The card shows them as a table.
+        notes: Sentences for the log and the card, such as how many source rows were left out, and why.
+    """
+
+    splits: DatasetDict
+    facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Builder:
+    """A built-in data set.
+
+    Attributes:
+        description: A paragraph for the card.
+        task: `image-classification` or `text-classification`.
+        options: A dataclass whose fields have defaults and a `help` in their metadata. They are the keys of
+            `--dataset_options` and the flags of the data set's script.
+        build: Takes an instance of `options` and a `Context`.
+        preset: Settings under which the name alone gives a good run. A key that is a method's name holds settings
+            for that method only; `erm` reads those of `irm`.
+    """
+
+    name: str
+    description: str
+    task: str
+    options: type
+    build: Callable[[Any, Context], Built]
+    sources: tuple[Source, ...] = ()
+    preset: Mapping[str, Any] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Splits, columns and rows: from what users have to what models read."""

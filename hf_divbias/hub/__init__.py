@@ -1,0 +1,1 @@
+"""What leaves the project: exported models, cards and uploads."""

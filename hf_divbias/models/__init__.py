@@ -1,0 +1,1 @@
+"""Backbones, heads, and the cache of frozen features."""

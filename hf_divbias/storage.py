@@ -1,0 +1,63 @@
+"""Where cached work lives, and writing that leaves either the whole result or none of it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
+
+
+def cache_folder(kind: str) -> Path:
+    """Return the folder for one kind of cached work, under `HF_DIVBIAS_CACHE` or else the Hugging Face home."""
+    folder = Path(os.environ.get("HF_DIVBIAS_CACHE") or Path(HF_HOME, "hf_divbias")).expanduser() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cache_key(*parts: Any) -> str:
+    """Return a file name that stands for `parts`, which are JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def lock(path: Path) -> FileLock:
+    """Return the lock that lets one process at a time make `path`. It is released if its holder is killed."""
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at, which takes the place of `path` once the block succeeds.
+
+    Where several processes may make the same path, hold its `lock` around this.
+    """
+    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("draft", "old"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        if path.is_dir():
+            _remove(old)
+            path.rename(old)
+        draft.replace(path)
+        _remove(old)
+    finally:
+        _remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file whole or not at all."""
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

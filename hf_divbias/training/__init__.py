@@ -1,0 +1,1 @@
+"""A config and a Trainer for each method, on one base."""
