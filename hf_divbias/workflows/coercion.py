@@ -1,0 +1,100 @@
+"""Read loosely typed values, from YAML, JSON or the command line, as the type that an annotation names."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from hf_divbias.errors import UserError
+
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    NoneType: "null",
+}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def coerce(what: str, value: Any, annotation: Any) -> Any:
+    """Return `value` as an `annotation`, or refuse it in a sentence that starts with `what`.
+
+    YAML reads `1e-3` as text, and people write one number for a list of one; both are accepted.
+    """
+    try:
+        return _convert(value, annotation)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{what} is {value!r}, but must be {_describe(annotation)}.") from None
+
+
+def is_list(annotation: Any) -> bool:
+    """Say whether `annotation` is a list or a tuple, or may be one."""
+    if _is_union(annotation):
+        return any(map(is_list, get_args(annotation)))
+    return get_origin(annotation) in (list, tuple, Sequence)
+
+
+def _is_union(annotation: Any) -> bool:
+    return get_origin(annotation) in (Union, UnionType)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    if _is_union(annotation):
+        return _first_fit(value, get_args(annotation))
+    if is_list(annotation):
+        return _convert_list(value, annotation)
+    if get_origin(annotation) is Literal:
+        choices = get_args(annotation)
+        return choices[[str(choice) for choice in choices].index(str(value))]
+    return _convert_scalar(value, annotation)
+
+
+def _first_fit(value: Any, alternatives: tuple[Any, ...]) -> Any:
+    if NoneType in alternatives and value in ("null", ["null"]):  # How a flag says None.
+        return None
+    for alternative in alternatives:
+        with suppress(TypeError, ValueError):
+            return _convert(value, alternative)
+    raise ValueError(value)
+
+
+def _convert_list(value: Any, annotation: Any) -> Sequence[Any]:
+    items = value if isinstance(value, list | tuple) else [value]
+    kinds = get_args(annotation)
+    if get_origin(annotation) is not tuple or kinds[-1] is Ellipsis:
+        kinds = kinds[:1] * len(items)
+    converted = [_convert(item, kind) for item, kind in zip(items, kinds, strict=True)]
+    return converted if get_origin(annotation) is list else tuple(converted)
+
+
+def _convert_scalar(value: Any, kind: Any) -> Any:
+    if kind is bool:
+        return _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else _refuse(value)
+    if kind in (int, float):
+        number = float(value)
+        if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
+            _refuse(value)
+        return kind(number)
+    if kind in (str, Path):
+        return kind(value) if isinstance(value, str | Path) else _refuse(value)
+    return value if kind is Any or isinstance(value, get_origin(kind) or kind) else _refuse(value)
+
+
+def _refuse(value: Any) -> Any:
+    raise ValueError(value)
+
+
+def _describe(annotation: Any) -> str:
+    parts = get_args(annotation)
+    if _is_union(annotation):
+        return " or ".join(map(_describe, parts))
+    if is_list(annotation):
+        length = f" of {len(parts)}" if get_origin(annotation) is tuple and parts[-1] is not Ellipsis else ""
+        return f"a list{length} with each item {_describe(parts[0])}"
+    if get_origin(annotation) is Literal:
+        return "one of " + ", ".join(map(str, parts))
+    return _WORDS.get(annotation, str(annotation))
