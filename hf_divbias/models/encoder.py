@@ -1,0 +1,110 @@
+"""Inputs in, one feature vector for each row out.
+
+Exported models carry a copy of this file and of one_head.py, so neither imports anything else of the package.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+STOCK_CLASSES = {"text": AutoModelForSequenceClassification, "image": AutoModelForImageClassification}
+
+
+class EncoderConfig(PreTrainedConfig):
+    """Where the features come from, and the shape of a head on them.
+
+    Attributes:
+        backbone_config: None for raw pixels.
+        modality: `text` or `image`.
+        pooling: `classifier` (what the backbone's own classifier reads), `mean`, `cls` or `pixels`.
+        classifier_path: Under `classifier` pooling, the name of the layer that was taken out.
+        pixel_shape: Under `pixels`, the channels, height and width.
+    """
+
+    sub_configs = {"backbone_config": AutoConfig}
+
+    backbone_config: dict | PreTrainedConfig | None = None
+    base_model: str | None = None
+    modality: str = "image"
+    pooling: str = "pixels"
+    classifier_path: str | None = None
+    pixel_shape: list[int] | None = None
+    num_features: int = 1
+    head_hidden_sizes: list[int] | None = None
+    negative_slope: float = 0.01
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if isinstance(self.backbone_config, dict):
+            kind = type(AutoConfig.for_model(self.backbone_config["model_type"]))
+            self.backbone_config = kind.from_dict(dict(self.backbone_config))
+        super().__post_init__(**kwargs)
+
+    @property
+    def layer_sizes(self) -> list[int]:
+        """The widths of a head, from its features to its logits."""
+        return [self.num_features, *(self.head_hidden_sizes or []), self.num_labels]
+
+
+class EncoderModel(PreTrainedModel):
+    """The base of models that put heads on an encoder."""
+
+    base_model_prefix = "hf_divbias"  # No such part exists, so checkpoints' keys are taken as they are.
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+
+    def __init__(self, config: EncoderConfig, backbone: nn.Module | None = None) -> None:
+        super().__init__(config)
+        self.main_input_name = "input_ids" if config.modality == "text" else "pixel_values"
+        if backbone is None and config.backbone_config is not None:
+            maker = STOCK_CLASSES[config.modality] if config.pooling == "classifier" else AutoModel
+            backbone = without_classifier(maker.from_config(config.backbone_config), config.classifier_path)
+        elif backbone is not None:
+            for module in backbone.modules():  # Or post_init would draw a given backbone's weights anew.
+                module._is_hf_initialized = True  # type: ignore[assignment]
+        self.backbone = backbone
+
+    def encode(self, **inputs: Tensor | None) -> Tensor:
+        """Return the features, (rows, features)."""
+        given = {name: value for name, value in inputs.items() if value is not None}
+        if self.backbone is not None:
+            return pool(self.backbone, self.config.pooling, given)
+        pixels = given["pixel_values"]
+        return (pixels.mean(1) if self.config.pixel_shape[0] == 1 else pixels).flatten(1)
+
+    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        """Leave it to the backbone, since timm's have their own way. Heads have too few activations to gain."""
+        if self.backbone is not None:
+            self.backbone.activation_checkpointing_enable(*args, **kwargs)
+
+
+def without_classifier(backbone: nn.Module, classifier_path: str | None) -> nn.Module:
+    """Take out the layers that come after the features."""
+    if classifier_path is not None:
+        backbone.set_submodule(classifier_path, nn.Identity())
+    elif getattr(backbone, "pooler", None) is not None and backbone.main_input_name == "input_ids":
+        backbone.pooler = None  # type: ignore[assignment]
+    return backbone
+
+
+def pool(backbone: nn.Module, pooling: str, inputs: dict[str, Tensor]) -> Tensor:
+    """Run the backbone, and reduce its output to (rows, features)."""
+    output = backbone(**inputs)
+    if pooling == "classifier":
+        return output.logits
+    states = output.last_hidden_state
+    if states.ndim != 3:  # A map, whose channels timm may put first or last.
+        own = getattr(output, "pooler_output", None)
+        return (states.mean((2, 3)) if own is None else own).flatten(1)
+    mask = inputs.get("attention_mask", torch.ones_like(states[..., 0]))
+    if pooling == "cls":
+        return states[torch.arange(len(states)), mask.argmax(1)]
+    return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)

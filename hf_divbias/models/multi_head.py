@@ -1,0 +1,172 @@
+"""A control head and many diverse heads on one encoder."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from hf_divbias.errors import UserError
+from hf_divbias.models.backbones import label_settings, load_backbone
+from hf_divbias.models.bank import HeadBank
+from hf_divbias.models.encoder import EncoderConfig, EncoderModel
+from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
+from hf_divbias.processes import pooled
+
+CONTROL = "control"
+MOST_HEAD_WEIGHTS = 500_000_000
+
+
+class MultiHeadConfig(EncoderConfig):
+    """The configuration of a `MultiHeadModel`.
+
+    Attributes:
+        num_heads: The number of diverse heads. The control comes on top, in first place.
+        selected_head: The id of the head that gives `logits`.
+    """
+
+    model_type = "hf_divbias_multi_head"
+    keys_to_ignore_at_inference = ["head_logits", "layer_outputs"]
+
+    num_heads: int = 32
+    selected_head: str = CONTROL
+
+
+@dataclass
+class MultiHeadOutput(ModelOutput):
+    """What a `MultiHeadModel` returns.
+
+    Attributes:
+        loss: The cross-entropy of `logits`, if labels were given.
+        logits: The selected head's, which is the control until another is selected, (rows, classes).
+        head_logits: Every head's, in the order of `head_ids`, (rows, heads, classes).
+        layer_outputs: For each layer of the heads, its output before the activation, (heads, rows, outputs).
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    head_logits: Tensor | None = None
+    layer_outputs: tuple[Tensor, ...] | None = None
+
+
+class MultiHeadModel(EncoderModel):
+    """Heads on a text or image backbone, or on raw pixels. Make one with `from_backbone`."""
+
+    config_class = MultiHeadConfig
+
+    def __init__(self, config: MultiHeadConfig, backbone: nn.Module | None = None) -> None:
+        super().__init__(config, backbone)
+        self.bank = HeadBank(1 + config.num_heads, config.layer_sizes, config.negative_slope)
+        self.post_init()
+
+    @classmethod
+    def from_backbone(
+        cls,
+        model_name_or_path: str | None,
+        *,
+        labels: Sequence[str],
+        num_heads: int = 32,
+        head_hidden_sizes: Sequence[int] = (),
+        pooling: str = "auto",
+        pixel_shape: Sequence[int] | None = None,
+    ) -> "MultiHeadModel":
+        """Put fresh heads on a pretrained model.
+
+        Args:
+            model_name_or_path: Any transformers or timm model; None or `"none"` for raw pixels.
+            labels: The names of the classes, in the order of their ids.
+            num_heads: The number of diverse heads, beside the control.
+            head_hidden_sizes: The widths of a head's hidden layers; none for linear heads.
+            pooling: `auto`, `classifier`, `mean` or `cls`.
+            pixel_shape: For raw pixels, the channels (1 or 3), height and width.
+        """
+        if num_heads < 0 or any(size < 1 for size in head_hidden_sizes):
+            raise UserError("num_heads cannot be negative, and head_hidden_sizes must all be positive.")
+        settings: dict[str, Any]
+        if model_name_or_path not in (None, "none"):
+            backbone, settings = load_backbone(str(model_name_or_path), labels, pooling)
+        elif pixel_shape is not None and len(pixel_shape) == 3 and pixel_shape[0] in (1, 3):
+            backbone, settings = None, {"pixel_shape": list(pixel_shape)}
+            settings["num_features"] = torch.Size(pixel_shape).numel()
+        else:
+            raise UserError("Heads on raw pixels need pixel_shape=(channels, height, width), with 1 or 3 channels.")
+        config = MultiHeadConfig(
+            num_heads=num_heads, head_hidden_sizes=list(head_hidden_sizes), **settings, **label_settings(labels)
+        )
+        _refuse_oversize(config)
+        return cls(config, backbone).eval()
+
+    @property
+    def head_ids(self) -> list[str]:
+        """The heads' stable names: `control`, `diverse-1`, `diverse-2` and so on."""
+        return [CONTROL, *(f"diverse-{number}" for number in range(1, self.config.num_heads + 1))]
+
+    def head_index(self, head: str) -> int:
+        """Return the place of a head in `head_ids`."""
+        if head not in self.head_ids:
+            raise UserError(f"There is no head {head!r}. The ids run from {CONTROL} to {self.head_ids[-1]}.")
+        return self.head_ids.index(head)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        features: Tensor | None = None,
+        labels: Tensor | None = None,
+        **unused: Any,
+    ) -> MultiHeadOutput:
+        """Classify tokens, pixels, or `features` that `encode` gave earlier."""
+        if features is None:
+            features = self.encode(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                token_type_ids=token_type_ids,
+                pixel_values=pixel_values,
+            )
+            if self.training and features.requires_grad:
+                self.bank.track_statistics(pooled(features.detach()))
+        outputs = self.bank(features)
+        logits = outputs[-1][self.head_index(self.config.selected_head)]
+        loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
+        return MultiHeadOutput(loss, logits, outputs[-1].transpose(0, 1), tuple(outputs))
+
+    @torch.no_grad()
+    def single_head(self, head: str | None = None) -> PreTrainedModel:
+        """Return one head, by default the selected one, as a classifier with its own copy of the backbone.
+
+        A linear head on what the stock classifier reads comes back in the stock class, and any other as a
+        `OneHeadModel`.
+        """
+        layers = self.bank.head(self.head_index(head or self.config.selected_head))
+        backbone = copy.deepcopy(self.backbone)
+        if backbone is not None and self.config.pooling == "classifier" and len(layers) == 1:
+            model, slots = backbone, [nn.Linear(*self.config.layer_sizes)]
+            model.set_submodule(self.config.classifier_path, slots[0])
+        else:
+            names = (*EncoderConfig.__annotations__, "id2label", "label2id")
+            model = OneHeadModel(OneHeadConfig(**{name: getattr(self.config, name) for name in names}), backbone)
+            slots = list(model.layers)
+        for slot, (weight, bias) in zip(slots, layers, strict=True):
+            slot.weight, slot.bias = nn.Parameter(weight), nn.Parameter(bias)
+        return model.requires_grad_().eval()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, HeadBank):
+            module.reset_parameters()
+
+
+def _refuse_oversize(config: MultiHeadConfig) -> None:
+    sizes = config.layer_sizes
+    count = (1 + config.num_heads) * sum(inputs * outputs for inputs, outputs in pairwise(sizes))
+    if count > MOST_HEAD_WEIGHTS:
+        raise UserError(
+            f"{config.num_heads} heads of the shape {sizes} have {count:,} weights, and the limit is "
+            f"{MOST_HEAD_WEIGHTS:,}. Use fewer or narrower heads, or a backbone with fewer features."
+        )

@@ -1,0 +1,6 @@
+"""The penalties: tensors in, a float32 scalar out. This package imports torch alone."""
+
+from hf_divbias.objectives.diversity import diversity_penalty
+from hf_divbias.objectives.irm import irm_penalty
+
+__all__ = ["diversity_penalty", "irm_penalty"]

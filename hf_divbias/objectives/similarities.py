@@ -1,0 +1,59 @@
+"""How alike the heads' input gradients are.
+
+Each function takes gradients u of shape (heads, rows, features), which it may overwrite. With S the similarity summed
+over rows and over ordered pairs of different heads, it returns -½ ∂S/∂u, and S itself where that cannot be had from
+the derivative. The odd factor saves two passes over u, which is the largest tensor of a training step.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Similarity = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+def overlap(u: Tensor) -> tuple[Tensor, None]:
+    """|u_i| · |u_j|, with element-wise magnitudes. S = ‖Σ|u_i|‖² − Σ‖u_i‖², so no pair is formed."""
+    scratch = u.abs()
+    total = scratch.sum(0)
+    return u.addcmul_(torch.sign(u, out=scratch), total, value=-1), None
+
+
+def dot(u: Tensor) -> tuple[Tensor, None]:
+    """u_i · u_j, as published. S = ‖Σu_i‖² − Σ‖u_i‖², which has no lower bound."""
+    return u.sub_(u.sum(0)), None
+
+
+def absolute(u: Tensor) -> tuple[Tensor, None]:
+    """|u_i · u_j|."""
+    return -_mix(_products(u).sign_(), u), None
+
+
+def squared(u: Tensor) -> tuple[Tensor, Tensor]:
+    """(u_i · u_j)²."""
+    products = _products(u)
+    return -2 * _mix(products, u), products.square().sum()
+
+
+def cosine(u: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared cosine of the angle between u_i and u_j."""
+    lengths = u.norm(dim=-1, keepdim=True).clamp_min(1e-8)
+    directions = u / lengths
+    descent, value = squared(directions)
+    return (descent - directions * (descent * directions).sum(-1, keepdim=True)) / lengths, value
+
+
+def _products(u: Tensor) -> Tensor:
+    """Return u_i · u_j as (rows, heads, heads), with zeros where i = j."""
+    products = u.transpose(0, 1) @ u.permute(1, 2, 0)
+    products.diagonal(dim1=1, dim2=2).zero_()
+    return products
+
+
+def _mix(weights: Tensor, u: Tensor) -> Tensor:
+    """Return Σ_j weights[row, i, j] · u_j, in the shape of u."""
+    return (weights @ u.transpose(0, 1)).transpose(0, 1)
+
+
+SIMILARITIES: dict[str, Similarity] = {f.__name__: f for f in (overlap, dot, absolute, squared, cosine)}

@@ -1,0 +1,89 @@
+"""What changes when several processes share one run."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_divbias.errors import UserError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    """Return the number of processes that work together."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    """Return this process's number. Process 0 is the one that writes."""
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def refuse_independent_copies() -> None:
+    """Refuse a launch whose processes have not joined up, as happens when several are started without GPUs."""
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if launched > world_size():
+        raise UserError(
+            f"{launched} processes were launched but found no GPUs to join up on, so each would train its own copy "
+            "into the same folder. Launch one process, or add --use_cpu to let them share the work on CPUs."
+        )
+
+
+def use_the_machine(threads: int | None) -> None:
+    """Set torch's threads. Launchers set them to 1 unasked, so there each process gets its share of the cores."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_RANK" in os.environ
+    if threads is None and launched and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+
+def on_main(job: Callable[[], T]) -> T:
+    """Run `job` in process 0 alone. Every process waits, and gets its result or its foreseeable error."""
+    if world_size() == 1:
+        return job()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = job()
+        except (UserError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def barrier() -> None:
+    """Wait until every process is here."""
+    if world_size() > 1:
+        dist.barrier()
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """Add up `tensor` over the processes, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def pooled(tensor: Tensor) -> Tensor:
+    """Join the processes' equally long batches, in order of rank.
+
+    A loss of the pooled batch gets the gradient that one process would find: only this process's rows carry one, and
+    it is multiplied by the number of processes, since data-parallel training then takes the mean.
+    """
+    size = world_size()
+    if size == 1:
+        return tensor
+    fixed = tensor.detach().contiguous()
+    parts = [torch.empty_like(fixed) for _ in range(size)]
+    dist.all_gather(parts, fixed)
+    if tensor.requires_grad:
+        parts[rank()] = fixed + size * (tensor - fixed)
+    return torch.cat(parts)
