@@ -1,0 +1,185 @@
+import json
+import os
+import subprocess
+import sys
+import traceback
+
+import pytest
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from hf_divbias.errors import UserError
+from hf_divbias.hub.upload import Destination, HubError, check_access, read_contents, upload
+
+MODEL = ["README.md", "config.json", "encoder.py", "model.safetensors", "one_head.py", "tokenizer.json"]
+HERE = Destination("user/m")
+
+
+def folder_of(path, names):
+    for name in names:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text(f"{path.name}: {name}")
+    return path
+
+
+@pytest.fixture
+def model(tmp_path):
+    return folder_of(tmp_path / "model", MODEL)
+
+
+def test_only_the_allowed_files_leave_and_in_one_commit(hub, model, tmp_path):
+    private = ["report.html", "run.yaml", "results.json", "training_args.bin", "rows.parquet", "notes.py"]
+    folder_of(model, [*private, "checkpoint-5/model.safetensors", ".draft.safetensors"])
+    bank = folder_of(tmp_path / "bank", ["config.json", "model.safetensors", "run.yaml"])
+
+    url = upload(HERE, {"": model, "heads": bank}, "Add")
+
+    assert set(hub.files("user/m")) == {*MODEL, "heads/config.json", "heads/model.safetensors"}
+    assert hub.files("user/m")["heads/model.safetensors"] == b"bank: model.safetensors"
+    _creation, commit = hub.repo("user/m").commits
+    assert url == f"{hub.url}/user/m/commit/{commit}"
+
+
+def test_files_of_an_earlier_model_go_in_the_same_commit(hub, model, tmp_path):
+    earlier = ["model-00001-of-00001.safetensors", "model.safetensors.index.json", "adapter_config.json", "vocab.txt"]
+    kept = ["LICENSE", "embeddings.safetensors", "other/vocab.txt"]
+    check_access(HERE)
+    HfApi().upload_folder(repo_id="user/m", folder_path=folder_of(tmp_path / "old", earlier + kept))
+    commits = len(hub.repo("user/m").commits)
+
+    upload(HERE, {"": model}, "Replace")
+
+    assert set(hub.files("user/m")) == {*MODEL, *kept}
+    assert len(hub.repo("user/m").commits) == commits + 1
+
+
+def test_a_new_card_alone_deletes_nothing(hub, model, tmp_path):
+    upload(HERE, {"": model}, "Add")
+    upload(HERE, {"": folder_of(tmp_path / "card", ["README.md"])}, "Reword")
+    assert set(hub.files("user/m")) == set(MODEL)
+
+
+def test_stale_shards_go_and_other_configs_stay(hub, tmp_path):
+    data = Destination("user/d", repo_type="dataset")
+    old = folder_of(tmp_path / "old", ["train-0.parquet", "train-1.parquet"])
+    upload(data, {"a": old, "b": old}, "Add")
+    upload(data, {"a": folder_of(tmp_path / "new", ["train-0.parquet", "config.json"])}, "Replace")
+    assert set(hub.files("user/d", repo_type="dataset")) == {
+        "a/train-0.parquet",
+        "b/train-0.parquet",
+        "b/train-1.parquet",
+    }
+
+
+def test_a_private_branch_under_a_bare_name(hub, model):
+    upload(Destination("m", private=True, revision="try/1"), {"": model}, "Add")
+
+    assert hub.files("user/m") == {}
+    assert set(hub.files("user/m", "try/1")) == set(MODEL)
+    assert read_contents(Destination("user/m", revision="try/1")).card == "model: README.md"
+    with pytest.raises(RepositoryNotFoundError):
+        snapshot_download("user/m", revision="try/1", token=False)
+
+
+def test_private_is_refused_for_a_public_repository(hub, model):
+    check_access(HERE)
+    with pytest.raises(HubError, match="exists and is public"):
+        upload(Destination("user/m", private=True), {"": model}, "Add")
+    assert hub.files("user/m") == {}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("token", "message"),
+    [("hf_wrong", "does not accept the token"), ("hf_loopbackReader", "no right"), ("hf_two\nlines", "characters")],
+)
+def test_a_bad_token_is_refused_and_never_shown(hub, exists, token, message):
+    if exists:
+        check_access(HERE)
+    destination = Destination("user/m", token=token)
+    with pytest.raises(HubError, match=message) as caught:
+        check_access(destination)
+    assert token.split()[0] not in "".join(traceback.format_exception(caught.value)) + repr(destination)
+
+
+def test_no_token(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    with pytest.raises(HubError, match=r"none was found.*hf auth login"):
+        check_access(HERE)
+
+
+@pytest.mark.parametrize(
+    ("repo_id", "message"), [("a/b/c", "not a Hub id"), ("", "not a Hub id"), ("other/m", "no right to write")]
+)
+def test_a_bad_repo_id(hub, repo_id, message):
+    with pytest.raises(HubError, match=message):
+        check_access(Destination(repo_id))
+    assert not hub.repos
+
+
+def test_a_folder_with_nothing_to_send(hub, tmp_path):
+    with pytest.raises(UserError, match="holds no model files"):
+        upload(HERE, {"": folder_of(tmp_path, ["run.yaml"])}, "Add")
+
+
+def test_a_hub_that_is_down(hub):
+    hub.down = True
+    with pytest.raises(HubError, match="down or busy"):
+        check_access(HERE)
+
+
+def test_a_failure_halfway_commits_nothing_and_can_be_tried_again(hub, model):
+    hub.fail_halfway = True
+    with pytest.raises(HubError, match="not completed"):
+        upload(HERE, {"": model}, "Add")
+    assert hub.blobs
+    assert hub.files("user/m") == {}
+
+    hub.fail_halfway = False
+    upload(HERE, {"": model}, "Add")
+    assert set(hub.files("user/m")) == set(MODEL)
+
+
+def test_a_dropped_connection(hub, model):
+    hub.block_uploads = True
+    hub.released.set()
+    with pytest.raises(HubError, match="was not reached"):
+        upload(HERE, {"": model}, "Add")
+
+
+def test_a_branch_that_moved_on_is_left_alone(hub, model, tmp_path):
+    seen = read_contents(check_access(HERE)).commit
+    upload(HERE, {"": folder_of(tmp_path / "card", ["README.md"])}, "Meanwhile")
+    with pytest.raises(HubError, match="changed by another commit"):
+        upload(HERE, {"": model}, "Add", parent_commit=seen)
+
+
+def test_a_killed_upload_commits_nothing(hub, model):
+    hub.block_uploads = True
+    code = f"from hf_divbias.hub.upload import *; upload(Destination('user/m'), {{'': Path({str(model)!r})}}, 'Add')"
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | hub.env) as child:
+        blocked = hub.blocked.wait(60)
+        child.kill()
+    assert blocked
+    assert hub.files("user/m") == {}
+
+
+def test_an_uploaded_timm_model_with_remote_code_runs_in_a_pipeline(hub, tmp_path):
+    from PIL import Image
+    from transformers import TimmWrapperConfig, TimmWrapperForImageClassification, pipeline
+
+    preprocessing = {"input_size": [3, 32, 32], "mean": [0.5] * 3, "std": [0.5] * 3}
+    config = TimmWrapperConfig(architecture="test_resnet", num_labels=2, pretrained_cfg=preprocessing)
+    TimmWrapperForImageClassification(config).save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    saved["auto_map"] = {"AutoModelForImageClassification": "one_head.Remote"}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    (tmp_path / "one_head.py").write_text(
+        "from transformers import TimmWrapperForImageClassification as Base\nclass Remote(Base): pass\n"
+    )
+    upload(Destination("user/m", private=True), {"": tmp_path}, "Add")
+
+    classify = pipeline("image-classification", model="user/m", trust_remote_code=True)
+
+    assert type(classify.model).__name__ == "Remote"
+    assert len(classify(Image.new("RGB", (40, 40)))) == 2
