@@ -1,0 +1,6 @@
+"""Build SNLI with planted tokens as Parquet with a card. See --help."""
+
+from hf_divbias.cli.script import main
+
+if __name__ == "__main__":
+    raise SystemExit(main("biased-snli"))
