@@ -112,7 +112,7 @@ def upload(
     repo_id, kind, revision = destination.repo_id, destination.repo_type, destination.revision
     with _client(destination) as api:
         stale = _stale(api.list_repo_files(repo_id, repo_type=kind, revision=revision), files, kind)
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in files.items()),
             *(CommitOperationDelete(name, is_folder=False) for name in stale),
         ]

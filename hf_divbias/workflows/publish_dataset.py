@@ -169,7 +169,7 @@ def _describe(job: Publication, built: Built, files: Mapping[str, list[str]]) ->
 def _command(job: Publication) -> str:
     builder = find_builder(job.name)
     options, seed = parse_options(builder, job.options, job.seed)
-    given = {"data_root": job.data_root} if job.data_root else {}
+    given: dict[str, Any] = {"data_root": job.data_root} if job.data_root else {}
     given |= {name: getattr(options, name) for name in job.options if name != "seed"}
     given |= {"seed": seed} | ({"config_name": job.config} if job.config != DEFAULT_CONFIG else {})
     given |= {name: name.upper() for name in _local_paths(job)}
