@@ -5,17 +5,42 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import DatasetDict
 
 from hf_divbias.builders.sources import Source
 
 
 @dataclass(frozen=True)
+class BiasModel:
+    """A model that sees only the shortcut, and how its folds are trained. None stands for the usual value.
+
+    Attributes:
+        bias: `hypothesis` or `overlap`.
+        name: For `hypothesis`, `ngrams` or a model to fine-tune. For `overlap`, the frozen encoder.
+    """
+
+    bias: str
+    name: str
+    num_labels: int
+    folds: int = 4
+    seed: int = 0
+    epochs: int | None = None
+    batch_size: int = 512
+    learning_rate: float | None = None
+
+
+BiasScorer = Callable[[BiasModel, Mapping[str, Mapping[str, np.ndarray]]], Mapping[str, np.ndarray]]
+"""Takes the columns of `train` and other splits, and gives each split's probabilities, (rows, classes)."""
+
+
+@dataclass(frozen=True)
 class Context:
-    """What a builder is given besides its options."""
+    """What a builder is given besides its options. Builders do not train, so `score_bias` is handed to them."""
 
     data_root: Path | None = None
     seed: int = 42
+    score_bias: BiasScorer | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from hf_divbias.errors import UserError
 
 TEXTS = ("premise", "hypothesis")
 LABELS = ("entailment", "neutral", "contradiction")
+PARSE = "premise_binary_parse"
 LONG_PREMISE = 80
 CPU_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 

@@ -32,6 +32,12 @@ def take(rows: Rows, index: np.ndarray | slice) -> Rows:
     return {name: column[index] for name, column in rows.items()}
 
 
+def concatenate(parts: Sequence[Mapping[str, np.ndarray]]) -> Rows:
+    """Return the parts one after another, with the columns that all of them have."""
+    shared = [name for name in parts[0] if all(name in part for part in parts)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in shared}
+
+
 def fill(rows: Rows, **values: str) -> Rows:
     """Return `rows` with columns that hold one value throughout."""
     return {**rows, **{name: np.full(count(rows), value, dtype=object) for name, value in values.items()}}
@@ -66,8 +72,7 @@ def join_environments(parts: Sequence[Rows], strengths: Sequence[float], rng: np
     names = [strength_name(strength) for strength in strengths]
     if len(set(names)) < len(names):
         names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
-    named = [fill(part, environment=name) for part, name in zip(parts, names, strict=True)]
-    joined = {column: np.concatenate([part[column] for part in named]) for column in named[0]}
+    joined = concatenate([fill(part, environment=name) for part, name in zip(parts, names, strict=True)])
     return take(joined, rng.permutation(count(joined)))
 
 
