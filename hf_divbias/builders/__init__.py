@@ -10,6 +10,7 @@ _MODULES = {
     "bar": "bar",
     "toy": "toy",
     "biased-snli": "biased_snli",
+    "biased-text": "biased_text",
     "hypothesis-snli": "hypothesis_snli",
     "overlap-mnli": "overlap_mnli",
 }
