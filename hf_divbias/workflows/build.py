@@ -20,7 +20,7 @@ def build_dataset(name: str, options: Mapping[str, Any], data_root: Path | None,
     parsed, seed = parse_options(builder, options, seed)
     if data_root is not None:
         data_root = Path(data_root).expanduser()
-    built = builder.build(parsed, Context(data_root=data_root, seed=seed))
+    built = builder.build(parsed, Context(data_root=data_root, seed=seed, score_bias=_score_bias))
     for note in built.notes:
         logger.info(note)
     return built
@@ -54,3 +54,10 @@ def parse_options(builder: Builder, options: Mapping[str, Any], seed: int) -> tu
     if not 0 <= seed < 2**32:
         raise UserError(f"The seed is {seed}, but must be between 0 and {2**32 - 1}.")
     return builder.options(**values), seed
+
+
+def _score_bias(*arguments: Any) -> Any:
+    """Import the trainers only for the data sets that need them."""
+    from hf_divbias.workflows.score_bias import score_bias
+
+    return score_bias(*arguments)
