@@ -10,6 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from hf_divbias.errors import UserError
 
 _WORDS = {
+    dict: "a mapping",
     bool: "true or false",
     int: "a whole number",
     float: "a number",

@@ -1,0 +1,166 @@
+import csv
+import fcntl
+import json
+import os
+import signal
+import sys
+import threading
+
+import pytest
+import yaml
+
+from hf_divbias.cli.sweep import main
+from hf_divbias.errors import UserError
+
+TOY = {"dataset": "toy", "method": "irm", "max_steps": 2, "dataset_options": {"size": 200, "test_size": 10}}
+
+# Takes the interpreter's place where a test is about the scheduling, since each real cell imports torch.
+QUICK_TRAIN = """#!{python} -S
+import json, os, pathlib, re, signal, sys, time
+recipe, run = pathlib.Path(sys.argv[4]), pathlib.Path(sys.argv[6])
+seed = int(re.search(r"^seed: (.*)", recipe.read_text(), re.MULTILINE)[1])
+run.mkdir(exist_ok=True)
+with open("calls", "a") as calls:
+    print(json.dumps([seed, *sys.argv[7:]]), file=calls)
+if os.environ.get("FAIL") == str(seed):
+    sys.exit("Out of luck")
+if os.environ.get("HANG"):
+    pathlib.Path("pid").write_text(str(os.getpid()))
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(60)
+(run / "results.json").write_text(json.dumps(dict(splits=dict(test=dict(accuracy=seed / 10)))))
+"""
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "sweeps" / "toy.yaml").write_text(yaml.safe_dump(TOY))
+
+    def run(*flags, **sections):
+        (tmp_path / "sweeps" / "s.yaml").write_text(yaml.safe_dump({"recipe": "toy.yaml", **sections}, sort_keys=False))
+        main(["sweeps/s.yaml", "--output_dir", "out", *flags])
+
+    return run
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Return a function that gives the seed and further flags of each cell started since it was last called."""
+    program, record = tmp_path / "python", tmp_path / "calls"
+    program.write_text(QUICK_TRAIN.format(python=sys.executable))
+    program.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(program))
+    record.touch()
+
+    def take():
+        lines = record.read_text().splitlines()
+        record.write_text("")
+        return sorted(map(json.loads, lines))
+
+    return take
+
+
+def table(tmp_path):
+    return list(csv.DictReader((tmp_path / "out" / "table.csv").read_text().splitlines()))
+
+
+def test_real_cells_of_which_one_fails(sweep, tmp_path):
+    with pytest.raises(UserError, match=r"cell prevalence=0\.999 failed with status 2 .*train\.log.*rarest label"):
+        sweep("--jobs", "2", "--max_steps", "3", grid={"dataset_options.prevalence": [0.999, 1]})
+
+    (run,) = (path.parent for path in tmp_path.glob("out/cells/*/run/results.json"))
+    settings = yaml.safe_load((run / "run.yaml").read_text())
+    assert settings["max_steps"] == 3
+    assert settings["dataset_options"].items() >= {"size": 200, "prevalence": 1}.items()
+    failed, finished = table(tmp_path)
+    assert (failed["seeds"], finished["seeds"]) == ("0", "1")
+    accuracy = json.loads((run / "results.json").read_text())["splits"]["test"]["accuracy"]
+    assert float(finished["splits.test.accuracy mean"]) == accuracy
+    assert (tmp_path / "out" / "plot.png").is_file()
+
+
+def test_only_unfinished_or_changed_cells_run_again(sweep, calls, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FAIL", "1")
+    with pytest.raises(UserError, match=r"seed=1 failed.*Out of luck"):
+        sweep(seeds=[1, 3])
+    assert calls() == [[1], [3]]
+
+    monkeypatch.delenv("FAIL")
+    sweep(seeds=[1, 3])
+    assert calls() == [[1, "--resume_from_checkpoint"]]
+    assert "0.200 ± 0.100" in capsys.readouterr().out
+
+    sweep(seeds=[1, 3], grid={"max_steps": [2]})
+    assert calls() == []
+
+    (tmp_path / "sweeps" / "toy.yaml").write_text(yaml.safe_dump({**TOY, "learning_rate": 0.5}))
+    sweep(seeds=[1])
+    sweep("--dataset_options", "{size: 300}", seeds=[1])
+    assert calls() == [[1], [1]]
+
+
+def test_cells_that_resolve_alike_share_a_run(sweep, calls, tmp_path):
+    sweep("--hub_token", "hf_secret", grid={"method": ["erm", "irm"], "penalty_weight": [10, "1e2"]}, seeds=[1])
+    assert len(calls()) == 3
+    assert [row["seeds"] for row in table(tmp_path)] == ["1"] * 4
+    assert "hf_secret" not in "".join(path.read_text() for path in tmp_path.glob("out/cells/*/cell.yaml"))
+
+
+def test_jobs_divide_the_cores(sweep, calls, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    sweep("--jobs", "2", seeds=[1, 2, 3])
+    assert calls() == [[seed, "--num_threads", "4"] for seed in (1, 2, 3)]
+
+
+def test_a_stopped_sweep_stops_its_cell(sweep, calls, tmp_path, monkeypatch):
+    monkeypatch.setenv("HANG", "1")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(seeds=[1, 2])
+    assert calls() == [[1]]
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+    assert signal.getsignal(signal.SIGTERM) is not signal.default_int_handler
+
+
+def test_a_cell_that_is_still_running_is_waited_for(sweep, calls, tmp_path):
+    sweep(seeds=[1])
+    (results,) = tmp_path.glob("out/cells/*/run/results.json")
+    hidden = results.rename(tmp_path / "hidden")
+    with (results.parents[1] / "train.log").open("ab") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        threading.Timer(0.5, hidden.rename, [results]).start()
+        sweep(seeds=[1])
+    assert calls() == [[1]]
+    assert table(tmp_path)[0]["seeds"] == "1"
+
+
+def test_a_mistyped_report_costs_no_runs(sweep, calls):
+    with pytest.raises(UserError, match=r"Did you mean 'splits\.test\.accuracy'"):
+        sweep(seeds=[1], report=["splits.test.acuracy"])
+    sweep(seeds=[1], report=["splits.test.accuracy"])
+    assert calls() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "sections", "message"),
+    [
+        ([], {"gird": {}}, "Did you mean 'grid'"),
+        ([], {"grid": {"method": "irm"}}, "list of values"),
+        ([], {"grid": {"method": ["irm", "nope"]}}, "In the cell method=nope"),
+        ([], {"grid": {"dataset_options.sise": [10]}}, "Did you mean 'size'"),
+        ([], {"grid": {"seed": [1]}}, "under `seeds`"),
+        ([], {"seeds": [1, 1]}, "twice"),
+        ([], {"settings": {"max_stepz": 1}}, "max_stepz"),
+        ([], {"settings": {"output_dir": "x"}}, "sets output_dir"),
+        ([], {"grid": {"max_steps": [1]}, "plot": {"x": "steps"}}, "must be one of: max_steps"),
+        (["--seed", "3"], {"seeds": [1]}, "varies seed"),
+        (["--push_to_hub"], {}, "does not push"),
+        (["--jobs", "0"], {}, "at least 1"),
+    ],
+)
+def test_bad_sweeps_are_refused_before_any_cell(sweep, calls, tmp_path, flags, sections, message):
+    with pytest.raises(UserError, match=message):
+        sweep(*flags, **sections)
+    assert not (tmp_path / "out").exists()
