@@ -92,5 +92,14 @@ BUILDER = Builder(
     task="text-classification",
     options=ToyOptions,
     build=build,
-    preset={"model_name_or_path": "toy"},
+    preset={
+        "model_name_or_path": "toy",
+        "method": "irm",
+        "sampling": "environments",
+        "per_device_train_batch_size": 1000,
+        "learning_rate": 5e-3,
+        "lr_scheduler_type": "constant",
+        "max_steps": 600,
+        "irm": {"penalty_weight": 1000.0, "penalty_warmup_steps": 100},
+    },
 )

@@ -150,12 +150,19 @@ class MultiHeadModel(EncoderModel):
             model, slots = backbone, [nn.Linear(*self.config.layer_sizes)]
             model.set_submodule(self.config.classifier_path, slots[0])
         else:
-            names = (*EncoderConfig.__annotations__, "id2label", "label2id")
-            model = OneHeadModel(OneHeadConfig(**{name: getattr(self.config, name) for name in names}), backbone)
+            model = OneHeadModel(self._one_head_config(), backbone)
             slots = list(model.layers)
         for slot, (weight, bias) in zip(slots, layers, strict=True):
             slot.weight, slot.bias = nn.Parameter(weight), nn.Parameter(bias)
         return model.requires_grad_().eval()
+
+    def with_plain_head(self) -> OneHeadModel:
+        """Return a classifier with a fresh linear head that shares this model's backbone."""
+        return OneHeadModel(self._one_head_config(head_hidden_sizes=[]), self.backbone)
+
+    def _one_head_config(self, **changes: Any) -> OneHeadConfig:
+        names = (*EncoderConfig.__annotations__, "id2label", "label2id")
+        return OneHeadConfig(**{name: getattr(self.config, name) for name in names} | changes)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, HeadBank):

@@ -1,0 +1,31 @@
+"""The `hf-divbias` command. A subcommand's libraries are imported only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from hf_divbias import __version__
+from hf_divbias.cli.guard import run_guarded
+
+COMMANDS = {
+    "train": "train diverse heads, IRM or a plain control, and export the model",
+    "sweep": "run a grid of settings and seeds, and tabulate it",
+    "push": "upload a finished run's model to the Hub",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="hf-divbias",
+        description="Train classifiers past their shortcuts.",
+        epilog="Try: hf-divbias train --dataset digits --output_dir runs/digits",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text in COMMANDS.items():
+        commands.add_parser(name, help=text)
+    command = parser.parse_args(words[:1]).command
+    return run_guarded(lambda: import_module(f"{__name__}.{command}").main(words[1:]))

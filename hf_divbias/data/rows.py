@@ -1,0 +1,151 @@
+"""A data set seen as batches of model inputs."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from hf_divbias.data.columns import arrow_column, column_names, require_column
+from hf_divbias.data.labels import label_ids
+from hf_divbias.errors import UserError, first_line
+
+Batch = dict[str, Tensor]
+
+_STRIDE = 256
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Turns raw text or images into a model's inputs. It can serve as a Trainer's `data_collator`."""
+
+    processor: Any
+    columns: tuple[str, ...]
+    modality: str
+
+    def __call__(self, rows: Sequence[dict[str, Any]]) -> Batch:
+        return self.encode({name: [row[name] for row in rows] for name in self.columns})
+
+    def encode(self, values: dict[str, list[Any]]) -> Batch:
+        """Process a batch that is given column by column."""
+        inputs = [values[name] for name in self.columns]
+        if self.modality == "image":
+            pixels = self.processor([image.convert("RGB") for image in inputs[0]], return_tensors="pt")
+            return {"pixel_values": pixels["pixel_values"]}
+        tokens = self.processor(*inputs, padding=True, truncation=True)
+        return {name: torch.from_numpy(np.array(ids, dtype=np.int64)) for name, ids in tokens.items()}
+
+    def describe(self) -> Any:
+        """Return, as JSON values, all that decides the result."""
+        processor = self.processor
+        if self.modality == "image":
+            return [type(processor).__name__, processor.to_dict()]
+        if processor.is_fast:  # Padding and truncation are left-overs of the latest call.
+            rules = json.loads(processor.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        else:
+            rules = [processor.get_vocab(), processor.init_kwargs]
+        limits = ("model_max_length", "padding_side", "truncation_side", "pad_token_id", "model_input_names")
+        return [type(processor).__name__, rules, [getattr(processor, name) for name in limits]]
+
+
+class Rows:
+    """Rows that the user has prepared as for any `Trainer`, with the collator that joins them."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Return what the collator makes of these rows, with their labels if it gives any."""
+        if hasattr(self.dataset, "__getitems__"):
+            return dict(self.collate(self.dataset.__getitems__(list(indices))))
+        return dict(self.collate([self.dataset[index] for index in indices]))
+
+    def inputs(self, indices: Sequence[int]) -> Batch:
+        """Return the batch without its labels."""
+        return {name: value for name, value in self.batch(indices).items() if name != "labels"}
+
+    def lengths(self, indices: range) -> list[int] | None:
+        """Return sizes by which to sort these rows so that little is padded, or None if they need no padding."""
+        if isinstance(self.dataset, Dataset) and "input_ids" in self.dataset.column_names:
+            return [len(ids) for ids in self.dataset[indices.start : indices.stop]["input_ids"]]
+        return None
+
+    def labels(self, classes: Sequence[str], where: str) -> np.ndarray:
+        """Return each row's class index."""
+        names = [name for name in ("labels", "label") if name in column_names(self.dataset)]
+        if names and isinstance(self.dataset, Dataset) and self.dataset.format["type"] != "custom":
+            return label_ids(self.dataset, names[0], classes, where)
+        if "labels" not in self.batch([0]):
+            raise UserError(f"The rows of {where} have no labels. Give them a column called label.")
+        return torch.cat([self.batch(part)["labels"].reshape(-1) for part in self._parts()]).long().numpy()
+
+    def digest(self) -> str:
+        """Return a hash of the inputs, which covers the data and any preprocessing."""
+        digest = hashlib.sha256()
+        for part in self._parts():
+            for name, tensor in sorted(self.inputs(part).items()):
+                digest.update(f"{name}{tensor.shape}".encode())
+                digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
+
+    def _parts(self) -> Iterator[range]:
+        return (range(start, min(start + _STRIDE, len(self))) for start in range(0, len(self), _STRIDE))
+
+
+class RawRows(Rows):
+    """Text or images that are processed when a batch is asked for, so that no processed copy is kept."""
+
+    def __init__(self, dataset: Dataset, preprocessor: Preprocessor) -> None:
+        super().__init__(dataset, preprocessor)
+        self.preprocessor = preprocessor
+        self.raw = dataset.select_columns(list(preprocessor.columns)).with_format(None)
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        try:
+            return self.preprocessor.encode(self.raw[list(indices)])
+        except OSError as error:
+            if len(indices) > 1:
+                for index in indices:
+                    self.batch([index])
+            raise UserError(
+                f"The image in row {indices[0]} (counted from 0, of {len(self):,}) cannot be read: "
+                f"{first_line(error)}. Replace it, or remove the row."
+            ) from error
+
+    def lengths(self, indices: range) -> list[int] | None:
+        if self.preprocessor.modality == "image":
+            return None
+        return [sum(map(len, texts)) for texts in zip(*self.raw[indices.start : indices.stop].values(), strict=True)]
+
+    def labels(self, classes: Sequence[str], where: str) -> np.ndarray:
+        columns = self.dataset.column_names
+        return label_ids(
+            self.dataset, "labels" if "labels" in columns else require_column("label", columns), classes, where
+        )
+
+    def digest(self) -> str:
+        """Hash the raw contents, those of image files too, which is far quicker than processing them."""
+        digest = hashlib.sha256(json.dumps(self.preprocessor.describe(), sort_keys=True, default=str).encode())
+        for name in self.preprocessor.columns:
+            column = arrow_column(self.raw, name)
+            for part in self._parts():
+                for value in column[part.start : part.stop].to_pylist():
+                    content = value.encode() if isinstance(value, str) else _image_bytes(value)
+                    digest.update(len(content).to_bytes(8, "little") + content)
+        return digest.hexdigest()
+
+
+def _image_bytes(image: dict[str, Any]) -> bytes:
+    """Return an image's content, or only its address if it is not a local file."""
+    if image["bytes"] is not None:
+        return image["bytes"]
+    return Path(image["path"]).read_bytes() if Path(image["path"]).is_file() else image["path"].encode()

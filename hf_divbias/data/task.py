@@ -1,0 +1,100 @@
+"""From named splits to a checked classification task."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from datasets import ClassLabel, Dataset
+
+from hf_divbias.data.columns import arrow_column, find_column, find_inputs, require_column
+from hf_divbias.data.labels import UNLABELLED, class_names, label_ids
+from hf_divbias.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+LABELS = "labels"
+_OTHER_NAMES = {"val": "validation", "valid": "validation", "dev": "validation"}
+
+
+@dataclass(frozen=True)
+class Task:
+    """Splits that are ready for training.
+
+    Attributes:
+        splits: Each has the input columns and, except for `target`, class indices in the column `labels`.
+        inputs: The image column, or the one or two text columns.
+        left_out: For each split that had any, the number of rows labelled -1.
+    """
+
+    splits: dict[str, Dataset]
+    classes: list[str]
+    modality: str
+    inputs: tuple[str, ...]
+    left_out: dict[str, int]
+
+    @property
+    def selections(self) -> list[str]:
+        """The splits that choose heads."""
+        return [name for name in self.splits if re.fullmatch(r"selection(_.+)?", name)]
+
+
+def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None], modality: str | None = None) -> Task:
+    """Find the columns, match every split's labels to the training classes, and leave out rows labelled -1.
+
+    Args:
+        given: The columns that the user named, by role: text, text_pair, image, label, environment and group.
+        modality: What the model reads, if one is chosen already.
+    """
+    splits = _under_usual_names(splits)
+    train = splits["train"]
+    modality, inputs = find_inputs(train.features, modality, given["text"], given["text_pair"], given["image"])
+    label = require_column("label", train.column_names, given["label"])
+    if label in inputs:
+        raise UserError(f"The column {label!r} cannot be both the input and the label.")
+    every_column = list(dict.fromkeys(column for rows in splits.values() for column in rows.column_names))
+    extras = [find_column(role, every_column, given[role]) for role in ("environment", "group")]
+    classes = class_names(train, label)
+    ready, left_out = {}, {}
+    for name, rows in splits.items():
+        _check_columns(rows, name, inputs, () if name == "target" else (label,))
+        kept = rows.select_columns([c for c in rows.column_names if c in (*inputs, *extras) and c != LABELS])
+        if name != "target" and len(rows):
+            ids = label_ids(rows, label, classes, name)
+            kept = kept.add_column(LABELS, ids, feature=ClassLabel(names=classes))
+            if (ids == UNLABELLED).any():
+                left_out[name] = int((ids == UNLABELLED).sum())
+                logger.warning(f"Left out {left_out[name]:,} of the {len(ids):,} rows of {name}: they are labelled -1.")
+                kept = kept.select(np.flatnonzero(ids != UNLABELLED), keep_in_memory=True)
+        if len(kept):
+            ready[name] = kept
+        else:
+            logger.warning(f"The split {name} has no rows to use.")
+    return Task(ready, classes, modality, inputs, left_out)
+
+
+def _under_usual_names(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    renamed = {}
+    for name, rows in splits.items():
+        usual = _OTHER_NAMES.get(str(name).lower(), str(name))
+        renamed[str(name) if usual in splits or usual in renamed else usual] = rows
+    if "train" not in renamed:
+        raise UserError(f"The data set has no split called train, only: {', '.join(renamed)}. Rename one.")
+    odd = [name for name in renamed if not re.fullmatch(r"\w[\w.-]*", name)]
+    if odd:
+        raise UserError(f"The split {odd[0]!r} needs a name of letters, digits, dots, hyphens and underscores.")
+    return renamed
+
+
+def _check_columns(rows: Dataset, split: str, inputs: tuple[str, ...], others: tuple[str, ...]) -> None:
+    for column in (*inputs, *others):
+        if column not in rows.column_names:
+            raise UserError(f"The split {split} lacks the column {column!r}; it has: {', '.join(rows.column_names)}.")
+    for column in inputs:
+        values = arrow_column(rows, column)
+        if values.null_count:
+            raise UserError(
+                f"The column {column!r} has no value in {values.null_count:,} rows of {split}, first in row "
+                f"{values.is_null().index(True)} (counted from 0). Fill them in, or remove those rows."
+            )

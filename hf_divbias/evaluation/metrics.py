@@ -1,0 +1,34 @@
+"""Scores of predicted class indices against the true ones. All are fractions."""
+
+from typing import Any
+
+import numpy as np
+
+
+def accuracy(predictions: np.ndarray, references: np.ndarray) -> float:
+    """Return the share of rows that are right."""
+    return float((predictions == references).mean())
+
+
+def group_accuracies(predictions: np.ndarray, references: np.ndarray, groups: np.ndarray) -> dict[Any, float]:
+    """Return the accuracy within each group that occurs."""
+    names, codes = np.unique(groups, return_inverse=True)
+    shares = np.bincount(codes, predictions == references) / np.bincount(codes)
+    return dict(zip(names.tolist(), shares.tolist(), strict=True))
+
+
+def worst_group_accuracy(predictions: np.ndarray, references: np.ndarray, groups: np.ndarray) -> float:
+    """Return the lowest accuracy of any group."""
+    return min(group_accuracies(predictions, references, groups).values())
+
+
+def balanced_accuracy(predictions: np.ndarray, references: np.ndarray) -> float:
+    """Return the mean recall of the classes that occur among the references."""
+    return float(np.mean(list(group_accuracies(predictions, references, references).values())))
+
+
+def macro_f1(predictions: np.ndarray, references: np.ndarray) -> float:
+    """Return the mean F1 of the classes that occur among the references or the predictions."""
+    _, codes = np.unique(np.concatenate([references, predictions]), return_inverse=True)
+    hits = np.tile(predictions == references, 2)
+    return float((np.bincount(codes, hits) / np.bincount(codes)).mean())

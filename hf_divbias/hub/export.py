@@ -1,0 +1,160 @@
+"""One trained classifier as an ordinary Hub model."""
+
+import copy
+import inspect
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
+
+from hf_divbias.errors import UserError
+from hf_divbias.hub.model_card import CardFacts, hub_id, model_card
+from hf_divbias.hub.names import HEADS_FOLDER
+from hf_divbias.hub.upload import CARD, Destination, upload
+from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.models.one_head import OneHeadModel
+from hf_divbias.models.toy import ToyModel
+from hf_divbias.processes import on_main
+from hf_divbias.storage import staged
+
+_TOLERANCE = 1e-3  # Of the largest logit, or of 1. Folding the centring into the weights costs some digits.
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    """A classifier with its processor and the facts for its card.
+
+    Attributes:
+        model: A stock transformers class where the head fits one.
+        head: The id of the head that it holds, if it came from a `MultiHeadModel`.
+    """
+
+    model: PreTrainedModel
+    processor: Any
+    facts: CardFacts
+    head: str | None
+    _source: nn.Module
+    _example: dict[str, Tensor]
+    _logits: Tensor
+
+    @classmethod
+    def of(
+        cls, source: nn.Module, processor: Any, facts: CardFacts, example: dict[str, Tensor], head: str | None = None
+    ) -> "ExportedModel":
+        """Export `source`, or one head of it. Every saved copy must repeat its logits on the batch `example`."""
+        if not isinstance(source, PreTrainedModel):
+            raise UserError("Only a PreTrainedModel can be exported. Use trainer.save_model for this one.")
+        with torch.no_grad():
+            output = source.eval()(**{name: value.to(source.device) for name, value in example.items()})
+        if not isinstance(source, MultiHeadModel):
+            return cls(source, processor, facts, None, source, example, output.logits)
+        head = head or source.config.selected_head
+        logits = output.head_logits[:, source.head_index(head)]
+        return cls(source.single_head(head), processor, facts, head, source, example, logits)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write the model, processor and card, and check them by loading. Other files in `folder` are kept."""
+        on_main(lambda: self._save(Path(folder)))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+        commit_message: str | None = None,
+        include_heads: bool = False,
+    ) -> str:
+        """Upload the model, processor and card in one commit, and return its URL.
+
+        `include_heads` adds the whole `MultiHeadModel`, under `heads/`.
+        """
+
+        def push() -> str:
+            with tempfile.TemporaryDirectory() as scratch:
+                folders = {"": Path(scratch, "model")}
+                self.write(folders[""], repo_id)
+                if include_heads and isinstance(self._source, MultiHeadModel):
+                    folders[HEADS_FOLDER] = Path(scratch, HEADS_FOLDER)
+                    save_model(self._source, self.processor, folders[HEADS_FOLDER])
+                return upload(Destination(repo_id, private, revision, token), folders, commit_message or "Upload model")
+
+        return on_main(push)
+
+    def write(self, folder: Path, repo_id: str | None = None) -> None:
+        """Make `folder` hold this model and nothing else, or leave it as it was."""
+        with staged(folder) as draft:
+            save_model(self.model, self.processor, draft)
+            model_card(self.facts, self.model, repo_id).save(draft / CARD)
+            self._verify(draft)
+
+    def _save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            self.write(Path(scratch, "model"))
+            for path in Path(scratch, "model").iterdir():
+                path.replace(folder / path.name)
+
+    @torch.no_grad()
+    def _verify(self, folder: Path) -> None:
+        if not self._logits.isfinite().all():
+            raise UserError("The trained model gives non-finite logits, so it was not saved. Lower learning_rate.")
+        device = self._logits.device
+        loaded = type(self.model).from_pretrained(folder).to(device).eval()
+        logits = loaded(**{name: value.to(device) for name, value in self._example.items()}).logits
+        gap = (logits - self._logits).abs().max()
+        # Accelerators may convolve in fewer bits than float32, and so may a model that is stored in fewer.
+        exact = device.type == "cpu" and loaded.dtype == torch.float32
+        if not gap <= _TOLERANCE * (1 if exact else 30) * self._logits.abs().max().clamp_min(1):
+            raise RuntimeError(f"The exported model's logits differ by {gap:.3g} after loading, so it was not kept.")
+
+
+def merged(model: nn.Module) -> nn.Module:
+    """Return the model itself, or for a PEFT model a copy with the adapters merged into its weights."""
+    return copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
+
+
+def save_model(model: PreTrainedModel, processor: Any, folder: Path) -> None:
+    """Save a model and its processor, with no local path in them, and with our class's code where it needs that."""
+    model.save_pretrained(folder)
+    save_processor(processor, model, folder)
+    config = _without_paths(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
+    if isinstance(model, OneHeadModel | ToyModel):
+        config["auto_map"] = _copy_code(model, folder)
+    (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def save_processor(processor: Any, model: nn.Module, folder: Path) -> None:
+    """Save a tokenizer or image processor. That of timm saves nothing, as it expects to read timm's own config."""
+    if type(processor).__name__ != "TimmWrapperImageProcessor":
+        if processor is not None:
+            processor.save_pretrained(folder)
+    elif getattr(getattr(model, "config", None), "model_type", None) != "timm_wrapper":
+        settings = {"image_processor_type": type(processor).__name__, "pretrained_cfg": processor.data_config}
+        (folder / IMAGE_PROCESSOR_NAME).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _copy_code(model: PreTrainedModel, folder: Path) -> dict[str, str]:
+    """Copy the files that define the model's class, and return the `auto_map` that points to them."""
+    source = Path(inspect.getfile(type(model)))
+    for path in [source, *map(Path, get_relative_import_files(source))]:
+        shutil.copyfile(path, folder / path.name)
+    task = "Sequence" if model.main_input_name == "input_ids" else "Image"
+    classes = {"AutoConfig": model.config, f"AutoModelFor{task}Classification": model}
+    return {loader: f"{source.stem}.{type(instance).__name__}" for loader, instance in classes.items()}
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key != "_name_or_path"}
+    if kept.get("base_model"):
+        kept["base_model"] = hub_id(kept["base_model"])
+    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}

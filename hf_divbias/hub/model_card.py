@@ -1,0 +1,84 @@
+"""The card of an exported model. It holds no row of the data and no local path."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from transformers import PreTrainedModel
+
+from hf_divbias.hub.markdown import escaped
+from hf_divbias.hub.names import UNPUBLISHED
+
+_TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
+_METRICS = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "worst_group_accuracy": "Worst-group accuracy"}
+
+
+@dataclass(frozen=True)
+class CardFacts:
+    """What a card says beyond the model's own configuration.
+
+    Attributes:
+        selection_rows: The number of labelled rows that chose `head`; 0 if none did.
+        dataset: The name of a built-in data set or a Hub id. None stands for the user's own data.
+        sources: The Hub ids of the data.
+        splits: This model's scores by split, as in results.json, with the control's under `control`.
+        command: The command that repeats the run.
+    """
+
+    method: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    head: str | None = None
+    selection_rows: int = 0
+    selected_on: str | None = None
+    dataset: str | None = None
+    sources: Sequence[str] = ()
+    splits: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    command: str | None = None
+    pair: bool = False
+
+
+def hub_id(name: str | None) -> str | None:
+    """Return `name` if it is a Hub id, and None if it is or may be a local path."""
+    return name if name and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name).exists() else None
+
+
+def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = None) -> ModelCard:
+    """Return the card of `model`."""
+    config = model.config
+    task = "text-classification" if model.main_input_name == "input_ids" else "image-classification"
+    base_model = hub_id(getattr(config, "base_model", None) or config.name_or_path)
+    results = [
+        EvalResult(
+            task_type=task,
+            dataset_type=facts.dataset or "private",
+            dataset_name=facts.dataset or "private data",
+            dataset_split=split,
+            metric_type=metric,
+            metric_name=title,
+            metric_value=round(scores[metric], 4),
+        )
+        for split, scores in facts.splits.items()
+        for metric, title in _METRICS.items()
+    ]
+    data = ModelCardData(
+        base_model=base_model,
+        datasets=list(facts.sources) or None,
+        eval_results=results or None,
+        library_name="transformers",
+        model_name=f"{(facts.dataset or 'classifier').rpartition('/')[2]}-{facts.method}",
+        pipeline_tag=task,
+        tags=["hf-divbias", facts.method],
+    )
+    return ModelCard.from_template(
+        data,
+        template_path=str(_TEMPLATE),
+        facts=facts,
+        classes=list(config.id2label.values()),
+        own_class=config.model_type.startswith("hf_divbias"),
+        location=repo_id or UNPUBLISHED,
+        text=escaped,
+        percent=lambda fraction: f"{100 * fraction:.1f}",
+    )

@@ -1,0 +1,304 @@
+"""The Trainer that all methods build on. By itself it minimises the plain risk."""
+
+import copy
+import logging
+import math
+import shutil
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, seed_worker
+
+from hf_divbias import processes
+from hf_divbias.data.columns import column_names, find_column, read_categories, require_column
+from hf_divbias.errors import UserError
+from hf_divbias.evaluation.scoring import score_model
+from hf_divbias.models.features import feature_statistics
+from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.objectives.irm import two_sided
+from hf_divbias.training.checkpoints import find_checkpoint
+from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
+from hf_divbias.training.feed import Batches, Feed, as_it_is
+from hf_divbias.training.sampler import StreamSampler
+from hf_divbias.training.saving import SavingTrainer
+
+logger = logging.getLogger(__name__)
+
+ENVIRONMENTS = "environment_ids"
+FINE_TUNING_FOLDER = "finetuning"
+
+
+class BaseTrainer(SavingTrainer):
+    """Draws balanced batches, caches frozen features, and logs and checks each term of the loss.
+
+    A method overrides `compute_terms`.
+    """
+
+    config_class: type[BaseConfig] = BaseConfig
+
+    def __init__(
+        self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **named: Any
+    ) -> None:
+        args = self.config_class("trainer_output") if args is None else args
+        if not isinstance(args, self.config_class):
+            raise UserError(f"args must be a {self.config_class.__name__}, which takes all of TrainingArguments too.")
+        processes.refuse_independent_copies()
+        super().__init__(model, args, data_collator, *rest, **named)
+        if self.compute_loss_func is not None:
+            raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")
+        # Our losses are means, whatever the model's own signature suggests.
+        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = False
+        self.feed = Feed(self, own_collator=data_collator is not None)
+        self._check_model()
+        self.train_dataset = self.feed.labelled(self.train_dataset, "train")
+        self.eval_dataset = self._labelled(self.eval_dataset)
+        self._term_sums: Counter[str] = Counter()
+        self._term_batches = 0
+        self.fine_tuning_seconds = 0.0
+        self._epoch_keeper = _EpochKeeper()
+        self.add_callback(self._epoch_keeper)
+        if self.train_dataset is not None:
+            self.strata()
+
+    def compute_terms(
+        self, output: Any, labels: Tensor, environments: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss of a training batch, and the named scalars to log."""
+        risk = self.risk(output["logits"], labels)
+        return risk, {"risk": risk}
+
+    def risk(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean cross-entropy, in float32."""
+        smoothing = self.args.label_smoothing_factor
+        return nn.functional.cross_entropy(two_sided(logits.float()), labels, label_smoothing=smoothing)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        inputs = dict(inputs)
+        if "labels" not in inputs:
+            raise UserError("The batch has no labels. Give the rows a column called label.")
+        labels, environments = inputs.pop("labels").reshape(-1).long(), inputs.pop(ENVIRONMENTS, None)
+        if model.training and self.args.freeze_batch_norm:
+            for module in model.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        output = model(**inputs)
+        if return_outputs:
+            return self.risk(output["logits"], labels), output
+        loss, terms = self.compute_terms(output, labels, environments)
+        self._record(terms | {"loss": loss})
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._term_batches:
+            logs = {name: total / self._term_batches for name, total in self._term_sums.items()} | logs
+            self._term_sums, self._term_batches = Counter(), 0
+        super().log(logs, start_time)
+
+    def train(self, resume_from_checkpoint: Any = None, *rest: Any, **named: Any) -> TrainOutput:
+        """Train. `resume_from_checkpoint=True` takes the newest whole checkpoint, or starts afresh if there is none."""
+        folder = Path(self.args.output_dir)
+        checkpoint = processes.on_main(lambda: find_checkpoint(resume_from_checkpoint, folder))
+        if checkpoint:
+            logger.info(f"Going on from {checkpoint}.")
+        elif self.args.backbone_training == "first":
+            self._fine_tune_backbone(resume=bool(resume_from_checkpoint))
+        self.feed.forget_features()
+        output = super().train(checkpoint, *rest, **named)
+        if self.args.backbone_training == "first":
+            processes.on_main(lambda: shutil.rmtree(folder / FINE_TUNING_FOLDER, ignore_errors=True))
+        if self.args.push_to_hub:
+            self.push_to_hub()
+        return output
+
+    def strata(self) -> np.ndarray:
+        """Return, for each training row, the stratum that sampling balances, after checking the columns."""
+        args, rows = self.args, self.train_dataset
+        self.feed.rows(rows)
+        if args.sampling == "shuffled":
+            return np.zeros(len(rows), dtype=np.int8)
+        if args.sampling == "groups":
+            find_column("group", column_names(rows), args.group_column)
+            return self.feed.groups(rows, self.feed.labels(rows, "train")).codes
+        column = require_column("environment", column_names(rows), args.environment_column)
+        self.environments = read_categories(rows, column).complete(column, "train")
+        return self.environments.codes
+
+    @property
+    def pooled_batch_size(self) -> int:
+        """The rows of one forward pass, over all processes."""
+        return self._train_batch_size * (1 if self.accelerator.split_batches else processes.world_size())
+
+    def get_train_dataloader(self) -> DataLoader:
+        if self.train_dataset is None:
+            raise UserError("Training needs a train_dataset.")
+        args, strata = self.args, self.strata()
+        batches = self.feed.batches(self.train_dataset, "train")
+        if args.sampling == "environments":
+            batches.arrays[ENVIRONMENTS] = strata
+        if self.feed.cached:
+            self._ready_heads(batches.arrays["features"])
+        seed = args.seed if args.data_seed is None else args.data_seed
+        sampler = StreamSampler(strata, self.pooled_batch_size * args.gradient_accumulation_steps, seed)
+        self._epoch_keeper.sampler = sampler
+        return self._loader(batches, self._train_batch_size, sampler)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        if rows is None:
+            raise UserError("Evaluation needs an eval_dataset.")
+        rows = self.eval_dataset[rows] if isinstance(rows, str) else self._labelled(rows)
+        return self._loader_for_scoring(rows, "validation", with_labels=True)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        labelled = find_column("label", column_names(test_dataset)) is not None
+        labelled = labelled and (self.feed.rows(test_dataset).labels(self.feed.classes, "test") >= 0).all()
+        return self._loader_for_scoring(test_dataset, "test", labelled)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Evaluate as `Trainer` does, and add the metrics that need the rows' groups or environments."""
+        output = super().evaluation_loop(dataloader, description, False, ignore_keys, metric_key_prefix)
+        logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
+        if output.label_ids is not None and self.preprocess_logits_for_metrics is None:
+            labels = output.label_ids.reshape(-1).astype(np.int64)
+            added = self.score(two_sided(torch.from_numpy(logits).float()), labels, self._scored_rows)
+            for name, value in added.items():
+                output.metrics.setdefault(f"{metric_key_prefix}_{name}", value)
+        return output
+
+    def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
+        """Return the metrics that every evaluation reports."""
+        scores = score_model(logits.argmax(-1).numpy(), labels, self.feed.groups(rows, labels))
+        return {name: value for name, value in scores.items() if name != "groups"}
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        if self.args.decay_all_parameters:
+            return [name for name, _ in model.named_parameters()]
+        return super().get_decay_parameter_names(model)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        """Give a backbone that trains under heads its own learning rate."""
+        fresh = self.optimizer is None
+        optimizer, rate = super().create_optimizer(model), self.args.backbone_learning_rate
+        if fresh and rate is not None and isinstance(self.feed.model, MultiHeadModel) and not self.feed.cached:
+            slow = set(self.feed.model.backbone.parameters())
+            for group in list(optimizer.param_groups):
+                weights = group["params"]
+                group["params"] = [weight for weight in weights if weight not in slow]
+                optimizer.add_param_group(group | {"params": [w for w in weights if w in slow], "lr": rate})
+        return optimizer
+
+    def is_finished(self) -> bool:
+        """Say whether no update is left to make."""
+        return self.state.global_step >= self.state.max_steps
+
+    def _run_epoch(self, *arguments: Any, **named: Any) -> None:
+        if self.is_finished():  # Trainer would make one more update when it resumes from the last checkpoint.
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*arguments, **named)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """Measure the gradient only on steps that log it: for small heads this is a good part of a step."""
+        logged = (self.state.global_step + 1) % max(1, self.state.logging_steps) == 0
+        return super()._get_grad_norm(model, grad_norm) if logged else grad_norm
+
+    def _record(self, terms: dict[str, Tensor]) -> None:
+        with torch.no_grad():
+            values = processes.summed(torch.stack(list(terms.values()))).tolist()
+        for name, value in zip(terms, values, strict=True):
+            if not math.isfinite(value):
+                raise UserError(
+                    f"The {name} became {value} at step {self.state.global_step + 1}. Lower learning_rate or the "
+                    "penalty's weight, or use bf16 in place of fp16. Checkpoints from before that step are intact."
+                )
+            self._term_sums[name] += value / processes.world_size()
+        self._term_batches += 1
+
+    def _check_model(self) -> None:
+        model = self.feed.model
+        if self.args.backbone_training != "joint" and not isinstance(model, MultiHeadModel):
+            raise UserError("backbone_training must be joint, unless the model is a MultiHeadModel.")
+        if self.args.backbone_training == "first" and model.backbone is None:
+            raise UserError("backbone_training is first, but heads on raw pixels have no backbone to train.")
+        if getattr(getattr(model, "config", None), "problem_type", None) not in (None, "single_label_classification"):
+            raise UserError(
+                f"The model's problem_type is {model.config.problem_type}, but rows must have one class each."
+            )
+        if isinstance(model, MultiHeadModel) and model is not self.model:
+            if self.feed.cached or not any(weight.requires_grad for weight in model.bank.parameters()):
+                raise UserError(
+                    "PEFT on a MultiHeadModel needs backbone_training='joint' and modules_to_save=['bank']."
+                )
+
+    def _labelled(self, rows: Any) -> Any:
+        if isinstance(rows, dict):
+            return {name: self.feed.labelled(part, name) for name, part in rows.items()}
+        return self.feed.labelled(rows, "validation")
+
+    def _ready_heads(self, features: np.ndarray) -> None:
+        """Freeze the backbone, and centre its features. Pixels share a scale already, so theirs stays."""
+        model = self.feed.model
+        mean, variance = feature_statistics(features)
+        if model.backbone is not None:
+            model.backbone.requires_grad_(False)
+        model.bank.set_statistics(mean, 1.0 if model.backbone is None or variance == 0 else variance)
+
+    def _fine_tune_backbone(self, resume: bool) -> None:
+        """Train the backbone plainly, under a linear head that is then thrown away."""
+        args = copy.copy(self.args)
+        args.output_dir = str(Path(args.output_dir, FINE_TUNING_FOLDER))
+        args.backbone_training, args.learning_rate = "joint", args.backbone_learning_rate or FINE_TUNING_RATE
+        args.num_train_epochs, args.max_steps = args.backbone_epochs, args.backbone_max_steps
+        args.per_device_train_batch_size, args.max_grad_norm = args.backbone_batch_size, 1.0
+        args.eval_strategy, args.load_best_model_at_end, args.push_to_hub, args.report_to = "no", False, False, []
+        collator = self.data_collator if self.feed.own_collator else None
+        probe = self.feed.model.with_plain_head().requires_grad_()
+        logger.info("Fine-tuning the backbone.")
+        plain = BaseTrainer(probe, args, collator, self.train_dataset, processing_class=self.processing_class)
+        self.fine_tuning_seconds = plain.train(resume).metrics["train_runtime"]
+
+    def _loader_for_scoring(self, rows: Any, name: str, with_labels: bool) -> DataLoader:
+        self._scored_rows = rows
+        return self._loader(self.feed.batches(rows, name, with_labels), self.args.eval_batch_size)
+
+    def _loader(self, batches: Batches, batch_size: int, sampler: StreamSampler | None = None) -> DataLoader:
+        args = self.args
+        workers = 0 if batches.rows is None else args.dataloader_num_workers  # Workers only slow cached features.
+        pinned = args.dataloader_pin_memory and args.device.type == "cuda"
+        options = {"sampler": sampler, "collate_fn": as_it_is, "num_workers": workers, "pin_memory": pinned}
+        if workers:
+            options |= {
+                "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),
+                "persistent_workers": args.dataloader_persistent_workers and sampler is not None,
+                "prefetch_factor": args.dataloader_prefetch_factor,
+                "multiprocessing_context": args.dataloader_multiprocessing_context,
+            }
+        return self.accelerator.prepare(DataLoader(batches, batch_size, **options))
+
+
+class _EpochKeeper(TrainerCallback):
+    """Tells the sampler the epoch, which Accelerate fails to do when several processes resume."""
+
+    sampler: StreamSampler
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self.updates_per_epoch = len(others["train_dataloader"]) // args.gradient_accumulation_steps
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self.sampler.set_epoch(state.global_step // self.updates_per_epoch)

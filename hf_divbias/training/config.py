@@ -1,0 +1,82 @@
+"""The settings that all methods share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_divbias.errors import UserError, require_choice
+from hf_divbias.hub.upload import Destination
+from hf_divbias.models.features import PRECISIONS
+
+BACKBONE_TRAINING = ("frozen", "first", "joint")
+SAMPLINGS = ("shuffled", "environments", "groups")
+FINE_TUNING_RATE = 5e-5
+
+
+def setting(default: Any, text: str) -> Any:
+    """Return a dataclass field whose help is `text`."""
+    return field(default=default, metadata={"help": text})
+
+
+def new_default(name: str, default: Any) -> Any:
+    """Return an inherited field with another default and the same help."""
+    owner = TrainingArguments if name in TrainingArguments.__dataclass_fields__ else BaseConfig
+    return field(default=default, metadata=owner.__dataclass_fields__[name].metadata)
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """`TrainingArguments`, and how rows are drawn and the backbone is trained."""
+
+    backbone_training: str = setting(
+        "joint", "frozen (features are cached once), first (plain fine-tuning, then frozen) or joint (end to end)."
+    )
+    backbone_learning_rate: float | None = setting(
+        None, "The backbone's own rate under first (5e-5 if unset) and, where heads sit on it, under joint."
+    )
+    backbone_epochs: float = setting(3.0, "The length of the fine-tuning under first.")
+    backbone_max_steps: int = setting(-1, "If positive, overrides backbone_epochs.")
+    backbone_batch_size: int = setting(32, "Rows for each device in the fine-tuning under first.")
+    feature_precision: str = setting(
+        "auto", "float32 or bfloat16, for frozen features. auto takes bfloat16 where the hardware gains from it."
+    )
+    sampling: str | None = setting(
+        None, "shuffled, or balanced over environments or over groups (label × group_column). Default: by the method."
+    )
+    environment_column: str | None = setting(None, "Default: the column called environment, env or domain.")
+    group_column: str | None = setting(None, "Groups are label × this column. Default: the column called group.")
+    freeze_batch_norm: bool = setting(False, "Keep the running statistics of batch normalisation as they are.")
+    decay_all_parameters: bool = setting(False, "Apply weight_decay to biases and normalisation layers too.")
+
+    per_device_eval_batch_size: int = new_default("per_device_eval_batch_size", 32)
+    logging_nan_inf_filter: bool = new_default("logging_nan_inf_filter", False)
+
+    def __post_init__(self) -> None:
+        require_choice("backbone_training", self.backbone_training, BACKBONE_TRAINING)
+        require_choice("feature_precision", self.feature_precision, PRECISIONS)
+        self.sampling = self.sampling or "shuffled"
+        require_choice("sampling", self.sampling, SAMPLINGS)
+        self.require_at_least(1, "per_device_train_batch_size", "per_device_eval_batch_size", "backbone_batch_size")
+        self.require_at_least(1, "gradient_accumulation_steps")
+        self.require_at_least(0, "learning_rate", "backbone_learning_rate", "backbone_epochs", "num_train_epochs")
+        self.require_at_least(0, "seed", "data_seed", "weight_decay")
+        if self.train_sampling_strategy != "random":
+            raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")
+        if self.bf16 and not torch.accelerator.is_available():
+            self.use_cpu = True  # Or transformers refuses bfloat16, which a CPU can do.
+        super().__post_init__()
+
+    def destination(self) -> Destination:
+        """Return where uploads go. As in `Trainer`, the repository is named after `output_dir` unless it is given."""
+        name = self.hub_model_id or Path(self.output_dir).absolute().name
+        return Destination(name, self.hub_private_repo, self.hub_revision, self.hub_token)
+
+    def require_at_least(self, least: float, *names: str) -> None:
+        """Refuse settings that are below `least`, or not finite."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not least <= value < float("inf"):
+                raise UserError(f"{name} is {value}, but must be a number of at least {least}.")

@@ -1,0 +1,46 @@
+"""The order of the training rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+
+class StreamSampler(Sampler[int]):
+    """Takes rows from each stratum in turn, so that any run of rows is balanced to within one row.
+
+    Each stratum is an endless stream of fresh shuffles, which epochs only cut into pieces. Every batch is therefore
+    full although no row is dropped or padded in, and the order depends on the seed and the epoch alone. The sampler
+    knows nothing of processes: Accelerate deals its batches out to them.
+
+    Args:
+        strata: For each row, its stratum. One stratum for all gives plain shuffling.
+        rows_per_update: An epoch is the fewest whole updates that take in all of the largest stratum.
+    """
+
+    def __init__(self, strata: np.ndarray, rows_per_update: int, seed: int) -> None:
+        _, sizes = np.unique(strata, return_counts=True)
+        self.members = np.split(np.argsort(strata, kind="stable"), sizes.cumsum()[:-1])
+        self.length = -(-int(sizes.max()) * len(sizes) // rows_per_update) * rows_per_update
+        self.seed, self.epoch = seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the piece of the streams that belongs to this epoch."""
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        count, start = len(self.members), self.epoch * self.length
+        order = np.empty(self.length, dtype=np.int64)
+        for offset in range(count):
+            first, stratum = divmod(start + offset, count)
+            order[offset::count] = self._stream(stratum, first, len(order[offset::count]))
+        return map(int, order)
+
+    def _stream(self, stratum: int, first: int, count: int) -> np.ndarray:
+        rows = self.members[stratum]
+        passes = range(first // len(rows), (first + count) // len(rows) + 1)
+        shuffles = [np.random.default_rng([self.seed, stratum, number]).permutation(rows) for number in passes]
+        return np.concatenate(shuffles)[first % len(rows) :][:count]

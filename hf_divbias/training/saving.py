@@ -1,0 +1,107 @@
+"""How our trainers save and share: checkpoints that resume exactly, and uploads of the model alone."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from hf_divbias import processes
+from hf_divbias.hub.export import ExportedModel, merged, save_processor
+from hf_divbias.hub.model_card import CardFacts
+from hf_divbias.hub.upload import check_access
+from hf_divbias.training.checkpoints import is_whole, numbered_checkpoints
+
+_CHECKED_ROWS = 8
+
+
+class SavingTrainer(Trainer):
+    """The part of `BaseTrainer` that writes."""
+
+    def card_facts(self) -> CardFacts:
+        """Return what the model card is to say."""
+        return CardFacts(method="erm")
+
+    def own_settings(self, prefix: str) -> dict[str, Any]:
+        """Return, for the card, how the backbone was trained and the settings whose names start with `prefix`."""
+        names = ["backbone_training", *(name for name in vars(self.args) if name.startswith(prefix))]
+        return {name: getattr(self.args, name) for name in names}
+
+    def export(self, facts: CardFacts | None = None, head: str | None = None) -> ExportedModel:
+        """Return the trained classifier in the form that is shared, with PEFT adapters merged in."""
+        model = merged(self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False, keep_torch_compile=False))
+        rows = self.feed.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
+        example = rows.inputs(range(min(_CHECKED_ROWS, len(rows))))
+        return ExportedModel.of(model, self.processing_class, facts or self.card_facts(), example, head)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        include_heads: bool = False,
+        **card_arguments: Any,
+    ) -> str:
+        """Upload the model, its processor and its card to `hub_model_id`, and nothing else of the output folder.
+
+        The upload is always blocking. `include_heads` adds all heads of a `MultiHeadModel`, under `heads/`.
+        """
+        place = self.args.destination()
+        return self.export().push_to_hub(
+            place.repo_id,
+            private=place.private,
+            revision=revision or place.revision,
+            token=token or place.token,
+            commit_message=commit_message,
+            include_heads=include_heads,
+        )
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        """Prove the token and the right to write before training starts."""
+        self.hub_model_id = processes.on_main(lambda: check_access(self.args.destination()).repo_id)
+        self.push_in_progress = None
+
+    def save_method_state(self, checkpoint: Path) -> None:
+        """Write whatever else a method needs to go on exactly. Only process 0 calls this."""
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Upload nothing while training: `Trainer` would send the whole output folder."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial))
+        processes.on_main(lambda: _clear_way(folder, self.state.global_step))
+        super()._save_checkpoint(model, trial)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Hold back the trainer's state, which marks a checkpoint as whole, until all processes have written."""
+        super()._save_rng_state(output_dir)
+        processes.barrier()
+        processes.on_main(lambda: self.save_method_state(Path(output_dir)))
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """Save as `Trainer` does, but without pickling the arguments, which hold the Hub token."""
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if hasattr(model, "save_pretrained"):
+            # Resuming matches weights by their present names, and skips those saved under a model's older ones.
+            original = not folder.name.startswith("checkpoint-")
+            model.save_pretrained(folder, state_dict=state_dict, save_original_format=original)
+        else:
+            safetensors.torch.save_model(model, str(folder / SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
+        save_processor(self.processing_class, self.feed.model, folder)
+        (folder / "training_args.json").write_text(self.args.to_json_string(), encoding="utf-8")
+
+
+def _clear_way(folder: Path, step: int) -> None:
+    """Remove half-written checkpoints, which rotation would count as whole, and the one about to be written anew."""
+    for checkpoint in numbered_checkpoints(folder):
+        if not is_whole(checkpoint) or checkpoint.name == f"checkpoint-{step}":
+            (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            shutil.rmtree(checkpoint)

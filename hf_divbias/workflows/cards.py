@@ -1,0 +1,64 @@
+"""What a run tells the cards of its models."""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hf_divbias import builders
+from hf_divbias.data.task import Task
+from hf_divbias.hub.model_card import CardFacts, hub_id
+from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.workflows.assess import Assessment
+from hf_divbias.workflows.run_folder import INCIDENTAL
+from hf_divbias.workflows.settings import Settings
+
+
+def card_facts(own: CardFacts, settings: Settings, task: Task, found: Assessment, selection: str | None) -> CardFacts:
+    """Add the run to the trainer's `own` facts, for the model that `selection` chose, or else for the control."""
+    name = str(settings.run.dataset)
+    if name in builders.NAMES:
+        dataset, sources = name, [source.hub_id for source in builders.get_builder(name).sources]
+    else:
+        dataset, sources = hub_id(name), [hub_id(name)]  # type: ignore[assignment]
+    tests = {split: scores for split, scores in found.splits.items() if split.startswith("test")}
+    if selection:  # Another test split may hold the rows that made the choice.
+        tests = {split: scores for split, scores in tests.items() if scores["heads"]["selected_on"] == selection}
+    else:
+        tests = {split: scores | scores.get("control", {}) for split, scores in tests.items()}
+    return replace(
+        own,
+        head=found.choices[selection] if selection else CONTROL,
+        selection_rows=len(task.splits[selection]) if selection else 0,
+        selected_on=selection,
+        dataset=dataset,
+        sources=list(filter(None, sources)),
+        splits=tests,
+        command=repeat_command(settings),
+        pair=len(task.inputs) == 2,
+    )
+
+
+def repeat_command(settings: Settings) -> str:
+    """Return the command that repeats the run, with a placeholder for each local path."""
+    flags = []
+    for name, value in settings.chosen.items():
+        if not name.startswith(INCIDENTAL):
+            value = _public(name, value)
+            words = value if isinstance(value, list) else [value]
+            flags.append(shlex.join([f"--{name}", *(w if isinstance(w, str) else json.dumps(w) for w in words)]))
+    launcher = "hf-divbias"
+    if settings.args.world_size > 1:
+        launcher = f"accelerate launch --multi_gpu --num_processes {settings.args.world_size} -m hf_divbias"
+        flags += ["--use_cpu"] * (settings.args.device.type == "cpu")
+    return " \\\n  ".join([f"{launcher} train", *flags, "--output_dir OUT"])
+
+
+def _public(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(key, item) for key, item in value.items()}
+    if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):
+        return value
+    local = Path(value).exists() or any(separator in value for separator in "/\\")
+    return f"YOUR_{name.upper()}" if local and not hub_id(value) else value

@@ -1,0 +1,204 @@
+"""The settings of a run: defaults, under a data set's preset, under a recipe, under flags."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+
+from hf_divbias import builders
+from hf_divbias.errors import UserError, first_line, require_choice, suggestion
+from hf_divbias.models.backbones import POOLINGS
+from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.diversity import HEAD_DEFAULTS, HEAD_UPDATES, DiversityTrainer
+from hf_divbias.training.irm import IRMTrainer
+from hf_divbias.workflows.build import parse_options
+from hf_divbias.workflows.coercion import coerce
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A value of `--method`.
+
+    Attributes:
+        preset: The method whose part of a data set's preset it reads.
+        fixed: Settings that it overrides.
+    """
+
+    trainer: type[BaseTrainer]
+    preset: str
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+
+METHODS = {
+    "diverse": Method(DiversityTrainer, "diverse"),
+    "irm": Method(IRMTrainer, "irm"),
+    "erm": Method(IRMTrainer, "irm", {"penalty_weight": 0.0}),
+}
+
+
+@dataclass
+class RunSettings:
+    """The data and the model. In Python these are objects, so no trainer's config holds them."""
+
+    dataset: str | None = setting(None, f"A built-in name ({', '.join(builders.NAMES)}), a Hub id or a folder.")
+    dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
+    dataset_options: dict = field(
+        default_factory=dict, metadata={"help": "A built-in data set's options, as in '{stride: 2}' or stride=2."}
+    )
+    data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
+    text_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
+    text_pair_column: str | None = setting(None, "The second text of a pair.")
+    image_column: str | None = setting(None, "Needed only where there are several.")
+    label_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
+    method: str = setting("diverse", f"One of: {', '.join(METHODS)}.")
+    model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
+    num_heads: int = setting(32, "The number of diverse heads, beside the control.")
+    head_hidden_sizes: list[int] = field(
+        default_factory=list, metadata={"help": "The widths of a head's hidden layers; none for linear heads."}
+    )
+    pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
+    max_length: int | None = setting(None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.")
+    image_size: int | None = setting(None, "For raw pixels, the side of the square that images are resized to.")
+    max_scored_train_rows: int = setting(20_000, "Under joint, train is scored on a sample of at most this size.")
+    num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.")
+    push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
+
+    def __post_init__(self) -> None:
+        require_choice("pooling", self.pooling, POOLINGS)
+        for name in ("num_heads", "max_length", "image_size", "max_scored_train_rows", "num_threads"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise UserError(f"{name} is {getattr(self, name)}, but must be 1 or more.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a run.
+
+    Attributes:
+        values: Every setting by name, as plain YAML values. Resolving them again gives the same run.
+        chosen: Those that neither a default nor the data set's preset would give.
+    """
+
+    run: RunSettings
+    args: BaseConfig
+    values: dict[str, Any]
+    chosen: dict[str, Any]
+
+    @property
+    def method(self) -> Method:
+        """The method that `run.method` names."""
+        return METHODS[self.run.method]
+
+
+@cache
+def all_fields() -> dict[str, Field]:
+    """Return the settings of every method by name."""
+    owners = [RunSettings, BaseConfig, *(method.trainer.config_class for method in METHODS.values())]
+    return {name: found for owner in owners for name, found in _fields(owner).items()}
+
+
+def read_recipe(path: str | Path) -> dict[str, Any]:
+    """Read a YAML file whose keys are the flags' names."""
+    try:
+        recipe = yaml.safe_load(Path(path).read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(recipe, dict | None):
+        raise UserError(f"The recipe {path} must hold lines such as 'dataset: digits', with a space after the colon.")
+    return {str(key).lstrip("-").replace("-", "_"): value for key, value in (recipe or {}).items()}
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay settings over one another. Mappings, such as `dataset_options`, are merged key by key."""
+    merged: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def resolve(values: Mapping[str, Any]) -> Settings:
+    """Check the user's settings, and fill in the rest."""
+    given = {name: _typed(name, value) for name, value in values.items()}
+    if not given.get("dataset"):
+        raise UserError(f"Name the data with --dataset: a Hub id, a folder, or one of {', '.join(builders.NAMES)}.")
+    preset = _preset(given)
+    method_name = given.get("method") or preset.get("method", RunSettings.method)
+    require_choice("method", method_name, METHODS)
+    method, config_class = METHODS[method_name], METHODS[method_name].trainer.config_class
+    known = _fields(RunSettings) | _fields(config_class)
+    if unused := [name for name in given if name not in known]:
+        logger.warning(f"The method {method_name} does not use: {', '.join(unused)}.")
+    preset = merge(preset, preset.get(method.preset, {}))
+    defaults = {name: _default(found) for name, found in known.items()} | _head_defaults(merge(preset, given))
+    defaults = merge(defaults, _giving_way(preset, given), method.fixed)
+    resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
+    resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
+    run = RunSettings(**{name: resolved[name] for name in _fields(RunSettings)})
+    try:
+        args = config_class(**{name: resolved[name] for name in _fields(config_class)})
+    except UserError:
+        raise
+    except (ValueError, ImportError) as error:
+        raise UserError(f"The settings cannot be used: {first_line(error)}") from error
+    chosen = {name: value for name, value in resolved.items() if value != defaults[name]}
+    return Settings(run, args, resolved, chosen)
+
+
+def _fields(owner: type) -> dict[str, Field]:
+    return {found.name: found for found in fields(owner) if found.init}
+
+
+def _default(found: Field) -> Any:
+    value = found.default if found.default_factory is MISSING else found.default_factory()
+    return value.value if isinstance(value, Enum) else value
+
+
+def _typed(name: str, value: Any) -> Any:
+    if name not in all_fields():
+        raise UserError(f"There is no setting {name!r}.{suggestion(name, all_fields())}")
+    kind = all_fields()[name].type
+    if name == "resume_from_checkpoint":
+        kind = bool | str | None
+    elif value is False and bool not in (kind, *get_args(kind)):
+        value = "no"  # YAML reads the `no` of `save_strategy: no` as false.
+    elif value is None and name in ("dataset_options", "head_hidden_sizes"):
+        value = _default(all_fields()[name])
+    if name == "hub_token":  # Never quoted in a message.
+        return value and str(value)
+    return coerce(f"The setting {name}", value, kind)
+
+
+def _preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    name = given["dataset"]
+    if name not in builders.NAMES:
+        if given.get("dataset_options"):
+            raise UserError(f"dataset_options are for built-in data sets. For {name}, give dataset_config_name.")
+        return {}
+    if given.get("dataset_config_name"):
+        raise UserError(f"The built-in data set {name} has no configs. Give dataset_options.")
+    parse_options(builders.get_builder(name), given.get("dataset_options", {}), seed=0)
+    return builders.get_builder(name).preset
+
+
+def _giving_way(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop a preset's `max_steps` where the user counts in epochs, as it would override them."""
+    return {name: value for name, value in preset.items() if name != "max_steps" or not given.get("num_train_epochs")}
+
+
+def _head_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults for training a head alone. Those of `Trainer` are meant for whole pretrained models."""
+    if given.get("backbone_training", "joint") == "joint" and given.get("model_name_or_path") != "none":
+        return {}
+    return HEAD_DEFAULTS if given.get("num_train_epochs") else {**HEAD_DEFAULTS, "max_steps": HEAD_UPDATES}
