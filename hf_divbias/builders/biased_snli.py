@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.checks import require_flag
-from hf_divbias.builders.pairs import CPU_MODEL, LABELS, TEXTS, read_pairs
+from hf_divbias.builders.pairs import CPU_PRESET, LABELS, TEXTS, read_pairs
 from hf_divbias.builders.rows import finish
 from hf_divbias.builders.sources import SNLI, SNLI_HARD
 from hf_divbias.builders.token_bias import TokenBias, TokenBiasOptions
@@ -57,5 +57,5 @@ BUILDER = Builder(
     options=BiasedSnliOptions,
     build=build,
     sources=(SNLI, SNLI_HARD),
-    preset={"model_name_or_path": CPU_MODEL},
+    preset=CPU_PRESET,
 )

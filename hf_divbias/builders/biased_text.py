@@ -9,7 +9,7 @@ from datasets import ClassLabel, DatasetDict
 
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.injection import choose_tokens, find_classes, number_labels, read_columns
-from hf_divbias.builders.pairs import CPU_MODEL, keep_usable
+from hf_divbias.builders.pairs import CPU_PRESET, keep_usable
 from hf_divbias.builders.rows import Rows, count, finish, generator, stratified_order, strings, take
 from hf_divbias.builders.token_bias import TokenBias, TokenBiasOptions
 from hf_divbias.data.loading import open_dataset
@@ -118,5 +118,5 @@ BUILDER = Builder(
     task="text-classification",
     options=BiasedTextOptions,
     build=build,
-    preset={"model_name_or_path": CPU_MODEL},
+    preset=CPU_PRESET,
 )

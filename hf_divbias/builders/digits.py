@@ -66,9 +66,9 @@ BUILDER = Builder(
     sources=(DIGITS,),
     preset={
         "model_name_or_path": "none",
-        "head_hidden_sizes": [16, 16],
+        "head_hidden_sizes": [16],
         "learning_rate": 3e-3,
         "max_steps": 500,
-        "diverse": {"num_heads": 8, "diversity_weight": 10.0},
+        "diverse": {"diversity_weight": 10.0},
     },
 )

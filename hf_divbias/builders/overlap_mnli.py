@@ -8,7 +8,7 @@ from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.checks import require_flag
 from hf_divbias.builders.injection import cue_groups
 from hf_divbias.builders.natural import MARGIN_HELP, UNBIASED_HELP, NaturalBiasOptions, held_out, natural_splits
-from hf_divbias.builders.pairs import CPU_MODEL, PARSE, TEXTS, read_pairs
+from hf_divbias.builders.pairs import CPU_MODEL, CPU_PRESET, PARSE, TEXTS, read_pairs
 from hf_divbias.builders.rows import Rows, finish, take
 from hf_divbias.builders.sources import HANS, MNLI
 from hf_divbias.errors import UserError
@@ -76,5 +76,5 @@ BUILDER = Builder(
     options=OverlapMnliOptions,
     build=build,
     sources=(MNLI, HANS),
-    preset={"model_name_or_path": CPU_MODEL},
+    preset=CPU_PRESET,
 )

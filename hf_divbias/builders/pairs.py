@@ -16,6 +16,20 @@ LABELS = ("entailment", "neutral", "contradiction")
 PARSE = "premise_binary_parse"
 LONG_PREMISE = 80
 CPU_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+CPU_PRESET = {
+    "method": "irm",
+    "model_name_or_path": CPU_MODEL,
+    "max_length": 64,
+    "sampling": "environments",
+    "irm": {
+        "per_device_train_batch_size": 128,
+        "learning_rate": 5e-4,
+        "lr_scheduler_type": "constant",
+        "max_steps": 800,
+        "penalty_weight": 10_000.0,
+    },
+    "diverse": {"backbone_training": "first", "backbone_learning_rate": 5e-4, "backbone_epochs": 1.0},
+}
 
 
 def read_pairs(

@@ -21,7 +21,8 @@ def class_names(train: Dataset, column: str) -> list[str]:
     if len(names) < 2:
         raise UserError(
             f"The column {column!r} of train holds {'a single class, ' + repr(names[0]) if names else 'no class'}. "
-            "A classifier needs two or more: add rows of another, or name another column with label_column."
+            "A classifier needs two or more: add rows of another, or name another column with label_column. "
+            "(The label -1 means that a row has none.)"
         )
     fractional = "float" in getattr(feature, "dtype", "") and any("." in name for name in names)
     if fractional or len(names) > MOST_CLASSES:

@@ -17,7 +17,7 @@ CARD = "README.md"
 
 # Loaders pick these up by name, so one that an earlier push left would be mixed into the new model.
 _MODEL_FILES = (
-    *("config.json", "adapter_config.json", "encoder.py", "one_head.py"),
+    *("config.json", "adapter_config.json", "encoder.py", "one_head.py", "toy.py"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *("preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -99,15 +99,22 @@ def read_contents(destination: Destination) -> Contents:
 
 
 def upload(
-    destination: Destination, folders: Mapping[str, Path], message: str, parent_commit: str | None = None
+    destination: Destination,
+    folders: Mapping[str, Path],
+    message: str,
+    parent_commit: str | None = None,
+    card: str | None = None,
 ) -> str:
     """Commit the allowed files of `folders`, delete those that they supersede, and return the commit's URL.
 
     Args:
         folders: Local folders by their path in the repository, "" being its root. Subfolders are not entered.
         parent_commit: Fail, and change nothing, if the branch has moved on from this commit.
+        card: The text to send in place of the root's README.md.
     """
-    files = _publishable(folders, destination.repo_type)
+    files: dict[str, Path | bytes] = {**_publishable(folders, destination.repo_type)}
+    if card is not None:
+        files[CARD] = card.encode()
     destination = check_access(destination)
     repo_id, kind, revision = destination.repo_id, destination.repo_type, destination.revision
     with _client(destination) as api:
@@ -134,7 +141,7 @@ def _publishable(folders: Mapping[str, Path], repo_type: str) -> dict[str, Path]
     return files
 
 
-def _stale(remote: Iterable[str], sent: Mapping[str, Path], repo_type: str) -> list[str]:
+def _stale(remote: Iterable[str], sent: Mapping[str, object], repo_type: str) -> list[str]:
     """Return the superseded files of each folder that gets more than a new card."""
     renewed = {path.parent for path in map(PurePosixPath, sent) if path.name != CARD}
     left = (PurePosixPath(name) for name in remote if name not in sent)

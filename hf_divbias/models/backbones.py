@@ -72,6 +72,7 @@ def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, 
         model, report = STOCK_CLASSES[modality].from_pretrained(
             name,
             **label_settings(labels),
+            **_timm_arguments(name),
             problem_type="single_label_classification",
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
@@ -101,12 +102,20 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
         _neutralise(backbone, missing)
     if path is None:
         with _loading(name):
-            backbone = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            backbone = AutoModel.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, **_timm_arguments(name)
+            )
     pooling = "classifier" if path else "mean" if pooling == "auto" else pooling
     with torch.no_grad():
         width = pool(without_classifier(backbone, path), pooling, example).shape[1]
     settings = {"modality": modality, "pooling": pooling, "classifier_path": path, "num_features": width}
     return backbone, {**settings, "backbone_config": backbone.config, "base_model": name}
+
+
+def _timm_arguments(name: str) -> dict[str, Any]:
+    """Leave out the `num_classes` that timm saves among a model's arguments: transformers gives it a second time."""
+    saved = getattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "model_args", None)
+    return {"model_args": {key: value for key, value in saved.items() if key != "num_classes"}} if saved else {}
 
 
 def _is_sentence_transformer(name: str) -> bool:

@@ -46,6 +46,10 @@ class EncoderConfig(PreTrainedConfig):
         if isinstance(self.backbone_config, dict):
             kind = type(AutoConfig.for_model(self.backbone_config["model_type"]))
             self.backbone_config = kind.from_dict(dict(self.backbone_config))
+        if self.backbone_config is not None:
+            # Or they would be unset in a backbone that shares this config, and it would then attend to padding.
+            for name in ("attn_implementation", "experts_implementation"):
+                kwargs.setdefault(name, {"backbone_config": getattr(self.backbone_config, f"_{name}")})
         super().__post_init__(**kwargs)
 
     @property

@@ -19,6 +19,7 @@ class ToyConfig(PreTrainedConfig):
 
     vocab_size: int = 5
     hidden_size: int = 10
+    pad_token_id: int = 0
 
 
 class ToyModel(PreTrainedModel):

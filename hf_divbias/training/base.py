@@ -240,11 +240,9 @@ class BaseTrainer(SavingTrainer):
             raise UserError(
                 f"The model's problem_type is {model.config.problem_type}, but rows must have one class each."
             )
-        if isinstance(model, MultiHeadModel) and model is not self.model:
-            if self.feed.cached or not any(weight.requires_grad for weight in model.bank.parameters()):
-                raise UserError(
-                    "PEFT on a MultiHeadModel needs backbone_training='joint' and modules_to_save=['bank']."
-                )
+        adapted = isinstance(model, MultiHeadModel) and model is not self.model
+        if adapted and (self.feed.cached or not any(weight.requires_grad for weight in model.bank.parameters())):
+            raise UserError("PEFT on a MultiHeadModel needs backbone_training='joint' and modules_to_save=['bank'].")
 
     def _labelled(self, rows: Any) -> Any:
         if isinstance(rows, dict):

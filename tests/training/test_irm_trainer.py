@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification, Trainer, TrainerCallback, TrainingArguments, set_seed
+
+from hf_divbias import IRMConfig, IRMTrainer
+from hf_divbias.errors import UserError
+from hf_divbias.models.backbones import load_classifier, load_processor
+from tests.objectives import reference
+from tests.tiny import CLASSES, curve, image_rows, text_rows
+
+QUIET = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+PLAIN_STEPS = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+
+
+@pytest.fixture
+def make(models, tmp_path):
+    """Return an IRMTrainer on tokenized rows, as someone who swaps it in for Trainer would have."""
+    tokenizer = load_processor(models("bert"))
+
+    def trainer(rows=None, wrap=lambda model: model, given=None, **settings):
+        set_seed(0)
+        model = wrap(AutoModelForSequenceClassification.from_pretrained(models("bert")))
+        rows = (text_rows(24) if rows is None else rows).map(lambda row: tokenizer(row["text"]))
+        args = IRMConfig(tmp_path, **QUIET | {"max_steps": 4} | settings)
+        given = {"train_dataset": rows, "eval_dataset": rows, "processing_class": tokenizer} | (given or {})
+        return IRMTrainer(model=model, args=args, **given)
+
+    return trainer
+
+
+@pytest.mark.parametrize("divide", [True, False])
+@pytest.mark.parametrize("form", ["per_class", "scalar", "unbiased"])
+def test_an_update_is_that_of_a_forward_pass_and_double_backward_for_each_environment(make, form, divide):
+    settings = {"penalty_weight": 5, "penalty_warmup_steps": 0, "divide_by_penalty_weight": divide}
+    trainer, twin = (make(max_steps=1, penalty_form=form, **settings, **PLAIN_STEPS) for _ in range(2))
+    batch = next(iter(twin.get_train_dataloader()))
+    places, labels = batch.pop("environment_ids"), batch.pop("labels")
+    assert places.tolist() == [0, 1] * 4
+    for place in (0, 1):
+        logits = twin.model(**{name: value[places == place] for name, value in batch.items()}).logits
+        truth = labels[places == place]
+        loss = torch.nn.functional.cross_entropy(logits, truth) + 5 * reference.irm(logits, truth, form)
+        (loss / 2 / (5 if divide else 1)).backward()
+    passes = []
+    trainer.model.register_forward_hook(lambda *_: passes.append(1))
+    trainer.train()
+    assert len(passes) == 1
+    for found, start in zip(trainer.model.parameters(), twin.model.parameters(), strict=True):
+        torch.testing.assert_close(found, start - 0.1 * start.grad)
+
+
+def test_without_a_penalty_it_is_the_stock_trainer(make, tmp_path):
+    settings = {"per_device_train_batch_size": 24, "max_steps": 3, "learning_rate": 1e-2}
+    ours, twin = make(penalty_weight=0, **settings), make()
+    ours.train()
+    args = TrainingArguments(tmp_path, **QUIET, **settings)
+    stock = Trainer(twin.model, args, train_dataset=twin.train_dataset, processing_class=twin.processing_class)
+    stock.train()
+    assert curve(ours.state.log_history) == pytest.approx(curve(stock.state.log_history), rel=1e-4)
+
+
+def test_the_warm_up_counts_optimiser_steps_and_every_term_is_logged(make):
+    trainer = make(penalty_weight=50, penalty_warmup_steps=2, gradient_accumulation_steps=3)
+    trainer.train()
+    assert curve(trainer.state.log_history, "penalty_weight") == [1, 1, 50, 50]
+    for entry in trainer.state.log_history[:4]:
+        weight = entry["penalty_weight"]
+        assert entry["loss"] == pytest.approx((entry["risk"] + weight * entry["penalty"]) / weight, rel=1e-4)
+        for term in ("risk", "penalty"):
+            assert entry[term] == pytest.approx((entry[f"{term}/large"] + entry[f"{term}/small"]) / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(("reset", "steps"), [(True, 1), (False, 4)])
+def test_resetting_the_optimiser_at_the_switch(make, reset, steps):
+    trainer = make(penalty_warmup_steps=3, reset_optimizer_at_switch=reset)
+    trainer.train()
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {steps}
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_images_with_a_transform_and_a_collator_of_the_users_own(models, tmp_path, freeze):
+    model, processor = load_classifier(models("timm"), CLASSES)[0], load_processor(models("timm"))
+    rows = image_rows(12).with_transform(lambda b: {"pixels": processor(b["image"])["pixel_values"], "y": b["label"]})
+
+    def collate(batch):
+        return {
+            "pixel_values": torch.stack([r["pixels"] for r in batch]),
+            "labels": torch.tensor([r["y"] for r in batch]),
+        }
+
+    args = IRMConfig(tmp_path, max_steps=2, freeze_batch_norm=freeze, remove_unused_columns=False, **QUIET)
+    trainer = IRMTrainer(model, args, collate, rows)
+    trainer.train()
+    assert "risk/1" in trainer.state.log_history[0]
+    assert bool(model.timm_model.bn1.running_mean.any()) != freeze
+
+
+def test_a_plain_list_with_a_named_environment_column(make):
+    rows = make().train_dataset.rename_column("environment", "site").to_list()
+    trainer = make(given={"train_dataset": rows}, environment_column="site")
+    trainer.train()
+    assert "penalty/small" in trainer.state.log_history[0]
+
+
+def test_peft_trains_the_adapters_and_exports_a_stock_model(make, tmp_path):
+    trainer = make(wrap=lambda m: get_peft_model(m, LoraConfig(task_type="SEQ_CLS", r=2)), learning_rate=1e-2)
+    trainer.train()
+    assert all(weight.any() for name, weight in trainer.model.named_parameters() if "lora_B" in name)
+    trainer.export().save_pretrained(tmp_path / "out")
+    inputs = trainer.processing_class(["great film"], return_tensors="pt")
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded(**inputs).logits, trainer.model.eval()(**inputs).logits, atol=1e-5, rtol=1e-4)
+
+
+def test_evaluation_runs_compute_metrics_and_reports_each_environment(make):
+    trainer = make(given={"compute_metrics": lambda found: {"rows": len(found.predictions)}})
+    output = trainer.predict(trainer.eval_dataset)
+    right = output.predictions.argmax(1) == output.label_ids
+    small = np.array(trainer.eval_dataset["environment"][:]) == "small"
+    metrics = trainer.evaluate()
+    assert metrics["eval_rows"] == 24
+    assert metrics["eval_accuracy/small"] == pytest.approx(right[small].mean())
+    assert trainer.predict(trainer.eval_dataset.remove_columns(["label", "environment"])).predictions.shape == (24, 2)
+
+
+def test_early_stopping_cuts_both_phases_and_returns_the_last_good_weights(make):
+    """The validation labels are flipped, so every round after the first overfits."""
+    seen = {}
+
+    class Spy(TrainerCallback):
+        def on_evaluate(self, args, state, control, model, **_):
+            seen[state.global_step] = model.classifier.weight.clone()
+
+    rows = make().train_dataset
+    given = {"eval_dataset": rows.map(lambda row: {"label": 1 - row["label"]}), "callbacks": [Spy()]}
+    stopping = {"early_stopping": "strict", "early_stopping_patience": 2, "penalty_warmup_steps": 50}
+    stopping |= {"penalty_weight": 0.02, "penalty_warmup_weight": 0.01}
+    trainer = make(given=given, max_steps=100, per_device_train_batch_size=32, **stopping, **PLAIN_STEPS)
+    trainer.train()
+    assert (trainer.switch_step, trainer.state.global_step) == (3, 5)
+    assert curve(trainer.state.log_history, "penalty_weight") == [0.01] * 3 + [0.02] * 2
+    assert torch.equal(trainer.model.classifier.weight, seen[1])
+
+
+def test_rows_labelled_minus_one_are_left_out_and_counted(make, caplog):
+    rows = text_rows(24).map(lambda row, index: {"label": -1 if index < 3 else row["label"]}, with_indices=True)
+    trainer = make(rows)
+    trainer.train()
+    assert len(trainer.train_dataset) == 21
+    assert "Left out 3 of the 24 rows of train" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sites", "settings", "message"),
+    [
+        (["a"] * 6, {}, "two or more environments"),
+        (["a", "b", None, "a", " ", "b"], {}, "no value in 2 rows of train, first in row 2"),
+        ([0, 1, 2] * 2, {"per_device_train_batch_size": 2}, "to 3 or more"),
+        ([0, 1, 2] * 2, {"per_device_train_batch_size": 5, "penalty_form": "unbiased"}, "to 6 or more"),
+        ([0, 1] * 3, {"environment_column": "enviroment"}, "Did you mean 'environment'"),
+        ([0, 1] * 3, {"sampling": "shuffled"}, "every environment in every batch"),
+    ],
+)
+def test_bad_environments_are_refused_before_training(make, sites, settings, message):
+    with pytest.raises(UserError, match=message):
+        make(text_rows(6).remove_columns("environment").add_column("environment", sites), **settings)
