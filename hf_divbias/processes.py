@@ -23,10 +23,10 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def refuse_independent_copies() -> None:
-    """Refuse a launch whose processes have not joined up, as happens when several are started without GPUs."""
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
-    if launched > world_size():
+def refuse_independent_copies(joined: int) -> None:
+    """Refuse a launch of more processes than `Trainer` has joined, as happens when several are started without GPUs."""
+    launched = max(int(os.environ.get("WORLD_SIZE", "1")), world_size())
+    if launched > joined:
         raise UserError(
             f"{launched} processes were launched but found no GPUs to join up on, so each would train its own copy "
             "into the same folder. Launch one process, or add --use_cpu to let them share the work on CPUs."

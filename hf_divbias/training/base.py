@@ -49,7 +49,7 @@ class BaseTrainer(SavingTrainer):
         args = self.config_class("trainer_output") if args is None else args
         if not isinstance(args, self.config_class):
             raise UserError(f"args must be a {self.config_class.__name__}, which takes all of TrainingArguments too.")
-        processes.refuse_independent_copies()
+        processes.refuse_independent_copies(args.world_size)
         super().__init__(model, args, data_collator, *rest, **named)
         if self.compute_loss_func is not None:
             raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")

@@ -130,7 +130,8 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolve(values: Mapping[str, Any]) -> Settings:
     """Check the user's settings, and fill in the rest."""
-    given = {name: _typed(name, value) for name, value in values.items()}
+    # A stored run of heads has no number of epochs, and leaves the choice to the method.
+    given = {name: _typed(name, value) for name, value in values.items() if (name, value) != ("num_train_epochs", None)}
     if not given.get("dataset"):
         raise UserError(f"Name the data with --dataset: a Hub id, a folder, or one of {', '.join(builders.NAMES)}.")
     preset = _preset(given)

@@ -35,7 +35,7 @@ def train(values: Mapping[str, Any]) -> RunFolder:
     folder = RunFolder(Path(str(values["output_dir"])).expanduser())
     resuming = str(values.get("resume_from_checkpoint")).lower() not in ("none", "false")
     settings = resolve(merge(folder.stored_settings() if resuming else {}, values, {"output_dir": str(folder.path)}))
-    processes.refuse_independent_copies()
+    processes.refuse_independent_copies(settings.args.world_size)
     processes.use_the_machine(settings.run.num_threads)
     processes.on_main(lambda: folder.check(settings))
     destination = settings.args.destination() if settings.args.push_to_hub else None

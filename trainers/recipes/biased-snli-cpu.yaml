@@ -1,13 +1,13 @@
-# Synthetic bias on SNLI, sized for a CPU. Add --method erm for the control, or --method diverse for diverse heads.
+# Synthetic bias on SNLI, sized for a CPU. Add --method erm for the control.
 dataset: biased-snli
 method: irm
 model_name_or_path: google/bert_uncased_L-2_H-128_A-2
 max_length: 40
 max_scored_train_rows: 2000
 sampling: environments
-per_device_train_batch_size: 128
+per_device_train_batch_size: 256
 per_device_eval_batch_size: 128
-learning_rate: 5.0e-4
+learning_rate: 3.0e-4
 lr_scheduler_type: constant
 adam_epsilon: 1.0e-6
 weight_decay: 0.01

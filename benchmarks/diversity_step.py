@@ -1,0 +1,105 @@
+"""The cost of the diversity penalty, and of DiversityTrainer around it: 256 features, width 16, batch 256."""
+
+import os
+import sys
+import tempfile
+from functools import partial
+from itertools import combinations
+
+import torch
+from timing import DEVICE, QUIET, Verdicts, seconds, side_by_side, trainer_step_seconds
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
+from hf_divbias.models.bank import HeadBank
+from hf_divbias.objectives import diversity_penalty
+
+FEATURES, WIDTH, BATCH, ROWS, STEPS = 256, 16, 256, 8192, 60
+
+
+def new_bank(heads: int) -> HeadBank:
+    bank = HeadBank(heads, [FEATURES, WIDTH, 2], negative_slope=0.01)
+    bank.reset_parameters()
+    return bank.to(DEVICE)
+
+
+def stacked_loss(bank: HeadBank, features: Tensor, labels: Tensor, penalised: bool = True) -> Tensor:
+    outputs = bank(features)
+    risk = cross_entropy(outputs[-1].mT, labels.expand(len(outputs[-1]), -1))
+    return risk + diversity_penalty(list(bank.weights), outputs) if penalised else risk
+
+
+def separate_heads(bank: HeadBank) -> nn.ModuleList:
+    heads = nn.ModuleList()
+    for index in range(len(bank.weights[0])):
+        layers = [nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, 2)]
+        for layer, values in zip(layers, bank.head(index), strict=True):
+            layer.weight, layer.bias = map(nn.Parameter, values)
+        heads.append(nn.Sequential(layers[0], nn.LeakyReLU(), layers[1]))
+    return heads
+
+
+def literal_loss(heads: nn.ModuleList, features: Tensor, labels: Tensor) -> Tensor:
+    """Head by head and pair by pair. It is spared what it can be: each pair, and each magnitude, is formed once."""
+    features, risks, magnitudes = features.clone().requires_grad_(), [], []
+    for head in heads:
+        logits = head(features)
+        risks.append(cross_entropy(logits, labels))
+        margin = (logits[:, 0] - logits[:, 1]).abs().sum()
+        magnitudes.append(torch.autograd.grad(margin, features, create_graph=True)[0].abs())
+    pairs = [(first * second).sum() for first, second in combinations(magnitudes, 2)]
+    return torch.stack(risks).mean() + torch.stack(pairs).mean() / len(labels)
+
+
+def compare_penalties(heads: int, verdicts: Verdicts, least: float) -> None:
+    bank, batch = new_bank(heads), (torch.randn(BATCH, FEATURES).to(DEVICE), torch.randint(2, (BATCH,)).to(DEVICE))
+    separate = separate_heads(bank)
+    torch.testing.assert_close(stacked_loss(bank, *batch), literal_loss(separate, *batch), atol=1e-4, rtol=1e-3)
+    timers = {
+        "literal": partial(seconds, lambda: (separate.zero_grad(), literal_loss(separate, *batch).backward()), 3),
+        "ours": partial(seconds, lambda: (bank.zero_grad(), stacked_loss(bank, *batch).backward()), 20),
+        "plain": partial(seconds, lambda: (bank.zero_grad(), stacked_loss(bank, *batch, False).backward()), 20),
+    }
+    ms = {name: 1000 * value for name, value in side_by_side(timers, 5).items()}
+    verdicts.add(f"{heads} heads: literal autograd / ours", ms["literal"], ms["ours"], "ms", least=least)
+    verdicts.add(f"{heads} heads: ours / no penalty", ms["ours"], ms["plain"], "ms", most=5)
+
+
+def bare_step_seconds(features: Tensor, labels: Tensor) -> float:
+    """The same loss and optimiser, on tensors in memory. It has 32 heads, and the trainer has the control too."""
+    bank, features, labels = new_bank(32), features.to(DEVICE), labels.to(DEVICE)
+    optimizer = torch.optim.AdamW(bank.parameters(), lr=1e-3, weight_decay=0, fused=True)
+
+    def step() -> None:
+        rows = torch.randint(ROWS, (BATCH,))
+        optimizer.zero_grad()
+        stacked_loss(bank, features[rows], labels[rows]).backward()
+        optimizer.step()
+
+    return seconds(step, STEPS)
+
+
+def our_step_seconds(features: Tensor, labels: Tensor, folder: str) -> float:
+    rows = [{"pixel_values": row.view(1, 16, 16), "labels": y} for row, y in zip(features, labels, strict=True)]
+    model = MultiHeadModel.from_backbone(None, labels=["a", "b"], head_hidden_sizes=[WIDTH], pixel_shape=(1, 16, 16))
+    args = DiversityConfig(folder, max_steps=STEPS, per_device_train_batch_size=BATCH, **QUIET)
+    return trainer_step_seconds(DiversityTrainer(model, args, train_dataset=rows))
+
+
+def main() -> int:
+    torch.manual_seed(0)
+    verdicts = Verdicts()
+    compare_penalties(32, verdicts, least=6)
+    compare_penalties(96, verdicts, least=12)
+    data = torch.randn(ROWS, FEATURES), torch.randint(2, (ROWS,))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HF_DIVBIAS_CACHE"] = folder
+        timers = {"ours": partial(our_step_seconds, *data, folder), "bare": partial(bare_step_seconds, *data)}
+        times = side_by_side(timers, 7)
+    verdicts.add("DiversityTrainer step / bare loop", 1000 * times["ours"], 1000 * times["bare"], "ms", most=1.3)
+    return verdicts.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""The demo, from the checkout and from installed copies. None of it may need the network."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests.children import program
+from tests.tiny import ROOT, results
+
+PIP = [sys.executable, "-m", "pip", "--no-cache-dir"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def assert_the_demo_worked(run):
+    test = results(run)["splits"]["test"]
+    assert test["heads"]["selected_on"] == "selection"
+    assert test["accuracy"] >= test["heads"]["control"] + 0.15
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "source"
+    for name in ("hf_divbias", "trainers"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def test_the_demo_under_accelerate_needs_no_hub(tmp_path, hub):
+    hub.down = True
+    words = ["accelerate", "launch", ROOT / "trainers/run.py", "--dataset", "digits", "--output_dir", "run"]
+    output = program(*words, cwd=tmp_path)
+    assert_the_demo_worked(tmp_path / "run")
+    assert all(title in output for title in ("Control", "Selected", "Ensemble", "Oracle"))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_demo_runs_from_an_installed_copy(source, tmp_path, way):
+    if way == "wheel":
+        program(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+        tops = {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
+        assert {top for top in tops if not top.endswith(".dist-info")} == {"hf_divbias"}
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+            program("git", *words, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    site = tmp_path / "site"
+    program(*PIP, "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)
+    shutil.rmtree(source)
+    place = {"cwd": tmp_path, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
+    assert str(site) in program(sys.executable, "-c", "import hf_divbias; print(hf_divbias.__file__)", **place)
+    program(site / "bin/hf-divbias", "train", "--dataset", "digits", "--output_dir", "run", **place)
+    assert_the_demo_worked(tmp_path / "run")
+
+
+def test_importing_and_the_top_help_need_no_torch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from hf_divbias.cli import main; main(['--help'])"
+    assert "sweep" in program(sys.executable, "-c", code, cwd=tmp_path)

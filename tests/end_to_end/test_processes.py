@@ -1,0 +1,102 @@
+"""Several processes do the work of one."""
+
+import re
+
+import pytest
+import torch
+import yaml
+from accelerate.commands.config.config_args import load_config_from_file
+
+from tests import children
+from tests.tiny import ROOT, curve, flags, results, weights
+
+CONFIGS = ROOT / "trainers" / "accelerate"
+IRM = {"method": "irm", "penalty_weight": 10, "penalty_warmup_steps": 3}
+HEADS = {"num_heads": 3, "head_hidden_sizes": 4}
+METHODS = {
+    "irm": IRM,
+    "irm-unbiased": IRM | {"penalty_form": "unbiased", "gradient_accumulation_steps": 2},
+    "irm-stopping": IRM | {"early_stopping": "strict", "early_stopping_patience": 1},
+    "erm": {"method": "erm"},
+    "frozen": HEADS,
+    "first": HEADS | {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learning_rate": 0.05},
+    "joint": HEADS | {"backbone_training": "joint", "backbone_learning_rate": 0.05, "diversity_score": "probability"},
+}
+# Plain gradient descent, unlike Adam, would show a gradient that is scaled wrongly.
+DESCENT = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 9, "logging_steps": 1}
+
+
+def batch(rows):
+    return {"per_device_train_batch_size": rows, "backbone_batch_size": rows, "per_device_eval_batch_size": 4}
+
+
+def assert_same_run(one, two):
+    alone, together = results(one), results(two)
+    assert (alone["processes"], together["processes"]) == (1, 2)
+    folder = "heads" if alone["method"] == "diverse" else "model"
+    torch.testing.assert_close(weights(two / folder), weights(one / folder), atol=2e-5, rtol=1e-4)
+    assert curve(together["history"], "risk") == pytest.approx(curve(alone["history"], "risk"), abs=1e-4)
+    assert together["splits"] == alone["splits"]  # No split of 21 rows divides into these batches.
+    assert together["rows_extracted"] == alone["rows_extracted"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_two_processes_at_half_the_batch_end_as_one_does(launch, models, method):
+    settings = {"model_name_or_path": models("bert"), **DESCENT, **METHODS[method]}
+    one, _ = launch("one", settings | batch(16))
+    two, output = launch("two", settings | batch(8), processes=2)
+    assert_same_run(one, two)
+    written = re.findall(rf"wrote ({re.escape(str(two))}.*)", output)
+    assert all(path.endswith("rng_state_1.pth") for path in written), written
+    assert output.count("(percent)") == 1
+
+
+def test_the_shipped_cpu_config_joins_two_processes(launch, models, texts, tmp_path):
+    settings = {"model_name_or_path": models("bert"), **DESCENT, **IRM}
+    one, _ = launch("one", settings | batch(16))
+    words = flags(dataset=texts, output_dir="two", use_cpu=True, **settings | batch(8))
+    launcher = ["--config_file", CONFIGS / "multi_cpu.yaml", "--main_process_port", children.free_port()]
+    children.program("accelerate", "launch", *launcher, ROOT / "trainers/run.py", *words, cwd=tmp_path)
+    assert_same_run(one, tmp_path / "two")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["irm", "frozen"])
+def test_the_shipped_gpu_config_joins_two_processes(launch, models, texts, tmp_path, method):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    settings = {"model_name_or_path": models("bert"), **DESCENT, **METHODS[method]}
+    one, _ = launch("one", settings | batch(16))
+    words = flags(dataset=texts, output_dir="two", **settings | batch(8))
+    launcher = ["--config_file", CONFIGS / "multi_gpu.yaml", "--main_process_port", children.free_port()]
+    children.program("accelerate", "launch", *launcher, "-m", "hf_divbias", "train", *words, cwd=tmp_path)
+    assert_same_run(one, tmp_path / "two")
+
+
+def test_processes_that_would_train_independent_copies_are_refused(launch, models):
+    if torch.accelerator.is_available():
+        pytest.skip("here the processes would join up")
+    run, output = launch("run", {"model_name_or_path": models("bert"), "use_cpu": False}, processes=2, status=2)
+    assert "each would train its own copy" in output
+    assert not run.exists()
+
+
+def test_every_process_ends_on_a_mistake_that_only_the_first_can_see(launch, models, tmp_path):
+    (tmp_path / "run" / "model").mkdir(parents=True)
+    _, output = launch("run", {"model_name_or_path": models("bert")}, processes=2, status=2)
+    assert "already holds a run" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_accelerate_reads_the_shipped_configs(path):
+    assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"] > 1
+
+
+def test_two_runs_at_once_extract_the_shared_features_once(models, texts, tmp_path, cache):
+    settings = {"dataset": texts, "model_name_or_path": models("bert"), "max_steps": 3, "per_device_eval_batch_size": 1}
+    started = {n: children.start(flags(output_dir=tmp_path / n, **settings), tmp_path / f"{n}.log") for n in "ab"}
+    for name, processes in started.items():
+        children.finish(processes, tmp_path / f"{name}.log")
+    assert sum(results(tmp_path / name)["rows_extracted"] for name in "ab") == 60 + 4 * 21
+    torch.testing.assert_close(weights(tmp_path / "a/heads"), weights(tmp_path / "b/heads"), atol=0, rtol=0)

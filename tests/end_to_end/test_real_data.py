@@ -1,0 +1,48 @@
+"""Short runs on public data and pretrained models."""
+
+import pytest
+from datasets import load_dataset
+from transformers import pipeline
+
+from tests.tiny import ROOT, results
+
+pytestmark = pytest.mark.real_data
+
+BERT, RESNET = "google/bert_uncased_L-2_H-128_A-2", "timm/resnet18.a1_in1k"
+
+
+def test_reviews_on_bert_score_through_a_pipeline_as_in_the_run(train, data_root):
+    run = train(dataset=data_root / "cad_sentiment", model_name_or_path=BERT, max_length=64, max_steps=300)
+    rows, classify = (
+        load_dataset(str(data_root / "cad_sentiment"))["test"],
+        pipeline("text-classification", run / "model"),
+    )
+    said = [answer["label"] for answer in classify(rows["text"][:], truncation=True, batch_size=64)]
+    right = [name == rows.features["label"].int2str(label) for name, label in zip(said, rows["label"], strict=True)]
+    assert sum(right) / len(right) == pytest.approx(results(run)["splits"]["test"]["accuracy"], abs=0.003)
+    assert sum(right) / len(right) > 0.55
+
+
+def test_bar_on_a_timm_backbone(train, data_root):
+    run = train(dataset="bar", data_root=data_root, model_name_or_path=RESNET, head_hidden_sizes=[], max_steps=200)
+    splits = results(run)["splits"]
+    assert [splits[name]["rows"] for name in ("train", "test", "selection_shifted")] == [1941, 654, 60]
+    assert splits["test"]["accuracy"] > 0.45
+    classify = pipeline("image-classification", run / "model")
+    assert type(classify.model).__name__ == "TimmWrapperForImageClassification"
+    assert "pole vaulting" in classify.model.config.label2id
+
+
+def test_on_collages_a_selected_head_reads_a_block_that_the_control_ignores(train, data_root):
+    sizes = ["train_size=10000", "test_size=1000"]
+    run = train(ROOT / "trainers/recipes/collages.yaml", data_root=data_root, dataset_options=sizes, max_steps=1200)
+    fashion = results(run)["splits"]["test_fashion"]
+    assert fashion["heads"]["control"] < 0.57 < 0.62 < fashion["accuracy"]
+
+
+def test_biased_snli_has_the_exact_strengths(train, data_root):
+    options = ["size=2000", "max_test_rows=300", "validation_size=400"]
+    splits = results(train(dataset="biased-snli", data_root=data_root, dataset_options=options, max_steps=4))["splits"]
+    aligned = sum(cell["rows"] for name, cell in splits["train"]["groups"].items() if name.endswith("/ aligned"))
+    assert aligned == pytest.approx(0.8 * 2000, abs=6)
+    assert {"test_p80", "test_p33", "test_p00", "test_hard_p00"} <= set(splits)

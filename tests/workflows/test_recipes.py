@@ -1,0 +1,29 @@
+"""The shipped recipes and sweeps."""
+
+import pytest
+
+from hf_divbias.workflows.settings import read_recipe, resolve
+from hf_divbias.workflows.sweep_plan import read_plan
+from tests.tiny import ROOT, results
+
+RECIPES, SWEEPS = ROOT / "trainers/recipes", ROOT / "trainers/sweeps"
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_setting_of_a_recipe_takes_effect(path, tmp_path):
+    recipe = read_recipe(path)
+    values = resolve({**recipe, "output_dir": str(tmp_path)}).values
+    assert {name: values[name] for name in recipe} == recipe
+
+
+@pytest.mark.parametrize("path", sorted(SWEEPS.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_every_cell_of_a_sweep_is_valid_and_its_own(path):
+    keys = [cell.key for _, cells in read_plan(path, {}).points for cell in cells]
+    assert len(set(keys)) == len(keys) > 1
+
+
+@pytest.mark.parametrize(("method", "on_train", "on_test"), [("erm", 0.85, 0.0), ("irm", 0.75, 1.0)])
+def test_the_toy_experiment_comes_out_as_published(train, method, on_train, on_test):
+    splits = results(train(RECIPES / "toy.yaml", method=method, seed=11))["splits"]
+    assert splits["train"]["accuracy"] == pytest.approx(on_train, abs=0.015)
+    assert splits["test"]["accuracy"] == pytest.approx(on_test, abs=0.02)

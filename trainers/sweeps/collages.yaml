@@ -1,0 +1,3 @@
+# Diverse heads on the collages, over seeds.
+recipe: ../recipes/collages.yaml
+seeds: [1, 2, 3]

@@ -1,0 +1,11 @@
+# Strength of a synthetic bias, in short runs.
+recipe: ../recipes/biased-snli-cpu.yaml
+settings:
+  max_steps: 300
+  penalty_warmup_steps: 180
+  dataset_options: {size: 60000, prevalence: 1.0, strengths: [0.7, 0.9], max_test_rows: 3000, hard_tests: false}
+grid:
+  method: [erm, irm]
+  dataset_options.strengths: [[0.5, 0.7], [0.7, 0.9], [0.8, 1.0]]
+seeds: [1, 2]
+report: [splits.test_p00.accuracy]

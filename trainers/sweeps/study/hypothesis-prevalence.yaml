@@ -1,0 +1,9 @@
+# The study's analysis of prevalence, on hypothesis bias.
+recipe: ../../recipes/hypothesis-snli.yaml
+settings:
+  dataset_options: {size: 134122}
+grid:
+  method: [erm, irm]
+  dataset_options.prevalence: [0.6, 0.7, 0.8, 0.9, 1.0]
+seeds: [1, 2, 3, 4, 5]
+report: [splits.test_misaligned.accuracy]
