@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from statistics import median
 
 import torch
@@ -77,4 +78,4 @@ class Verdicts:
 
 
 def _median_gap(marks: list[float]) -> float:
-    return median(later - earlier for earlier, later in zip(marks, marks[1:], strict=False))
+    return median(later - earlier for earlier, later in pairwise(marks))

@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "DiversityConfig": "training.diversity",
     "DiversityTrainer": "training.diversity",
+    "GroupDROConfig": "training.group_dro",
+    "GroupDROTrainer": "training.group_dro",
     "IRMConfig": "training.irm",
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
@@ -22,6 +24,8 @@ _HOMES = {
 __all__ = [
     "DiversityConfig",
     "DiversityTrainer",
+    "GroupDROConfig",
+    "GroupDROTrainer",
     "IRMConfig",
     "IRMTrainer",
     "MultiHeadModel",

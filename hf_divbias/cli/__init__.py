@@ -9,7 +9,11 @@ from hf_divbias import __version__
 from hf_divbias.cli.guard import run_guarded
 
 COMMANDS = {
-    "train": "train diverse heads, IRM or a plain control, and export the model",
+    "train": "train diverse heads, IRM or a baseline, and export the model",
+    "ask": "write the rows whose labels would best tell a run's heads apart",
+    "select": "choose a run's head with those labels, and export it",
+    "evaluate": "score a classifier on your files, group by group",
+    "predict": "write a classifier's predictions for your file",
     "sweep": "run a grid of settings and seeds, and tabulate it",
     "push": "upload a finished run's model to the Hub",
 }

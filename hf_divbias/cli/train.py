@@ -1,14 +1,13 @@
 """`hf-divbias train`."""
 
 import argparse
-import json
 
 import transformers
-from rich.console import Console
 
 from hf_divbias import processes
 from hf_divbias.cli.flags import add_setting_flags, parse_flags
-from hf_divbias.reporting.summary import closing_words, summary_table
+from hf_divbias.reporting.summary import print_summary
+from hf_divbias.workflows.run import read_results
 from hf_divbias.workflows.settings import merge, read_recipe
 from hf_divbias.workflows.train import train
 
@@ -17,7 +16,7 @@ def main(argv: list[str]) -> None:
     """Run the job that a recipe and flags describe, and print its results."""
     parser = argparse.ArgumentParser(
         prog="hf-divbias train",
-        usage="%(prog)s [RECIPE.yaml] --dataset NAME --output_dir DIR [FLAGS]",
+        usage="%(prog)s [RECIPE.yaml] (--train_file FILE | --dataset NAME) --output_dir DIR [FLAGS]",
         description="Train, select on the selection rows, score, and export. Flags override the recipe.",
         allow_abbrev=False,
     )
@@ -28,6 +27,4 @@ def main(argv: list[str]) -> None:
     transformers.logging.disable_progress_bar()  # Those of loading and saving weights; training keeps its own.
     folder = train(merge(read_recipe(recipe) if recipe else {}, flags))
     if processes.rank() == 0:
-        results = json.loads(folder.results.read_text(encoding="utf-8"))
-        Console().print(summary_table(results))
-        print(*closing_words(results, folder.path), sep="\n")
+        print_summary(read_results(folder), folder.path)

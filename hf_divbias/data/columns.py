@@ -8,14 +8,19 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Dataset, Features, Image
 
+from hf_divbias.data.spelling import column_key
 from hf_divbias.errors import UserError, suggestion
 
+_ENVIRONMENT_NAMES = ("environment", "env", "domain")
 USUAL_NAMES = {
-    "label": ("label", "labels", "class", "category", "sentiment", "target"),
-    "environment": ("environment", "env", "domain"),
-    "group": ("group",),
-    "image": ("image", "img"),
-    "text": ("text", "sentence", "review", "content", "comment"),
+    "label": ("label", "labels", "class", "category", "sentiment", "intent", "topic", "target"),
+    "environment": _ENVIRONMENT_NAMES,
+    "group": ("group", *_ENVIRONMENT_NAMES),
+    "image": ("image", "img", "image_path", "path", "file", "file_name", "filename", "file_path", "filepath", "photo"),
+    "text": (
+        *("text", "sentence", "review", "review_text", "content", "comment", "comment_text", "body", "message"),
+        *("description", "ticket_text", "tweet", "document"),
+    ),
 }
 USUAL_PAIRS = (
     ("text", "text_pair"),
@@ -29,8 +34,8 @@ USUAL_PAIRS = (
 def find_column(role: str, columns: Sequence[str], given: str | None = None) -> str | None:
     """Return the given column if it exists, or else the one with a usual name for this role, in any letter case."""
     if given is None:
-        return next(filter(None, (_named(name, columns) for name in USUAL_NAMES.get(role, ()))), None)
-    found = _named(given, columns)
+        return next(filter(None, (named(name, columns) for name in USUAL_NAMES.get(role, ()))), None)
+    found = named(given, columns)
     if found is None:
         raise UserError(
             f"{role}_column is {given!r}, but the columns are: {', '.join(columns)}.{suggestion(given, columns)}"
@@ -63,18 +68,24 @@ def find_inputs(
         if name not in images:
             raise UserError(f"The column {name!r} holds no images. Cast it with cast_column({name!r}, Image()).")
         return "image", (name,)
-    pairs = ([_named(name, columns) for name in pair] for pair in USUAL_PAIRS)
-    found = None if text or text_pair else next(filter(all, pairs), None)
-    found = found or [require_column("text", columns, text), find_column("text_pair", columns, text_pair)]
-    names = tuple(name for name in found if name)
+    names = find_texts(columns, text, text_pair)
     for name in names:
         if "string" not in getattr(features[name], "dtype", ""):
             raise UserError(f"The column {name!r} holds {features[name]}, not text. Name another with text_column.")
     return "text", names
 
 
-def _named(name: str, columns: Sequence[str]) -> str | None:
-    return name if name in columns else next((c for c in columns if c.strip().lower() == name.lower()), None)
+def find_texts(columns: Sequence[str], text: str | None, text_pair: str | None) -> tuple[str, ...]:
+    """Return the one or two text columns."""
+    pairs = ([named(name, columns) for name in pair] for pair in USUAL_PAIRS)
+    found = None if text or text_pair else next(filter(all, pairs), None)
+    found = found or [require_column("text", columns, text), find_column("text_pair", columns, text_pair)]
+    return tuple(name for name in found if name)
+
+
+def named(name: str, columns: Sequence[str]) -> str | None:
+    """Return the column of this name, however it is spelled."""
+    return name if name in columns else next((c for c in columns if column_key(c) == column_key(name)), None)
 
 
 def column_names(dataset: Any) -> list[str]:

@@ -17,7 +17,8 @@ MOST_CLASSES = 25_000
 def class_names(train: Dataset, column: str) -> list[str]:
     """Return the declared classes of the training labels, or else their sorted values."""
     feature = train.features[column]
-    names = [name for name in read_categories(train, column).names if name != str(UNLABELLED)]
+    declared = feature.names if isinstance(feature, ClassLabel) else ()
+    names = [name for name in read_categories(train, column).names if name != str(UNLABELLED) or name in declared]
     if len(names) < 2:
         raise UserError(
             f"The column {column!r} of train holds {'a single class, ' + repr(names[0]) if names else 'no class'}. "
@@ -30,7 +31,7 @@ def class_names(train: Dataset, column: str) -> list[str]:
             f"The column {column!r} holds {len(names):,} values such as {names[-1]!r}, which do not look like classes "
             f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with label_column."
         )
-    return list(feature.names) if isinstance(feature, ClassLabel) else names
+    return list(declared or names)
 
 
 def label_ids(dataset: Any, column: str, classes: Sequence[str], where: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from hf_divbias.data.columns import arrow_column, column_names, require_column
+from hf_divbias.data.images import to_rgb
 from hf_divbias.data.labels import label_ids
 from hf_divbias.errors import UserError, first_line
 
@@ -36,7 +37,7 @@ class Preprocessor:
         """Process a batch that is given column by column."""
         inputs = [values[name] for name in self.columns]
         if self.modality == "image":
-            pixels = self.processor([image.convert("RGB") for image in inputs[0]], return_tensors="pt")
+            pixels = self.processor([to_rgb(image) for image in inputs[0]], return_tensors="pt")
             return {"pixel_values": pixels["pixel_values"]}
         tokens = self.processor(*inputs, padding=True, truncation=True)
         return {name: torch.from_numpy(np.array(ids, dtype=np.int64)) for name, ids in tokens.items()}
@@ -142,6 +143,29 @@ class RawRows(Rows):
                     content = value.encode() if isinstance(value, str) else _image_bytes(value)
                     digest.update(len(content).to_bytes(8, "little") + content)
         return digest.hexdigest()
+
+
+def row_keys(dataset: Dataset, inputs: Sequence[str]) -> np.ndarray:
+    """Return a number for each row that is the same for the same image file, or text up to letter case and spacing."""
+    columns, keys = [arrow_column(dataset, name) for name in inputs], np.empty(len(dataset), dtype=np.int64)
+    for start in range(0, len(dataset), _STRIDE):
+        for place, row in enumerate(
+            zip(*(c[start : start + _STRIDE].to_pylist() for c in columns), strict=True), start
+        ):
+            parts = (" ".join(v.casefold().split()).encode() if isinstance(v, str) else _image_bytes(v) for v in row)
+            keys[place] = int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little", signed=True)
+    return keys
+
+
+def sample_places(rows: int, most: int) -> np.ndarray:
+    """Return the sorted places of a fixed random sample."""
+    return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
+
+
+def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] | np.ndarray) -> list[list[Any]]:
+    """Return the inputs of some rows: texts, or images that are not yet decoded."""
+    columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(place) for place in places]].to_pydict()
+    return [list(row) for row in zip(*(columns[name] for name in inputs), strict=True)]
 
 
 def _image_bytes(image: dict[str, Any]) -> bytes:

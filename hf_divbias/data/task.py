@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,10 @@ class Task:
     Attributes:
         splits: Each has the input columns and, except for `target`, class indices in the column `labels`.
         inputs: The image column, or the one or two text columns.
-        left_out: For each split that had any, the number of rows labelled -1.
+        left_out: For each split that had any, the number of rows that had no label or were skipped.
+        columns: The name of each role's column, where there is one.
+        bad_rows: A line for each row of a file that was skipped.
+        asked: The splits whose rows `ask` chose.
     """
 
     splits: dict[str, Dataset]
@@ -33,11 +37,9 @@ class Task:
     modality: str
     inputs: tuple[str, ...]
     left_out: dict[str, int]
-
-    @property
-    def selections(self) -> list[str]:
-        """The splits that choose heads."""
-        return [name for name in self.splits if re.fullmatch(r"selection(_.+)?", name)]
+    columns: dict[str, str]
+    bad_rows: Sequence[str] = ()
+    asked: Sequence[str] = ()
 
 
 def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None], modality: str | None = None) -> Task:
@@ -47,7 +49,7 @@ def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None],
         given: The columns that the user named, by role: text, text_pair, image, label, environment and group.
         modality: What the model reads, if one is chosen already.
     """
-    splits = _under_usual_names(splits)
+    splits, given = _under_usual_names(splits), defaultdict(lambda: None, given)
     train = splits["train"]
     modality, inputs = find_inputs(train.features, modality, given["text"], given["text_pair"], given["image"])
     label = require_column("label", train.column_names, given["label"])
@@ -71,7 +73,11 @@ def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None],
             ready[name] = kept
         else:
             logger.warning(f"The split {name} has no rows to use.")
-    return Task(ready, classes, modality, inputs, left_out)
+    roles = dict(zip(("image",) if modality == "image" else ("text", "text_pair"), inputs, strict=False))
+    roles |= {
+        role: name for role, name in zip(("label", "environment", "group"), (label, *extras), strict=True) if name
+    }
+    return Task(ready, classes, modality, inputs, left_out, roles)
 
 
 def _under_usual_names(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:

@@ -17,21 +17,23 @@ class Predictions:
 
     Attributes:
         heads: (heads, rows). Where there are several, the first is the control.
-        ensemble: (rows,), from the summed logits of all heads but the first.
+        ensemble: (rows,), from the summed logits of the diverse heads.
+        diverse: The places of those.
     """
 
     heads: np.ndarray
     ensemble: np.ndarray
+    diverse: slice
 
     @classmethod
-    def from_logits(cls, blocks: Iterable[Tensor]) -> "Predictions":
+    def from_logits(cls, blocks: Iterable[Tensor], num_diverse: int) -> "Predictions":
         """Reduce logits, in blocks of the shape (rows, heads, classes), without keeping them."""
-        heads, ensemble = [], []
+        heads, ensemble, diverse = [], [], slice(1, 1 + num_diverse)
         for logits in blocks:
             small = np.min_scalar_type(logits.shape[-1])
             heads.append(logits.max(-1).indices.T.numpy().astype(small))
-            ensemble.append(logits[:, 1:].sum(1).argmax(-1).numpy().astype(small))
-        return cls(np.concatenate(heads, axis=1), np.concatenate(ensemble))
+            ensemble.append(logits[:, diverse].sum(1).argmax(-1).numpy().astype(small))
+        return cls(np.concatenate(heads, axis=1), np.concatenate(ensemble), diverse)
 
 
 def score_model(predictions: np.ndarray, labels: np.ndarray, groups: Categories) -> dict[str, Any]:
@@ -53,10 +55,16 @@ def score_heads(predictions: Predictions, labels: np.ndarray, ids: Sequence[str]
     return {
         "each": dict(zip(ids, each, strict=True)),
         "control": each[0],
-        "mean": float(np.mean(each[1:])),
+        "mean": float(np.mean(each[predictions.diverse])),
         "ensemble": metrics.accuracy(predictions.ensemble, labels),
-        "oracle": max(each[1:]),
+        "oracle": max(each[predictions.diverse]),
     }
+
+
+def against_control(predictions: np.ndarray, control: np.ndarray, labels: np.ndarray) -> dict[str, int]:
+    """Count the rows that only this head has right, and those that only the control has."""
+    own, other = predictions == labels, control == labels
+    return {"gained": int((own & ~other).sum()), "lost": int((other & ~own).sum())}
 
 
 def agreement_with_control(predictions: Predictions, ids: Sequence[str]) -> dict[str, float]:

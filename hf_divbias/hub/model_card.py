@@ -21,7 +21,8 @@ class CardFacts:
     """What a card says beyond the model's own configuration.
 
     Attributes:
-        selection_rows: The number of labelled rows that chose `head`; 0 if none did.
+        choice: Sentences on how `head` was chosen; empty if nothing chose it.
+        origin: How that head was made.
         dataset: The name of a built-in data set or a Hub id. None stands for the user's own data.
         sources: The Hub ids of the data.
         splits: This model's scores by split, as in results.json, with the control's under `control`.
@@ -31,8 +32,8 @@ class CardFacts:
     method: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     head: str | None = None
-    selection_rows: int = 0
-    selected_on: str | None = None
+    choice: str = ""
+    origin: str = ""
     dataset: str | None = None
     sources: Sequence[str] = ()
     splits: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -24,7 +24,7 @@ DEFAULT_MAX_LENGTH = 512
 
 def modality_of(name: str) -> str:
     """Return `text` or `image`, after making sure that the model exists and can classify."""
-    with _loading(name):
+    with loading(name):
         kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
     if kind in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "image"
@@ -44,7 +44,7 @@ def label_settings(labels: Sequence[str]) -> dict[str, Any]:
 def load_processor(name: str, max_length: int | None = None) -> Any:
     """Return the model's tokenizer, with a length limit that is saved along with it, or its image processor."""
     modality = modality_of(name)
-    with _loading(name):
+    with loading(name):
         if modality == "image":
             return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -68,11 +68,11 @@ def pixel_processor(shape: Sequence[int]) -> Any:
 def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, set[str]]:
     """Return the stock classifier for these classes, and the names of the weights that the checkpoint lacks."""
     modality = modality_of(name)
-    with _loading(name):
+    with loading(name):
         model, report = STOCK_CLASSES[modality].from_pretrained(
             name,
             **label_settings(labels),
-            **_timm_arguments(name),
+            **timm_arguments(name),
             problem_type="single_label_classification",
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
@@ -101,9 +101,9 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
             raise UserError(f"The logits of {name!r} do not come from one linear layer. Set pooling to mean.")
         _neutralise(backbone, missing)
     if path is None:
-        with _loading(name):
+        with loading(name):
             backbone = AutoModel.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, **_timm_arguments(name)
+                name, dtype=torch.float32, trust_remote_code=False, **timm_arguments(name)
             )
     pooling = "classifier" if path else "mean" if pooling == "auto" else pooling
     with torch.no_grad():
@@ -112,7 +112,7 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
     return backbone, {**settings, "backbone_config": backbone.config, "base_model": name}
 
 
-def _timm_arguments(name: str) -> dict[str, Any]:
+def timm_arguments(name: str) -> dict[str, Any]:
     """Leave out the `num_classes` that timm saves among a model's arguments: transformers gives it a second time."""
     saved = getattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "model_args", None)
     return {"model_args": {key: value for key, value in saved.items() if key != "num_classes"}} if saved else {}
@@ -154,7 +154,7 @@ def _neutralise(model: PreTrainedModel, missing: set[str]) -> None:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     """Name the model in errors, and silence the report about a classifier that we replace on purpose."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

@@ -9,6 +9,9 @@ from transformers import initialization
 
 STATISTICS_MOMENTUM = 0.05
 
+Head = list[tuple[Tensor, Tensor]]
+"""One head's layers, each a weight (outputs, inputs) and a bias (outputs,). It reads the features as they come."""
+
 
 class HeadBank(nn.Module):
     """Linear or MLP heads that read the same features, after those are centred and divided by one number.
@@ -73,10 +76,30 @@ class HeadBank(nn.Module):
         self.set_statistics(mean, self.scale.square().lerp(torch.where(variance > 0, variance, 1.0), rate))
 
     @torch.no_grad()
-    def head(self, index: int) -> list[tuple[Tensor, Tensor]]:
+    def head(self, index: int) -> Head:
         """Return copies of one head's weights and biases, with the centring and scaling folded into the first."""
         layers = [(w[index].clone(), b[index].clone()) for w, b in zip(self.weights, self.biases, strict=True)]
         weight, bias = layers[0]
         weight /= self.scale
         bias -= weight @ self.centre
         return layers
+
+    @classmethod
+    def of(cls, heads: Sequence[Head], negative_slope: float) -> "HeadBank":
+        """Stack heads of one shape."""
+        first = heads[0][0][0]
+        bank = cls(len(heads), [first.shape[1], *(len(bias) for _, bias in heads[0])], negative_slope)
+        for layer, values in enumerate(zip(*heads, strict=True)):
+            bank.weights[layer], bank.biases[layer] = (
+                nn.Parameter(torch.stack(v).float()) for v in zip(*values, strict=True)
+            )
+        bank.centre, bank.scale, bank.batches_seen = torch.zeros(first.shape[1]), torch.ones(()), torch.zeros(())
+        return bank.to(first.device)
+
+
+def apply_head(head: Head, features: Tensor, negative_slope: float) -> Tensor:
+    """Return one head's logits, (rows, classes)."""
+    values = nn.functional.linear(features, *head[0])
+    for layer in head[1:]:
+        values = nn.functional.linear(nn.functional.leaky_relu(values, negative_slope), *layer)
+    return values

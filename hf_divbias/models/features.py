@@ -39,7 +39,7 @@ class FeatureStore:
 
     def __init__(self, model: EncoderModel, batch_size: int, precision: str, quiet: bool) -> None:
         self.model, self.width = model, model.config.num_features
-        dtype = _precision(precision, model)
+        dtype = feature_dtype(precision, model)
         self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet)
         self.identity = [_FORMAT, _describe(model), _weights_digest(model.backbone), str(dtype)]
         self.seconds, self.rows_extracted = 0.0, 0
@@ -96,7 +96,8 @@ def _append(path: Path, block: Tensor) -> None:
         os.fsync(file.fileno())
 
 
-def _precision(precision: str, model: EncoderModel) -> torch.dtype:
+def feature_dtype(precision: str, model: EncoderModel) -> torch.dtype:
+    """Return the type to compute features in, for one of `PRECISIONS`."""
     if precision != "auto":
         return getattr(torch, precision)
     if model.backbone is None or sum(p.numel() for p in model.backbone.parameters()) < _SMALLEST_GAINING_BACKBONE:

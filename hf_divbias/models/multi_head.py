@@ -1,7 +1,7 @@
 """A control head and many diverse heads on one encoder."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 
 from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import label_settings, load_backbone
-from hf_divbias.models.bank import HeadBank
+from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.processes import pooled
@@ -27,6 +27,7 @@ class MultiHeadConfig(EncoderConfig):
 
     Attributes:
         num_heads: The number of diverse heads. The control comes on top, in first place.
+        added_heads: Heads that were fitted after training: for each shape, their `ids` and `hidden_sizes`.
         selected_head: The id of the head that gives `logits`.
     """
 
@@ -34,6 +35,7 @@ class MultiHeadConfig(EncoderConfig):
     keys_to_ignore_at_inference = ["head_logits", "layer_outputs"]
 
     num_heads: int = 32
+    added_heads: list[dict] | None = None
     selected_head: str = CONTROL
 
 
@@ -45,7 +47,7 @@ class MultiHeadOutput(ModelOutput):
         loss: The cross-entropy of `logits`, if labels were given.
         logits: The selected head's, which is the control until another is selected, (rows, classes).
         head_logits: Every head's, in the order of `head_ids`, (rows, heads, classes).
-        layer_outputs: For each layer of the heads, its output before the activation, (heads, rows, outputs).
+        layer_outputs: For each layer of the trained heads, its output before the activation, (heads, rows, outputs).
     """
 
     loss: Tensor | None = None
@@ -62,6 +64,12 @@ class MultiHeadModel(EncoderModel):
     def __init__(self, config: MultiHeadConfig, backbone: nn.Module | None = None) -> None:
         super().__init__(config, backbone)
         self.bank = HeadBank(1 + config.num_heads, config.layer_sizes, config.negative_slope)
+        self.added = nn.ModuleList(
+            HeadBank(
+                len(part["ids"]), [config.num_features, *part["hidden_sizes"], config.num_labels], config.negative_slope
+            )
+            for part in config.added_heads or ()
+        )
         self.post_init()
 
     @classmethod
@@ -103,14 +111,32 @@ class MultiHeadModel(EncoderModel):
 
     @property
     def head_ids(self) -> list[str]:
-        """The heads' stable names: `control`, `diverse-1`, `diverse-2` and so on."""
-        return [CONTROL, *(f"diverse-{number}" for number in range(1, self.config.num_heads + 1))]
+        """The heads' stable names: `control`, `diverse-1`, `diverse-2` and so on, and then those of added heads."""
+        trained = [CONTROL, *(f"diverse-{number}" for number in range(1, self.config.num_heads + 1))]
+        return trained + [name for part in self.config.added_heads or () for name in part["ids"]]
 
     def head_index(self, head: str) -> int:
         """Return the place of a head in `head_ids`."""
         if head not in self.head_ids:
-            raise UserError(f"There is no head {head!r}. The ids run from {CONTROL} to {self.head_ids[-1]}.")
+            raise UserError(f"There is no head {head!r}. The ids are: {', '.join(self.head_ids)}.")
         return self.head_ids.index(head)
+
+    def head(self, head: str) -> Head:
+        """Return a copy of one head's layers."""
+        places = [(bank, index) for bank in (self.bank, *self.added) for index in range(len(bank.weights[0]))]
+        bank, index = places[self.head_index(head)]
+        return bank.head(index)
+
+    def set_added_heads(self, heads: Mapping[str, Head]) -> None:
+        """Hold these heads beside the trained ones, in place of any that were added before."""
+        shapes: dict[tuple[int, ...], list[str]] = {}
+        for name, layers in heads.items():
+            shapes.setdefault(tuple(len(bias) for _, bias in layers[:-1]), []).append(name)
+        banks = (HeadBank.of([heads[name] for name in ids], self.config.negative_slope) for ids in shapes.values())
+        self.added = nn.ModuleList(banks).to(self.bank.centre.device)
+        self.config.added_heads = [{"ids": ids, "hidden_sizes": list(sizes)} for sizes, ids in shapes.items()] or None
+        if self.config.selected_head not in self.head_ids:
+            self.config.selected_head = CONTROL
 
     def forward(
         self,
@@ -133,9 +159,10 @@ class MultiHeadModel(EncoderModel):
             if self.training and features.requires_grad:
                 self.bank.track_statistics(pooled(features.detach()))
         outputs = self.bank(features)
-        logits = outputs[-1][self.head_index(self.config.selected_head)]
+        every = torch.cat([outputs[-1], *(bank(features)[-1] for bank in self.added)]) if self.added else outputs[-1]
+        logits = every[self.head_index(self.config.selected_head)]
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
-        return MultiHeadOutput(loss, logits, outputs[-1].transpose(0, 1), tuple(outputs))
+        return MultiHeadOutput(loss, logits, every.transpose(0, 1), tuple(outputs))
 
     @torch.no_grad()
     def single_head(self, head: str | None = None) -> PreTrainedModel:
@@ -144,13 +171,13 @@ class MultiHeadModel(EncoderModel):
         A linear head on what the stock classifier reads comes back in the stock class, and any other as a
         `OneHeadModel`.
         """
-        layers = self.bank.head(self.head_index(head or self.config.selected_head))
+        layers = self.head(head or self.config.selected_head)
         backbone = copy.deepcopy(self.backbone)
         if backbone is not None and self.config.pooling == "classifier" and len(layers) == 1:
-            model, slots = backbone, [nn.Linear(*self.config.layer_sizes)]
+            model, slots = backbone, [nn.Linear(self.config.num_features, self.config.num_labels)]
             model.set_submodule(self.config.classifier_path, slots[0])
         else:
-            model = OneHeadModel(self._one_head_config(), backbone)
+            model = OneHeadModel(self._one_head_config(head_hidden_sizes=[len(b) for _, b in layers[:-1]]), backbone)
             slots = list(model.layers)
         for slot, (weight, bias) in zip(slots, layers, strict=True):
             slot.weight, slot.bias = nn.Parameter(weight), nn.Parameter(bias)

@@ -5,10 +5,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hf_divbias.evaluation.selection import main_selection
+from hf_divbias.evaluation.intervals import accuracy_interval
+from hf_divbias.reporting.verdict import verdict
 
 _SINGLE = {
     "Accuracy": "accuracy",
@@ -23,7 +25,11 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     splits = {name: scores for name, scores in results["splits"].items() if not name.startswith("selection")}
     several = len(results["candidates"]) > 1
     rows = {name: _heads(scores) if several else _single(scores) for name, scores in splits.items()}
-    caption = "The oracle is the best head in hindsight: a bound, not a model to use." if several else None
+    caption = (
+        "Ensemble and oracle cover the diverse heads. The oracle is the best in hindsight: no model to use."
+        if several
+        else None
+    )
     table = Table(title=f"{results['method']}, seed {results['seed']} (percent)", caption=caption)
     table.add_column("Split", overflow="fold")
     for title in ("Rows", *rows["train"], *["Head"] * several):
@@ -39,24 +45,26 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     return table
 
 
-def closing_words(results: Mapping[str, Any], folder: Path) -> list[str]:
-    """Say which model is where."""
-    choices, model = results["selections"], folder / "model"
-    if len(results["candidates"]) == 1:
-        return [f"The model is in {model}."]
-    lines = []
-    if main := main_selection(choices):
-        lines.append(f"{model} holds {choices[main]}, chosen on the {results['splits'][main]['rows']} rows of {main}.")
-    elif choices:
-        lines.append(f"{model} holds the plain control. Each selection_X's choice is in {model}_X.")
-    else:
-        lines.append(
-            f"No head was selected, so {model} holds the plain control, shortcuts and all. To select one, add a split "
-            "called selection: a few dozen labelled rows from where the model will be used."
+def group_table(name: str, scores: Mapping[str, Any]) -> Table:
+    """Return one split's accuracy, overall and by group, the weakest groups first."""
+    others = ", ".join(f"{title.lower()} {_percent(value)}" for title, value in list(_single(scores).items())[1:])
+    table = Table("Group", title=Text(f"{name} (percent)"), caption=others.capitalize())
+    for title in ("Rows", "Accuracy", "95% interval"):
+        table.add_column(title, justify="right")
+    for group, cell in [("all", scores), *sorted(scores["groups"].items(), key=lambda item: item[1]["accuracy"])]:
+        interval = " to ".join(map(_percent, accuracy_interval(cell["accuracy"], cell["rows"])))
+        table.add_row(
+            Text(group), f"{cell['rows']:,}", _percent(cell["accuracy"]), interval, end_section=cell is scores
         )
-    if results["candidates"]["control"].get("shares_backbone"):
-        lines.append("The control shared its backbone with the diverse heads. --method erm gives an independent one.")
-    return lines
+    return table
+
+
+def print_summary(results: Mapping[str, Any], folder: Path) -> None:
+    """Print the table and the verdict."""
+    Console().print(summary_table(results))
+    found = verdict(results, folder)
+    print(found.headline, *found.sentences, *(f"  {command}" for command in found.commands), sep="\n")
+    print(f"The model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
 
 
 def _heads(scores: Mapping[str, Any]) -> dict[str, float]:

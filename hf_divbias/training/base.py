@@ -31,7 +31,7 @@ from hf_divbias.training.saving import SavingTrainer
 
 logger = logging.getLogger(__name__)
 
-ENVIRONMENTS = "environment_ids"
+STRATA = "strata"
 FINE_TUNING_FOLDER = "finetuning"
 
 
@@ -67,10 +67,8 @@ class BaseTrainer(SavingTrainer):
         if self.train_dataset is not None:
             self.strata()
 
-    def compute_terms(
-        self, output: Any, labels: Tensor, environments: Tensor | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss of a training batch, and the named scalars to log."""
+    def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss of a training batch, and the named scalars to log. `strata` are from `batch_strata`."""
         risk = self.risk(output["logits"], labels)
         return risk, {"risk": risk}
 
@@ -85,7 +83,7 @@ class BaseTrainer(SavingTrainer):
         inputs = dict(inputs)
         if "labels" not in inputs:
             raise UserError("The batch has no labels. Give the rows a column called label.")
-        labels, environments = inputs.pop("labels").reshape(-1).long(), inputs.pop(ENVIRONMENTS, None)
+        labels, strata = inputs.pop("labels").reshape(-1).long(), inputs.pop(STRATA, None)
         if model.training and self.args.freeze_batch_norm:
             for module in model.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -93,7 +91,7 @@ class BaseTrainer(SavingTrainer):
         output = model(**inputs)
         if return_outputs:
             return self.risk(output["logits"], labels), output
-        loss, terms = self.compute_terms(output, labels, environments)
+        loss, terms = self.compute_terms(output, labels, strata)
         self._record(terms | {"loss": loss})
         return loss
 
@@ -112,12 +110,16 @@ class BaseTrainer(SavingTrainer):
         elif self.args.backbone_training == "first":
             self._fine_tune_backbone(resume=bool(resume_from_checkpoint))
         self.feed.forget_features()
-        output = super().train(checkpoint, *rest, **named)
+        output = self.fit(checkpoint, *rest, **named)
         if self.args.backbone_training == "first":
             processes.on_main(lambda: shutil.rmtree(folder / FINE_TUNING_FOLDER, ignore_errors=True))
         if self.args.push_to_hub:
             self.push_to_hub()
         return output
+
+    def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
+        """Do the method's own part of `train`."""
+        return super().train(checkpoint, *rest, **named)
 
     def strata(self) -> np.ndarray:
         """Return, for each training row, the stratum that sampling balances, after checking the columns."""
@@ -132,6 +134,10 @@ class BaseTrainer(SavingTrainer):
         self.environments = read_categories(rows, column).complete(column, "train")
         return self.environments.codes
 
+    def batch_strata(self, strata: np.ndarray) -> np.ndarray | None:
+        """Return the number for each training row that the loss is to see: by default its environment, if balanced."""
+        return strata if self.args.sampling == "environments" else None
+
     @property
     def pooled_batch_size(self) -> int:
         """The rows of one forward pass, over all processes."""
@@ -142,8 +148,8 @@ class BaseTrainer(SavingTrainer):
             raise UserError("Training needs a train_dataset.")
         args, strata = self.args, self.strata()
         batches = self.feed.batches(self.train_dataset, "train")
-        if args.sampling == "environments":
-            batches.arrays[ENVIRONMENTS] = strata
+        if (carried := self.batch_strata(strata)) is not None:
+            batches.arrays[STRATA] = carried
         if self.feed.cached:
             self._ready_heads(batches.arrays["features"])
         seed = args.seed if args.data_seed is None else args.data_seed

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.evaluation.scoring import Predictions, agreement_with_control, only_class
-from hf_divbias.evaluation.selection import choose_head
+from hf_divbias.evaluation.selection import Choice, choose_head
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.models.values import all_logits, logit_blocks
 from hf_divbias.objectives.diversity import SCORES, diversity_penalty
 from hf_divbias.objectives.similarities import SIMILARITIES
 from hf_divbias.training.base import BaseTrainer
@@ -73,7 +74,7 @@ class DiversityTrainer(BaseTrainer):
         if not isinstance(self.feed.model, MultiHeadModel) or self.feed.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
         self.target_dataset = target_dataset
-        self._selection_rows = 0
+        self.choice: Choice | None = None
 
     def compute_terms(
         self, output: Any, labels: Tensor, environments: Tensor | None
@@ -97,28 +98,35 @@ class DiversityTrainer(BaseTrainer):
             loss = loss + args.diversity_weight * terms["penalty"]
         return loss, terms
 
-    def select(self, selection_dataset: Any) -> ExportedModel:
-        """Choose the head that is most accurate on a few labelled rows from where the model will be used.
+    def select(self, selection_dataset: Any, rule: str = "accuracy") -> ExportedModel:
+        """Choose a head on a few labelled rows from where the model will be used.
 
-        From then on that head gives the model's `logits`. The result has `model`, `head`, `save_pretrained` and
-        `push_to_hub`. Every process must call this.
+        `rule` is `accuracy`, `likelihood`, `worst_group` or `worst_class`. The control is kept unless the evidence
+        favours another head. From then on the chosen head gives the model's `logits`, and `choice` says how sure it
+        is. The result has `model`, `head`, `save_pretrained` and `push_to_hub`. Every process must call this.
         """
         model, rows = self.feed.model, self.feed.labelled(selection_dataset, "selection")
         labels = self.feed.labels(rows, "selection")
-        logits = list(self.feed.logits(rows, "selection"))
-        place = choose_head(logits, labels)
-        if only_class(Predictions.from_logits(logits).heads[place], labels) is not None:
-            logger.warning(f"The selected head, {model.head_ids[place]}, predicts one class for all selection rows.")
-        model.config.selected_head = model.head_ids[place]
-        self._selection_rows, self._scored_rows = len(rows), rows
+        logits = all_logits(model, self.feed.values(rows, "selection"))
+        self.choice = choose_head([logits], labels, model.head_ids, rule, self.feed.groups(rows, labels).codes)
+        if only_class(logits[:, model.head_index(self.choice.head)].argmax(-1).numpy(), labels) is not None:
+            logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
+        model.config.selected_head, self._scored_rows = self.choice.head, rows
         return self.export()
 
     def target_agreement(self) -> dict[str, float]:
         """Return, for each head, the share of `target_dataset` on which it agrees with the control."""
         if self.target_dataset is None:
             raise UserError("target_agreement needs the trainer to have a target_dataset.")
-        predictions = Predictions.from_logits(self.feed.logits(self.target_dataset, "target"))
-        return agreement_with_control(predictions, self.feed.model.head_ids)
+        model = self.feed.model
+        blocks = logit_blocks(model, self.feed.values(self.target_dataset, "target"))
+        return agreement_with_control(Predictions.from_logits(blocks, model.config.num_heads), model.head_ids)
+
+    def candidates(self) -> dict[str, dict[str, Any]]:
+        args, (control, *diverse) = self.args, self.feed.model.head_ids
+        made = {"weight": args.diversity_weight, "score": args.diversity_score, "similarity": args.diversity_similarity}
+        plain = {"kind": "plain"} | ({} if self.feed.cached else {"shares_backbone": True})
+        return {control: plain} | {name: {"kind": "diverse", **made} for name in diverse}
 
     def card_facts(self) -> CardFacts:
         config = self.feed.model.config
@@ -126,5 +134,5 @@ class DiversityTrainer(BaseTrainer):
             method="diverse",
             settings={"num_heads": config.num_heads, **self.own_settings("diversity_")},
             head=config.selected_head,
-            selection_rows=self._selection_rows,
+            choice=str(self.choice or ""),
         )

@@ -1,13 +1,14 @@
 """What a Trainer's loaders read: the user's rows, or a frozen backbone's cached features of them."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer
 
 from hf_divbias.data.columns import Categories, column_names, find_column, find_inputs, read_categories
@@ -17,11 +18,9 @@ from hf_divbias.errors import UserError
 from hf_divbias.models.features import FeatureStore
 from hf_divbias.models.inference import Inference
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.objectives.irm import two_sided
+from hf_divbias.models.values import values_of
 
 logger = logging.getLogger(__name__)
-
-_LOGITS_AT_ONCE = 2**19
 
 
 class Batches(torch.utils.data.Dataset):
@@ -130,11 +129,8 @@ class Feed:
 
     def features(self, dataset: Any, name: str) -> np.ndarray:
         """Return the backbone's features, (rows, features). Every process must call this."""
-        args = self.trainer.args
-        if self.store is None:
-            self.store = FeatureStore(self.model, args.eval_batch_size, args.feature_precision, args.disable_tqdm)
         if id(dataset) not in self._features:  # The data set is kept, so that its id is not given to another.
-            self._features[id(dataset)] = dataset, self.store.features(self.rows(dataset), name)
+            self._features[id(dataset)] = dataset, self._store().features(self.rows(dataset), name)
         return self._features[id(dataset)][1]
 
     def batches(self, dataset: Any, name: str, with_labels: bool = True) -> Batches:
@@ -146,26 +142,28 @@ class Feed:
             return Batches(None, {"features": self.features(dataset, name), **arrays})
         return Batches(rows, arrays)
 
-    def logits(self, dataset: Any, name: str) -> Iterator[Tensor]:
-        """Yield every head's logits in blocks of (rows, heads, classes). Any other model counts as one head."""
-        model, args = self.model, self.trainer.args
-        heads = len(model.head_ids) if isinstance(model, MultiHeadModel) else 1
+    def values(self, dataset: Any, name: str) -> np.ndarray:
+        """Return the features under a `MultiHeadModel`, or else the logits. Every process must call this."""
         self.trainer.model.eval()
-        if not self.cached:
-            shape = (heads, len(self.classes))
-            inference = Inference(self._logits, shape, args.device, args.eval_batch_size, quiet=args.disable_tqdm)
-            yield from inference.blocks(self.rows(dataset), f"Scoring {name}")
-            return
-        features, sizes = self.features(dataset, name), model.config.layer_sizes
-        step = max(1, _LOGITS_AT_ONCE // max(sizes[0], heads * max(sizes[1:])))
-        for start in range(0, len(features), step):
-            with torch.no_grad():
-                logits = self._logits(features=torch.tensor(features[start : start + step], device=args.device))
-            yield logits.cpu()
+        if isinstance(self.model, MultiHeadModel):
+            return self.features(dataset, name)
+        return self.fresh_values(self.rows(dataset), f"Scoring {name}")
 
-    def _logits(self, **inputs: Tensor) -> Tensor:
-        output = self.trainer.model(**inputs)
-        return output["head_logits"] if "head_logits" in output else two_sided(output["logits"])[:, None]
+    def fresh_values(self, rows: Rows, description: str) -> np.ndarray:
+        """Like `values`, but with no cache."""
+        args = self.trainer.args
+        if isinstance(self.model, MultiHeadModel):
+            inference = self._store().inference
+        else:
+            function, shape = partial(values_of, self.trainer.model), (len(self.classes),)
+            inference = Inference(function, shape, args.device, args.eval_batch_size, quiet=args.disable_tqdm)
+        return torch.cat(list(inference.blocks(rows, description))).numpy()
+
+    def _store(self) -> FeatureStore:
+        args = self.trainer.args
+        if self.store is None:
+            self.store = FeatureStore(self.model, args.eval_batch_size, args.feature_precision, args.disable_tqdm)
+        return self.store
 
     def _collate(self, rows: list[Any]) -> Any:
         """Run the trainer's collator, and keep from it and from the model the columns that are only ours."""

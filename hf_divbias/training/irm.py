@@ -185,15 +185,14 @@ class IRMTrainer(BaseTrainer):
         if self.stops_early:
             self.stopper.save(checkpoint)
 
+    def load_method_state(self, checkpoint: Path) -> None:
+        if self.stops_early:
+            self.stopper.load(checkpoint)
+
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:
             return CardFacts(method="erm", settings=self.own_settings("sampling"))
         return CardFacts(method="irm", settings=self.own_settings("penalty_"))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None and self.stops_early:
-            self.stopper.load(Path(checkpoint))
 
     def _terms(self, logits: Tensor, labels: Tensor, environments: Tensor, count: int) -> tuple[Tensor, Tensor]:
         members = torch.arange(count, device=environments.device)[:, None] == environments

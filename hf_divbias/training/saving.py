@@ -13,6 +13,7 @@ from hf_divbias import processes
 from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.training.checkpoints import is_whole, numbered_checkpoints
 
 _CHECKED_ROWS = 8
@@ -25,17 +26,25 @@ class SavingTrainer(Trainer):
         """Return what the model card is to say."""
         return CardFacts(method="erm")
 
+    def candidates(self) -> dict[str, dict[str, Any]]:
+        """Return the id of each model that training gave, and how it was made."""
+        method = self.card_facts().method
+        return {CONTROL: {"kind": "plain"}} if method == "erm" else {method: {"kind": method}}
+
     def own_settings(self, prefix: str) -> dict[str, Any]:
         """Return, for the card, how the backbone was trained and the settings whose names start with `prefix`."""
         names = ["backbone_training", *(name for name in vars(self.args) if name.startswith(prefix))]
         return {name: getattr(self.args, name) for name in names}
 
-    def export(self, facts: CardFacts | None = None, head: str | None = None) -> ExportedModel:
-        """Return the trained classifier in the form that is shared, with PEFT adapters merged in."""
-        model = merged(self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False, keep_torch_compile=False))
+    def bare_model(self) -> Any:
+        """Return the model without the wrappers of training, and with PEFT adapters merged in."""
+        return merged(self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False, keep_torch_compile=False))
+
+    def export(self) -> ExportedModel:
+        """Return the trained classifier in the form that is shared."""
         rows = self.feed.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
         example = rows.inputs(range(min(_CHECKED_ROWS, len(rows))))
-        return ExportedModel.of(model, self.processing_class, facts or self.card_facts(), example, head)
+        return ExportedModel.of(self.bare_model(), self.processing_class, self.card_facts(), example)
 
     def push_to_hub(
         self,
@@ -67,6 +76,14 @@ class SavingTrainer(Trainer):
 
     def save_method_state(self, checkpoint: Path) -> None:
         """Write whatever else a method needs to go on exactly. Only process 0 calls this."""
+
+    def load_method_state(self, checkpoint: Path) -> None:
+        """Read what `save_method_state` wrote."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            self.load_method_state(Path(checkpoint))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Upload nothing while training: `Trainer` would send the whole output folder."""

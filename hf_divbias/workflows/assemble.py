@@ -2,16 +2,20 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, set_seed
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, set_seed
 
 from hf_divbias import builders
+from hf_divbias.data.files import FileReader
+from hf_divbias.data.layout import ASKED, ROLES
 from hf_divbias.data.loading import open_dataset
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.data.task import Task, prepare_task
-from hf_divbias.errors import UserError, suggestion
+from hf_divbias.errors import UserError, require_choice, suggestion
+from hf_divbias.evaluation.selection import main_selection, selections_among
 from hf_divbias.models.backbones import label_settings, load_classifier, load_processor, modality_of, pixel_processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
@@ -28,38 +32,81 @@ _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}
 
 
 def load_task(settings: Settings) -> Task:
-    """Build or open the data, and check it against the model's modality."""
+    """Build, open or read the data, and check it against the model's modality."""
     run, model = settings.run, settings.run.model_name_or_path
     modality = model and (_WITHOUT_BACKBONE.get(model) or modality_of(model))
-    roles = ("text", "text_pair", "image", "label", "environment", "group")
-    given = {role: settings.values[f"{role}_column"] for role in roles}
-    task = prepare_task(_splits(run, settings.args.seed), given, modality)
+    given = {role: settings.values[f"{role}_column"] for role in ROLES}
+    if run.files:
+        reader = FileReader(given, modality, run.encoding, run.skip_bad_rows, quiet=settings.args.disable_tqdm)
+        task = _read_files(reader, run.files, needs_environment=settings.args.sampling == "environments")
+    else:
+        task = prepare_task(open_splits(run, settings.args.seed), given, modality)
     if modality and task.modality != modality:
         raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
-    sizes = ", ".join(f"{name} {len(rows):,}" for name, rows in task.splits.items())
-    logger.info(f"Reading {' and '.join(task.inputs)} into {len(task.classes)} classes. Rows: {sizes}.")
     return task
 
 
 def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
     """Return the method's trainer, with a fresh model."""
     set_seed(settings.args.seed)
+    further = _further_rows(settings, task)
     model, processor = _model(settings, task)
     collator = Preprocessor(processor, task.inputs, task.modality)
-    validation = _validation(settings, task)
-    return settings.method.trainer(model, settings.args, collator, task.splits["train"], validation, processor)
+    rows = task.splits["train"], _validation(settings, task)
+    trainer = settings.method.trainer(model, settings.args, collator, *rows, processor, **further)
+    if "logging_steps" not in settings.chosen:
+        trainer.remove_callback(PrinterCallback)
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(_BarOnly)
+    return trainer
 
 
-def _splits(run: RunSettings, seed: int) -> Any:
+def open_splits(run: RunSettings, seed: int) -> Any:
+    """Return the splits of `run.dataset`, as they come."""
     name = str(run.dataset)
     if name in builders.NAMES:
         return build_dataset(name, run.dataset_options, Path(run.data_root) if run.data_root else None, seed).splits
+    if Path(name).expanduser().is_file():
+        raise UserError(f"{name} is a file. Give it as --train_file.")
     if not Path(name).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise UserError(
             f"The data set {name!r} is not a folder, a Hub id with its namespace (stanfordnlp/snli), or one of: "
             f"{', '.join(builders.NAMES)}.{suggestion(name, builders.NAMES)}"
         )
     return open_dataset(str(Path(name).expanduser()), run.dataset_config_name)
+
+
+class _BarOnly(ProgressCallback):
+    """Shows the latest loss on the bar, in place of a line for each point of the report's curves."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **others: Any) -> None:
+        if self.training_bar is not None and "loss" in logs:
+            self.training_bar.set_postfix(loss=logs["loss"])
+
+
+def _read_files(reader: FileReader, files: dict[str, str], needs_environment: bool) -> Task:
+    found = {
+        split: reader.read(name, "none" if split == "target" else "all", needs_environment and split == "train")
+        for split, name in files.items()
+    }
+    assert reader.layout is not None
+    task = prepare_task({split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns})
+    left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
+    asked = [split for split, read in found.items() if ASKED in read.table.columns]
+    return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked)
+
+
+def _further_rows(settings: Settings, task: Task) -> dict[str, Any]:
+    """Return the splits that only some trainers take, as their arguments."""
+    args = settings.args
+    if settings.run.method == "diverse":
+        return {"target_dataset": task.splits.get("target")}
+    if settings.run.method != "dfr":
+        return {}
+    unseen = "validation" if args.backbone_training == "first" and "validation" in task.splits else "train"
+    args.dfr_split = args.dfr_split or main_selection(selections_among(task.splits)) or unseen
+    require_choice("dfr_split", args.dfr_split, [n for n in task.splits if not n.startswith(("test", "target"))])
+    return {"balancing_dataset": task.splits[args.dfr_split]}
 
 
 def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, Any]:

@@ -2,41 +2,51 @@
 
 import json
 import shlex
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from hf_divbias import builders
 from hf_divbias.data.task import Task
+from hf_divbias.evaluation.selection import Choice
 from hf_divbias.hub.model_card import CardFacts, hub_id
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.workflows.assess import Assessment
+from hf_divbias.reporting.verdict import origin
 from hf_divbias.workflows.run_folder import INCIDENTAL
 from hf_divbias.workflows.settings import Settings
 
 
-def card_facts(own: CardFacts, settings: Settings, task: Task, found: Assessment, selection: str | None) -> CardFacts:
-    """Add the run to the trainer's `own` facts, for the model that `selection` chose, or else for the control."""
-    name = str(settings.run.dataset)
+def run_facts(own: CardFacts, settings: Settings, task: Task) -> dict[str, Any]:
+    """Return what every card of this run says, as the entry `card` of results.json."""
+    name = settings.run.dataset
     if name in builders.NAMES:
-        dataset, sources = name, [source.hub_id for source in builders.get_builder(name).sources]
+        dataset, sources = name, [source.hub_id for source in builders.get_builder(str(name)).sources]
     else:
-        dataset, sources = hub_id(name), [hub_id(name)]  # type: ignore[assignment]
-    tests = {split: scores for split, scores in found.splits.items() if split.startswith("test")}
-    if selection:  # Another test split may hold the rows that made the choice.
-        tests = {split: scores for split, scores in tests.items() if scores["heads"]["selected_on"] == selection}
-    else:
+        dataset, sources = hub_id(name), [hub_id(name)]
+    return {
+        "settings": dict(own.settings),
+        "dataset": dataset,
+        "sources": list(filter(None, sources)),
+        "command": repeat_command(settings),
+        "pair": len(task.inputs) == 2,
+    }
+
+
+def model_facts(results: Mapping[str, Any], selection: str | None) -> CardFacts:
+    """Return the facts of the model that `selection` chose, or else of the control."""
+    tests = {split: scores for split, scores in results["splits"].items() if split.startswith("test")}
+    if not selection:
         tests = {split: scores | scores.get("control", {}) for split, scores in tests.items()}
-    return replace(
-        own,
-        head=found.choices[selection] if selection else CONTROL,
-        selection_rows=len(task.splits[selection]) if selection else 0,
-        selected_on=selection,
-        dataset=dataset,
-        sources=list(filter(None, sources)),
-        splits=tests,
-        command=repeat_command(settings),
-        pair=len(task.inputs) == 2,
+        return CardFacts(results["method"], head=CONTROL, splits=tests, **results["card"])
+    choice = Choice(**results["choices"][selection])
+    return CardFacts(
+        results["method"],
+        head=choice.head,
+        choice=str(choice),
+        origin=origin(results["candidates"][choice.head]),
+        # Another test split may hold the rows that made the choice.
+        splits={split: scores for split, scores in tests.items() if scores["heads"]["selected_on"] == selection},
+        **results["card"],
     )
 
 
@@ -61,4 +71,4 @@ def _public(name: str, value: Any) -> Any:
     if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):
         return value
     local = Path(value).exists() or any(separator in value for separator in "/\\")
-    return f"YOUR_{name.upper()}" if local and not hub_id(value) else value
+    return f"YOUR_{name.upper()}" if name.endswith("_file") or (local and not hub_id(value)) else value

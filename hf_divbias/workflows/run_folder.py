@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from hf_divbias.hub.names import HEADS_FOLDER
 from hf_divbias.storage import lock, write_text
 from hf_divbias.training.base import FINE_TUNING_FOLDER
 from hf_divbias.training.checkpoints import numbered_checkpoints
-from hf_divbias.workflows.settings import Settings, read_recipe
+from hf_divbias.workflows.settings import FILE_SPLITS, Settings, read_recipe
 
 # Settings that bear on where a run works and reports, not on the model that it ends with.
 INCIDENTAL = (
@@ -47,6 +47,16 @@ class RunFolder:
         """The model with all heads."""
         return self.path / HEADS_FOLDER
 
+    @property
+    def rows(self) -> Path:
+        """What is kept of the data for `ask` and `select`."""
+        return self.path / "rows"
+
+    @property
+    def report(self) -> Path:
+        """The page for people to read."""
+        return self.path / "report.html"
+
     def model(self, selection: str | None = None) -> Path:
         """Return the folder of the model to use, or of the one that a split `selection_X` chose."""
         return self.path / ("model" + (selection or "").removeprefix("selection"))
@@ -62,6 +72,8 @@ class RunFolder:
         ours = [
             self.results,
             self.heads,
+            self.rows,
+            self.report,
             self.model(),
             self.path / FINE_TUNING_FOLDER,
             *self.path.glob("model_*/config.json"),
@@ -89,16 +101,20 @@ class RunFolder:
 
         def claim() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                held.enter_context(lock(self.recipe).acquire(timeout=0))
-            except Timeout:
-                raise UserError(f"Another run is writing to {self.path}. Choose another output_dir.") from None
+            held.enter_context(self.locked())
             self.check(settings)
             write_text(self.recipe, yaml.safe_dump(_storable(settings.values), sort_keys=False, allow_unicode=True))
 
         with ExitStack() as held:
             processes.on_main(claim)
             yield
+
+    def locked(self) -> AbstractContextManager[Any]:
+        """Keep other commands from writing to the folder."""
+        try:
+            return lock(self.recipe).acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.") from None
 
     def resume_command(self) -> str:
         """Return the command that goes on with this run."""
@@ -112,4 +128,6 @@ def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
         value = stored[name]
         if value and value not in (*builders.NAMES, "none") and (name == "output_dir" or Path(value).exists()):
             stored[name] = str(Path(value).resolve())
+    files = [f"{split}_file" for split in FILE_SPLITS]
+    stored |= {name: str(Path(stored[name]).expanduser().resolve()) for name in files if stored[name]}
     return stored

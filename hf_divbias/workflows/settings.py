@@ -13,15 +13,22 @@ import yaml
 
 from hf_divbias import builders
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
+from hf_divbias.evaluation.selection import RULES
 from hf_divbias.models.backbones import POOLINGS
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.dfr import DFRTrainer
 from hf_divbias.training.diversity import HEAD_DEFAULTS, HEAD_UPDATES, DiversityTrainer
+from hf_divbias.training.group_dro import GroupDROTrainer
 from hf_divbias.training.irm import IRMTrainer
 from hf_divbias.workflows.build import parse_options
 from hf_divbias.workflows.coercion import coerce
 
 logger = logging.getLogger(__name__)
+
+FILE_SPLITS = ("train", "validation", "target", "selection", "test")
+
+_CURVE_POINTS = 25
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ METHODS = {
     "diverse": Method(DiversityTrainer, "diverse"),
     "irm": Method(IRMTrainer, "irm"),
     "erm": Method(IRMTrainer, "irm", {"penalty_weight": 0.0}),
+    "group_dro": Method(GroupDROTrainer, "irm"),
+    "dfr": Method(DFRTrainer, "dfr", {"head_hidden_sizes": []}),
 }
 
 
@@ -49,7 +58,16 @@ METHODS = {
 class RunSettings:
     """The data and the model. In Python these are objects, so no trainer's config holds them."""
 
-    dataset: str | None = setting(None, f"A built-in name ({', '.join(builders.NAMES)}), a Hub id or a folder.")
+    train_file: str | None = setting(None, "Your labelled rows: CSV, TSV, xlsx, JSON, Parquet or a folder of images.")
+    validation_file: str | None = setting(None, "Labelled rows like the training ones.")
+    target_file: str | None = setting(None, "Rows from where the model will be used. Their labels are never read.")
+    selection_file: str | None = setting(None, "A few labelled rows from there, which choose the head.")
+    test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
+    encoding: str = setting("utf-8", "The encoding of text files, such as cp1252 or utf-16.")
+    skip_bad_rows: bool = setting(False, "Leave out and list the rows of files that cannot be used, rather than stop.")
+    dataset: str | None = setting(
+        None, f"In place of files, a built-in name ({', '.join(builders.NAMES)}), a Hub id or a folder."
+    )
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
     dataset_options: dict = field(
         default_factory=dict, metadata={"help": "A built-in data set's options, as in '{stride: 2}' or stride=2."}
@@ -65,6 +83,7 @@ class RunSettings:
     head_hidden_sizes: list[int] = field(
         default_factory=list, metadata={"help": "The widths of a head's hidden layers; none for linear heads."}
     )
+    selection_rule: str = setting("accuracy", f"What the head is chosen by: {', '.join(RULES)}.")
     pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
     max_length: int | None = setting(None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.")
     image_size: int | None = setting(None, "For raw pixels, the side of the square that images are resized to.")
@@ -73,10 +92,16 @@ class RunSettings:
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
     def __post_init__(self) -> None:
+        require_choice("selection_rule", self.selection_rule, RULES)
         require_choice("pooling", self.pooling, POOLINGS)
         for name in ("num_heads", "max_length", "image_size", "max_scored_train_rows", "num_threads"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise UserError(f"{name} is {getattr(self, name)}, but must be 1 or more.")
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The user's file for each split that has one."""
+        return {split: name for split in FILE_SPLITS if (name := getattr(self, f"{split}_file"))}
 
 
 @dataclass(frozen=True)
@@ -132,8 +157,7 @@ def resolve(values: Mapping[str, Any]) -> Settings:
     """Check the user's settings, and fill in the rest."""
     # A stored run of heads has no number of epochs, and leaves the choice to the method.
     given = {name: _typed(name, value) for name, value in values.items() if (name, value) != ("num_train_epochs", None)}
-    if not given.get("dataset"):
-        raise UserError(f"Name the data with --dataset: a Hub id, a folder, or one of {', '.join(builders.NAMES)}.")
+    _check_source(given)
     preset = _preset(given)
     method_name = given.get("method") or preset.get("method", RunSettings.method)
     require_choice("method", method_name, METHODS)
@@ -143,7 +167,7 @@ def resolve(values: Mapping[str, Any]) -> Settings:
         logger.warning(f"The method {method_name} does not use: {', '.join(unused)}.")
     preset = merge(preset, preset.get(method.preset, {}))
     defaults = {name: _default(found) for name, found in known.items()} | _head_defaults(merge(preset, given))
-    defaults = merge(defaults, _giving_way(preset, given), method.fixed)
+    defaults = merge(defaults, {"logging_steps": 1 / _CURVE_POINTS}, _giving_way(preset, given), method.fixed)
     resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
     resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
     run = RunSettings(**{name: resolved[name] for name in _fields(RunSettings)})
@@ -181,8 +205,21 @@ def _typed(name: str, value: Any) -> Any:
     return coerce(f"The setting {name}", value, kind)
 
 
+def _check_source(given: Mapping[str, Any]) -> None:
+    files = [f"--{split}_file" for split in FILE_SPLITS if given.get(f"{split}_file")]
+    if given.get("dataset") and files:
+        raise UserError(
+            f"--dataset brings its own splits, so {files[0]} cannot be given with it. Use one or the other."
+        )
+    if not given.get("dataset") and not given.get("train_file"):
+        raise UserError(
+            "Name the data: your own with --train_file, or with --dataset a Hub id, a folder, or one of "
+            f"{', '.join(builders.NAMES)}."
+        )
+
+
 def _preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    name = given["dataset"]
+    name = given.get("dataset") or given["train_file"]
     if name not in builders.NAMES:
         if given.get("dataset_options"):
             raise UserError(f"dataset_options are for built-in data sets. For {name}, give dataset_config_name.")

@@ -1,6 +1,5 @@
 """The main job: data in; a selected, checked model and its results out."""
 
-import json
 import logging
 import time
 from collections.abc import Mapping
@@ -8,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from hf_divbias import __version__, processes
-from hf_divbias.data.task import Task
+from hf_divbias.data.rows import row_keys
+from hf_divbias.data.survey import survey
 from hf_divbias.errors import UserError
-from hf_divbias.evaluation.selection import main_selection
-from hf_divbias.hub.export import save_model
+from hf_divbias.evaluation.selection import selections_among
 from hf_divbias.hub.upload import check_access
-from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.storage import staged, write_text
-from hf_divbias.training.base import BaseTrainer
+from hf_divbias.reporting.understood import understood
 from hf_divbias.workflows.assemble import load_task, make_trainer
-from hf_divbias.workflows.assess import Assessment, assess, describe_target
-from hf_divbias.workflows.cards import card_facts
+from hf_divbias.workflows.assess import choose
+from hf_divbias.workflows.cards import run_facts
+from hf_divbias.workflows.conclude import conclude, write_results
+from hf_divbias.workflows.gather import gather
 from hf_divbias.workflows.push import push
+from hf_divbias.workflows.run import FORMAT_VERSION, Run
 from hf_divbias.workflows.run_folder import RunFolder
 from hf_divbias.workflows.settings import Settings, merge, resolve
 
 logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 def train(values: Mapping[str, Any]) -> RunFolder:
@@ -55,13 +53,14 @@ def train(values: Mapping[str, Any]) -> RunFolder:
 def _run(settings: Settings, folder: RunFolder) -> None:
     began = time.perf_counter()
     task = load_task(settings)
+    keys = {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()}
+    data = processes.on_main(lambda: survey(task, keys))
+    logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
     with folder.claimed(settings):
         try:
             output = trainer.train(settings.args.resume_from_checkpoint)
-            found = assess(trainer, task, settings)
-            target = describe_target(trainer, task, list(found.candidates))
-            processes.on_main(lambda: _export(trainer, task, found, settings, folder))
+            evidence = gather(trainer.feed, task, keys, settings.run.max_scored_train_rows)
             store = trainer.feed.store
             results = {
                 "format_version": FORMAT_VERSION,
@@ -71,32 +70,32 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 "processes": processes.world_size(),
                 "steps": output.global_step,
                 "classes": task.classes,
-                "candidates": found.candidates,
-                "selections": found.choices,
-                "splits": found.splits,
-                **target,
+                "data": data,
+                "candidates": trainer.candidates(),
+                **({"fitted_on": settings.args.dfr_split} if settings.run.method == "dfr" else {}),
+                "selections": {},
+                "choices": {},
+                "splits": {},
                 "rows_extracted": store.rows_extracted if store else 0,
                 "seconds": {
-                    "total": time.perf_counter() - began,
                     "features": store.seconds if store else 0.0,
                     "training": output.metrics["train_runtime"] + trainer.fine_tuning_seconds,
                 },
+                "card": run_facts(trainer.card_facts(), settings, task),
                 "history": trainer.state.log_history,
             }
-            processes.on_main(lambda: write_text(folder.results, json.dumps(results, indent=1) + "\n"))
+            run = Run(folder, trainer.bare_model(), trainer.processing_class, evidence, results)
+            processes.on_main(lambda: _finish(run, settings.run.selection_rule, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.__notes__ = [f"To go on from what is stored:\n  {folder.resume_command()}"]
             raise
 
 
-def _export(trainer: BaseTrainer, task: Task, found: Assessment, settings: Settings, folder: RunFolder) -> None:
-    main = main_selection(found.choices)
-    places = {folder.model(name): name for name in found.choices} | {folder.model(): main}
-    for place, selection in places.items():
-        facts = card_facts(trainer.card_facts(), settings, task, found, selection)
-        trainer.export(facts, facts.head).write(place)
-    if len(found.candidates) > 1:
-        trainer.model.config.selected_head = found.choices[main] if main else CONTROL
-        with staged(folder.heads) as draft:
-            save_model(trainer.model, trainer.processing_class, draft)
+def _finish(run: Run, rule: str, began: float) -> None:
+    selections = selections_among(run.evidence.splits) if run.num_diverse else []
+    for name in selections:
+        run.adopt(name, choose(run, name, rule))
+    conclude(run, selections)
+    run.results["seconds"]["total"] = time.perf_counter() - began
+    write_results(run)

@@ -12,7 +12,7 @@ CHECKPOINT = (
 )
 BLOCK = "hf_divbias.models.features._append"
 EXPORT = "hf_divbias.hub.export.ExportedModel._verify"
-RESULTS = "hf_divbias.workflows.train.write_text"
+RESULTS = "hf_divbias.workflows.train.write_results"
 
 STEPS = 14
 USUAL = {"max_steps": STEPS, "save_steps": 3, "logging_steps": 1, "learning_rate": 0.01, "warmup_steps": 2}

@@ -24,7 +24,8 @@ import json, transformers
 from PIL import Image
 for folder, image, remote in {cases}:
     task = "Image" if image else "Sequence"
-    model = getattr(transformers, f"AutoModelFor{{task}}Classification").from_pretrained(folder, trust_remote_code=remote)
+    loader = getattr(transformers, f"AutoModelFor{{task}}Classification")
+    model = loader.from_pretrained(folder, trust_remote_code=remote)
     kind = "image" if image else "text"
     classify = transformers.pipeline(f"{{kind}}-classification", folder, trust_remote_code=remote, device="cpu")
     example = Image.open("image.png") if image else "south the film was awful"

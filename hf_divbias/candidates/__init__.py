@@ -1,0 +1,1 @@
+"""Features in, heads out, with no Trainer loop."""

@@ -1,0 +1,45 @@
+"""One name or value under the many ways that people and programs spell it."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:\.0+|,00?)?")  # Not 1,000, which may be a thousand.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+
+
+def cell_text(value: Any) -> str:
+    """Return a cell as text without surrounding space. A missing value is empty, and the words NA or null are not."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = str(value).translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return unicodedata.normalize("NFC", text)
+
+
+def column_key(name: Any) -> str:
+    """Return what `Review Text`, `review-text` and `review_text` have in common."""
+    return re.sub(r"[\s_-]+", "_", cell_text(name).casefold())
+
+
+def value_key(text: str) -> str:
+    """Return what `Positive` and `positive`, or `1.0` and `1`, have in common."""
+    number = _WHOLE_NUMBER.fullmatch(text.replace("−", "-"))
+    return str(int(number[1])) if number else " ".join(text.casefold().split())
+
+
+def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
+    """Return the commonest spelling of each value, by its key. Numbers come first, in their order."""
+    counts = Counter(filter(None, texts))
+    found: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text != value_key(text), text)):
+        number = _WHOLE_NUMBER.fullmatch(text)
+        found.setdefault(value_key(text), number[1].lstrip("+") if number else text)
+    return dict(sorted(found.items(), key=lambda item: _order(item[0])))
+
+
+def _order(key: str) -> tuple[float, str]:
+    return int(key) if _WHOLE_NUMBER.fullmatch(key) else float("inf"), key

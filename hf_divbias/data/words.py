@@ -1,0 +1,20 @@
+"""Which words stand in which texts."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+WORD = re.compile(r"<\w+>|\w+(?:['’]\w+)?")
+
+
+def word_table(rows: Sequence[Sequence[str]], most: int, least_rows: int) -> tuple[list[str], np.ndarray]:
+    """Return the commonest words in lower case, and a mask, (rows, words), of the rows that have them."""
+    present = [{word.lower() for text in row for word in WORD.findall(text)} for row in rows]
+    counts = Counter(word for words in present for word in sorted(words))
+    places = {word: place for place, (word, count) in enumerate(counts.most_common(most)) if count >= least_rows}
+    table = np.zeros((len(rows), len(places)), dtype=bool)
+    for row, words in enumerate(present):
+        table[row, [places[word] for word in words if word in places]] = True
+    return list(places), table

@@ -1,0 +1,34 @@
+"""Open a trained classifier as it is."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrainedModel
+
+import hf_divbias.auto  # noqa: F401
+from hf_divbias.errors import UserError
+from hf_divbias.models.backbones import load_processor, loading, modality_of, timm_arguments
+from hf_divbias.models.encoder import STOCK_CLASSES
+from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def load_trained(name: str) -> tuple[PreTrainedModel, Any]:
+    """Return a stock or exported classifier, or a run's heads, ready to predict, and its processor."""
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type.startswith("hf_divbias"):
+            modality = getattr(config, "modality", "text")
+            reader = AutoTokenizer if modality == "text" else AutoImageProcessor
+            processor = reader.from_pretrained(name, trust_remote_code=False)
+        else:
+            modality, processor = modality_of(name), load_processor(name)
+        loader = MultiHeadModel if isinstance(config, MultiHeadConfig) else STOCK_CLASSES[modality]
+        options = {"trust_remote_code": False, "output_loading_info": True, "dtype": torch.float32}
+        model, report = loader.from_pretrained(name, **options, **timm_arguments(name))
+    if report["missing_keys"]:
+        raise UserError(f"{name!r} is no trained classifier: it lacks {min(report['missing_keys'])}. Train it first.")
+    if getattr(model.config, "problem_type", None) not in (None, "single_label_classification"):
+        raise UserError(f"{name!r} is a model for {model.config.problem_type}, and does not give one class to a row.")
+    return model.to(DEVICE).eval(), processor

@@ -1,0 +1,76 @@
+"""report.html: one page with no script, which loads nothing."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hf_divbias.evaluation.intervals import accuracy_interval
+from hf_divbias.reporting.understood import count_columns
+from hf_divbias.reporting.verdict import origin, verdict
+from hf_divbias.reporting.views import Views
+
+_MOST_LINES, _MOST_POINTS = 8, 200
+# For each chart, the names of its logged values. Each also stands for its parts, such as risk/ENVIRONMENT.
+_CHARTS = {
+    "Risk (cross-entropy)": ("risk", "control_risk", "eval_risk"),
+    "Penalty": ("penalty",),
+    "Weight of the penalty": ("penalty_weight",),
+    "Weights of the groups": ("weight",),
+    "Validation accuracy": ("eval_accuracy", "eval_validation_accuracy"),
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves over the training steps.
+
+    Attributes:
+        lines: By name, points in a square of side 100, with the top at 0.
+    """
+
+    title: str
+    lines: dict[str, list[tuple[float, float]]]
+    low: float
+    high: float
+    steps: int
+
+
+def report_page(results: Mapping[str, Any], views: Views, folder: Path) -> str:
+    """Return the page. All text from users is escaped."""
+    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    pages.filters |= {"percent": lambda share: f"{100 * share:.1f}", "commas": lambda number: f"{number:,}"}
+    splits = {name: scores for name, scores in results["splits"].items() if not name.startswith("selection")}
+    return pages.get_template("report.html").render(
+        results=results,
+        views=views,
+        verdict=verdict(results, folder),
+        several=len(results["candidates"]) > 1,
+        splits=splits,
+        tests=[name for name in splits if name.startswith("test")],
+        counts=count_columns(results["data"]),
+        charts=[chart for title in _CHARTS if (chart := _chart(title, results["history"]))],
+        interval=accuracy_interval,
+        origin=origin,
+    )
+
+
+def _chart(title: str, history: Sequence[Mapping[str, Any]]) -> Chart | None:
+    series: dict[str, list[tuple[int, float]]] = {}
+    for entry in history:
+        for name, value in entry.items():
+            if name.partition("/")[0] in _CHARTS[title] and math.isfinite(value):
+                series.setdefault(name, []).append((entry["step"], value))
+    series = {name: points[:: 1 + len(points) // _MOST_POINTS] for name, points in list(series.items())[:_MOST_LINES]}
+    steps, values = [[point[axis] for points in series.values() for point in points] for axis in (0, 1)]
+    if not any(values):
+        return None
+    low, high, last = min(0, *values), max(0, *values), max(1, *steps)
+    lines = {
+        name: [(round(100 * step / last, 2), round(100 * (high - value) / (high - low), 2)) for step, value in points]
+        for name, points in series.items()
+    }
+    return Chart(title, lines, low, high, int(last))

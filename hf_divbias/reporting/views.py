@@ -1,0 +1,158 @@
+"""The parts of the report that need the model: groups of heads, what they look at, and disputed rows."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+
+from hf_divbias.data.images import encoded
+from hf_divbias.data.rows import sample_places
+from hf_divbias.evaluation.evidence import Evidence
+from hf_divbias.evaluation.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
+from hf_divbias.evaluation.scoring import Predictions
+from hf_divbias.models.values import logit_blocks
+
+_COMPARED_ROWS, _MAPPED_ROWS, _MAPPED_IMAGES, _WORDS, _DISPUTES = 4000, 512, 3, 8, 12
+_HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])
+
+
+@dataclass(frozen=True)
+class Look:
+    """What one head looks at.
+
+    Attributes:
+        words: Each with the class that it pushes towards, and its effect as a share of the strongest one's.
+        pictures: Gradient maps, as data URIs.
+    """
+
+    head: str
+    words: list[tuple[str, str, float]]
+    pictures: list[str]
+
+
+@dataclass(frozen=True)
+class HeadGroup:
+    """Heads that behave alike."""
+
+    heads: list[str]
+    agreement_with_control: float
+    looks: list[Look]
+
+
+@dataclass(frozen=True)
+class Dispute:
+    """A row on which the selected head and the control differ."""
+
+    texts: list[str]
+    picture: str | None
+    control: str
+    selected: str
+    label: str | None
+
+
+@dataclass(frozen=True)
+class Views:
+    """All of them.
+
+    Attributes:
+        split: The one on which the heads are compared.
+        originals: The images under the gradient maps.
+        differing: The share of rows on which the selected head and the control differ.
+    """
+
+    split: str
+    head: str
+    groups: list[HeadGroup]
+    originals: list[str]
+    differing: float
+    disputes: list[Dispute]
+
+
+def look_inside(
+    model: nn.Module,
+    evidence: Evidence,
+    results: Mapping[str, Any],
+    ids: Sequence[str],
+    head: str,
+    example: Mapping[str, Tensor],
+) -> Views:
+    """Explain the heads `ids`, of which `head` is selected. `example` holds the inputs of the first stored examples."""
+    rows, selected = evidence.splits[evidence.examples.split], ids.index(head)
+    values = rows.values[sample_places(len(rows.values), _COMPARED_ROWS)]
+    distances = disagreements(Predictions.from_logits(logit_blocks(model, values), 0).heads)
+    groups = group_heads(distances)
+    leaders = [[place for place in dict.fromkeys([0, selected]) if place in group] or group[:1] for group in groups]
+    shown = [place for group in leaders for place in group]
+    words: dict[int, list[tuple[str, str, float]]] = {}
+    pictures: dict[int, list[str]] = {}
+    originals: list[str] = []
+    if evidence.probes.words:
+        names, effects = word_effects(model, evidence.probes)
+        words = {place: _strongest_words(names, effects[:, place], results["classes"]) for place in shown}
+    elif getattr(model.config, "pooling", None) == "pixels":
+        pictures = {
+            place: [_uri(_heat(pixel_map(model, model.head_ids[place], values[:_MAPPED_ROWS])))] for place in shown
+        }
+        originals = [_file_uri(row[0]) for row in evidence.examples.inputs[:_MAPPED_IMAGES]]
+    elif "pixel_values" in example:
+        pixels = example["pixel_values"][:_MAPPED_IMAGES].clone()
+        plain = [_stretched(image) for image in pixels.permute(0, 2, 3, 1).numpy()]
+        originals = list(map(_uri, plain))
+        for place, maps in zip(shown, image_maps(model, shown, pixels), strict=True):
+            blends = (
+                0.7 * _heat(one) + 0.3 * image.mean(2, keepdims=True) for one, image in zip(maps, plain, strict=True)
+            )
+            pictures[place] = list(map(_uri, blends))
+    found = [
+        HeadGroup(
+            [ids[place] for place in sorted(group)],
+            float(1 - distances[0, group].mean()),
+            [Look(ids[place], words.get(place, []), pictures.get(place, [])) for place in leading],
+        )
+        for group, leading in zip(groups, leaders, strict=True)
+    ]
+    disputes = _disputes(model, evidence, results["classes"], selected)
+    return Views(evidence.examples.split, head, found, originals, float(distances[0, selected]), disputes)
+
+
+def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[str]) -> list[tuple[str, str, float]]:
+    sizes = effects.max(1) / max(effects.max(), 1e-12)
+    return [
+        (words[n], classes[effects[n].argmax()], float(sizes[n])) for n in np.argsort(-sizes, kind="stable")[:_WORDS]
+    ]
+
+
+def _disputes(model: nn.Module, evidence: Evidence, classes: Sequence[str], selected: int) -> list[Dispute]:
+    examples, rows = evidence.examples, evidence.splits[evidence.examples.split]
+    said = Predictions.from_logits(logit_blocks(model, rows.values[examples.places]), 0).heads
+    return [
+        Dispute(
+            texts=[value for value in examples.inputs[n] if isinstance(value, str)],
+            picture=next((_file_uri(value) for value in examples.inputs[n] if isinstance(value, bytes)), None),
+            control=classes[said[0, n]],
+            selected=classes[said[selected, n]],
+            label=None if rows.labels is None else classes[rows.labels[examples.places[n]]],
+        )
+        for n in np.flatnonzero(said[0] != said[selected])[:_DISPUTES]
+    ]
+
+
+def _stretched(image: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(255 * (image - image.min()) / max(np.ptp(image), 1e-12), (*image.shape[:2], 3))
+
+
+def _heat(sizes: np.ndarray) -> np.ndarray:
+    levels = np.nan_to_num(sizes / max(sizes.max(), 1e-30))
+    return np.stack([np.interp(levels, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], axis=-1)
+
+
+def _uri(pixels: np.ndarray) -> str:
+    return _file_uri(encoded(Image.fromarray(pixels.astype(np.uint8)), "JPEG" if max(pixels.shape) > 64 else "PNG"))
+
+
+def _file_uri(content: bytes) -> str:
+    return f"data:image/{'png' if content.startswith(bytes([0x89])) else 'jpeg'};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,77 @@
+"""GroupDRO: training for the worst group."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from hf_divbias import processes
+from hf_divbias.data.columns import column_names, require_column
+from hf_divbias.hub.model_card import CardFacts
+from hf_divbias.objectives.group_dro import group_dro_step
+from hf_divbias.objectives.irm import two_sided
+from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.config import BaseConfig, setting
+
+_WEIGHTS = "group_weights.safetensors"
+_MOST_LOGGED = 32
+
+
+@dataclass
+class GroupDROConfig(BaseConfig):
+    """The arguments of `GroupDROTrainer`: those of `TrainingArguments`, and the step size of the groups' weights."""
+
+    group_step_size: float = setting(0.01, "How fast GroupDRO shifts weight to the groups with high risk.")
+
+    def __post_init__(self) -> None:
+        self.require_at_least(0, "group_step_size")
+        self.sampling = self.sampling or "groups"
+        super().__post_init__()
+
+
+class GroupDROTrainer(BaseTrainer):
+    """A `Trainer` for any classification model that weights each group, label × `group_column`, by its risk.
+
+    Several processes pool their rows, so all hold the same weights. Under gradient accumulation the weights move with
+    each micro-batch.
+
+    Attributes:
+        log_weights: One for each of `groups.names`.
+    """
+
+    config_class = GroupDROConfig
+
+    def batch_strata(self, strata: np.ndarray) -> np.ndarray:
+        self.log_weights = torch.zeros(len(self.groups.names), device=self.args.device).log_softmax(0)
+        return self.groups.codes
+
+    def strata(self) -> np.ndarray:
+        rows = self.train_dataset
+        require_column("group", column_names(rows), self.args.group_column)
+        self.groups = self.feed.groups(rows, self.feed.labels(rows, "train"))
+        return super().strata()
+
+    def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        assert strata is not None
+        smoothing, logits = self.args.label_smoothing_factor, two_sided(output["logits"].float())
+        risks = processes.pooled(
+            nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        )
+        groups = processes.pooled(strata)
+        loss, self.log_weights = group_dro_step(risks, groups, self.log_weights, self.args.group_step_size)
+        names = self.groups.names if len(self.groups.names) <= _MOST_LOGGED else ()
+        weights = {f"weight/{name}": value for name, value in zip(names, self.log_weights.exp(), strict=False)}
+        return loss, {"risk": risks.detach().mean(), **weights}
+
+    def save_method_state(self, checkpoint: Path) -> None:
+        save_file({"log_weights": self.log_weights}, checkpoint / _WEIGHTS)
+
+    def load_method_state(self, checkpoint: Path) -> None:
+        self.log_weights = load_file(checkpoint / _WEIGHTS)["log_weights"].to(self.args.device)
+
+    def card_facts(self) -> CardFacts:
+        return CardFacts(method="group_dro", settings=self.own_settings("group_step") | self.own_settings("sampling"))

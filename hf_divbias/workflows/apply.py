@@ -1,0 +1,101 @@
+"""Put a trained classifier to work on a user's file."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from hf_divbias.data.columns import require_column
+from hf_divbias.data.files import FileReader
+from hf_divbias.data.layout import Layout, is_embedded
+from hf_divbias.data.rows import Preprocessor, RawRows
+from hf_divbias.data.spelling import cell_text
+from hf_divbias.data.writing import check_destination, write_table
+from hf_divbias.errors import UserError
+from hf_divbias.evaluation.scoring import score_model
+from hf_divbias.models.inference import Inference
+from hf_divbias.models.saved import load_trained
+from hf_divbias.objectives.irm import two_sided
+from hf_divbias.workflows.reading import BATCH_SIZE, Reading, labels_and_groups
+from hf_divbias.workflows.run import read_results
+from hf_divbias.workflows.run_folder import RunFolder
+
+
+class Classifier:
+    """A model from the Hub, a folder or a run, with the reader for its files.
+
+    Args:
+        class_names: What the files call the model's classes, in the order of its outputs.
+    """
+
+    def __init__(self, name: str, reading: Reading, class_names: Sequence[str] | None = None) -> None:
+        path, layout = Path(name).expanduser(), None
+        if RunFolder(path).recipe.is_file():
+            read_results(RunFolder(path))
+            path = RunFolder(path).model()
+        if path.is_dir() and RunFolder(path.parent).recipe.is_file() and RunFolder(path.parent).results.is_file():
+            layout = Layout(read_results(RunFolder(path.parent))["data"]["columns"])
+        self.model, self.processor = load_trained(str(path) if path.is_dir() else name)
+        names = self.model.config.id2label
+        own = [names[place] for place in sorted(names)] if len(names) > 1 else ["LABEL_0", "LABEL_1"]
+        if class_names and (len(class_names) != len(own) or len(set(class_names)) < len(own)):
+            raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
+        self.classes = list(class_names or own)
+        modality = "text" if self.model.main_input_name == "input_ids" else "image"
+        self.reader = FileReader(
+            reading.columns, modality, reading.encoding, reading.skip_bad_rows, layout, self.classes
+        )
+
+    def evaluate(self, files: Sequence[str]) -> dict[str, Any]:
+        """Return the scores on each file, in the form that results.json has for a split."""
+        found = {name: self.reader.read(name) for name in files}
+        if self.reader.given.get("group"):
+            for read in found.values():
+                require_column("group", list(read.table.columns), self.reader.given["group"])
+        splits = {}
+        for name, read in found.items():
+            labels, groups = labels_and_groups(read.rows, self.reader)
+            scores = score_model(self._decide(read.rows, name)[0], labels, groups)
+            splits[name] = {"rows": len(labels), "left_out": len(read.table) - len(labels), **scores}
+        return splits
+
+    def predict(self, file: str, output: Path, overwrite: bool) -> int:
+        """Write the file's rows with a `prediction` and its `confidence`, which skipped rows lack. Count the others."""
+        check_destination(output, overwrite)
+        read = self.reader.read(file, labels="none")
+        answers = dict(zip(read.kept, zip(*self._decide(read.rows, file), strict=True), strict=True))
+        columns = {name: list(map(_plain, cells)) for name, cells in read.table.columns.items()}
+        prefix, places = "", range(len(read.table))
+        while {f"{prefix}prediction", f"{prefix}confidence"} & columns.keys():
+            prefix += "new_"
+        added = {
+            f"{prefix}prediction": [self.classes[answers[place][0]] if place in answers else None for place in places],
+            f"{prefix}confidence": [round(float(answers[p][1]), 4) if p in answers else None for p in places],
+        }
+        write_table(output, {**columns, **added})
+        return len(answers)
+
+    def _decide(self, rows: Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's likeliest class, and the model's probability for it."""
+        layout = self.reader.layout
+        assert layout is not None
+        source = RawRows(rows, Preprocessor(self.processor, layout.inputs, layout.modality))
+        inference = Inference(partial(_logits, self.model), (len(self.classes),), self.model.device, BATCH_SIZE)
+        chances, classes = zip(
+            *(block.softmax(-1).max(-1) for block in inference.blocks(source, Path(name).name)), strict=True
+        )
+        return torch.cat(classes).numpy(), torch.cat(chances).numpy()
+
+
+def _logits(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
+    return two_sided(model(**inputs).logits)
+
+
+def _plain(cell: Any) -> str:
+    if is_embedded(cell):
+        return cell_text(cell["path"]) if isinstance(cell, dict) else ""
+    return cell_text(cell).encode(errors="replace").decode()

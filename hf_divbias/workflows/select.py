@@ -1,0 +1,58 @@
+"""Choose a finished run's head anew, with no training."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from datasets import concatenate_datasets
+
+from hf_divbias.data.layout import ASKED
+from hf_divbias.errors import UserError
+from hf_divbias.evaluation.evidence import Split
+from hf_divbias.evaluation.selection import BY_ID, Choice, selections_among
+from hf_divbias.workflows.assess import choose
+from hf_divbias.workflows.conclude import conclude, write_results
+from hf_divbias.workflows.reading import Reading, features_of, labels_and_groups
+from hf_divbias.workflows.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def select(path: Path, files: Sequence[str], head: str | None, rule: str, reading: Reading) -> Run:
+    """Choose on these files, or by id, or else on the selection rows that the run holds. Then export and report."""
+    run = Run.open(path)
+    with run.folder.locked():
+        if head is not None:
+            run.model.head_index(head)
+            selections = ["selection"]
+            run.adopt("selection", Choice(head, BY_ID))
+        else:
+            if files:
+                run.evidence.splits["selection"] = _read_selection(run, files, reading)
+            selections = ["selection"] if files else selections_among(run.evidence.splits)
+            if not selections:
+                raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
+            for name in selections:
+                run.adopt(name, choose(run, name, rule))
+        conclude(run, selections)
+        write_results(run)
+    return run
+
+
+def _read_selection(run: Run, files: Sequence[str], reading: Reading) -> Split:
+    reader = reading.reader_for(run)
+    parts = [reader.read(name, labels="some") for name in files]
+    rows = concatenate_datasets([part.rows for part in parts])
+    labels, groups = labels_and_groups(rows, reader)
+    facts: dict[str, int] = {"disputed": True} if any(ASKED in part.table.columns for part in parts) else {}
+    found = features_of(run, rows, "selection")
+    # A row that is given twice with one label is one piece of evidence.
+    once = np.sort(np.unique(np.stack([found.keys, labels]), axis=1, return_index=True)[1])
+    left_out = sum(len(part.table) for part in parts) - len(once)
+    if len(once) < len(labels):
+        logger.warning(f"{len(labels) - len(once):,} rows repeat earlier ones, and count once.")
+    groups = replace(groups, codes=groups.codes[once])
+    facts |= {"left_out": left_out} if left_out else {}
+    return Split(found.values[once], found.keys[once], labels[once], groups, None, facts)
