@@ -53,7 +53,7 @@ def _simple_features(task: Task, places: np.ndarray) -> tuple[list[str], np.ndar
     spots = [f"{row} {column}" for row in ("top", "middle", "bottom") for column in ("left", "centre", "right")]
     names = [f"{colour} at the {spot}" for spot in spots for colour in ("red", "green", "blue")]
     blank = np.zeros(len(names))  # A broken image is named when it is read for training.
-    patches = [blank if fault_of(image) else np.ravel(thumbnail(image, 24).resize((3, 3))) for (image,) in rows]
+    patches = [blank if fault_of(one) else np.array(thumbnail(one, 24).resize((3, 3))).ravel() for (one,) in rows]
     return names, np.array(patches, dtype=np.float32)
 
 

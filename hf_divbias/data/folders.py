@@ -45,8 +45,8 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 def _add_labels(table: Table, folders: list[tuple[str, ...]]) -> None:
     depth = Counter(map(len, folders)).most_common(1)[0][0]
     if depth not in (1, 2):
-        place = f"{depth} folders deep" if depth else "in no folder of a class"
-        raise UserError(f"The images of {table.path} lie {place}. {_LAYOUTS}")
+        where = f"{depth} folders deep" if depth else "in no folder of a class"
+        raise UserError(f"The images of {table.path} lie {where}. {_LAYOUTS}")
     if depth == 2:
         _check_environments(table.path, {(value_key(parts[0]), value_key(parts[1])) for parts in folders if parts[1:]})
     for name, level in (("label", -1), ("environment", 0))[:depth]:

@@ -37,8 +37,8 @@ def group_heads(distances: np.ndarray) -> list[list[int]]:
 
 def word_effects(model: nn.Module, probes: WordProbes) -> tuple[list[str], np.ndarray]:
     """Return words, and how much each raises every centred logit on average, (words, heads, classes)."""
-    changes = all_logits(model, probes.values[:, 0]) - all_logits(model, probes.values[:, 1])
-    changes, owners = (changes - changes.mean(-1, keepdim=True)).numpy(), np.array(probes.words)
+    changes = (all_logits(model, probes.values[:, 0]) - all_logits(model, probes.values[:, 1])).numpy()
+    changes, owners = changes - changes.mean(-1, keepdims=True), np.array(probes.words)
     words = list(dict.fromkeys(probes.words))
     return words, np.array([changes[owners == word].mean(0) for word in words])
 

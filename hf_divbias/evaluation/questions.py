@@ -27,7 +27,8 @@ def telling_rows(logits: Tensor, count: int) -> list[int]:
     doubt = roots.sum(1).square().sum(-1)  # Low where the heads differ.
     pool = doubt.argsort(stable=True)[: max(count, _NUMBERS_HELD // heads**2)]
     overlaps = (roots[pool] @ roots[pool].mT).flatten(1)
-    bounds, chosen = 1 - torch.eye(heads).flatten(), []
+    bounds = 1 - torch.eye(heads).flatten()
+    chosen: list[int] = []
     for _ in range(min(count, len(pool))):
         remaining = overlaps @ bounds
         remaining[chosen] = torch.inf

@@ -118,7 +118,7 @@ class ExportedModel:
             raise RuntimeError(f"The exported model's logits differ by {gap:.3g} after loading, so it was not kept.")
 
 
-def merged(model: nn.Module) -> nn.Module:
+def merged(model: Any) -> nn.Module:
     """Return the model itself, or for a PEFT model a copy with the adapters merged into its weights."""
     return copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
 

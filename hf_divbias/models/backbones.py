@@ -131,7 +131,7 @@ def _example(processor: Any, modality: str) -> dict[str, Tensor]:
 def _find_classifier(model: PreTrainedModel, example: dict[str, Tensor]) -> str | None:
     """Return the name of the last linear layer called, provided that its output is the logits."""
     names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    calls: list[tuple[nn.Module, Tensor]] = []
+    calls: list[tuple[nn.Linear, Tensor]] = []
     hooks = [layer.register_forward_hook(lambda module, _, output: calls.append((module, output))) for layer in names]
     with torch.no_grad():
         logits = model(**example).logits

@@ -87,7 +87,7 @@ class EncoderModel(PreTrainedModel):
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         """Leave it to the backbone, since timm's have their own way. Heads have too few activations to gain."""
         if self.backbone is not None:
-            self.backbone.activation_checkpointing_enable(*args, **kwargs)
+            self.backbone.activation_checkpointing_enable(*args, **kwargs)  # type: ignore[operator]
 
 
 def without_classifier(backbone: nn.Module, classifier_path: str | None) -> nn.Module:

@@ -173,6 +173,7 @@ class MultiHeadModel(EncoderModel):
         """
         layers = self.head(head or self.config.selected_head)
         backbone = copy.deepcopy(self.backbone)
+        slots: list[nn.Module]
         if backbone is not None and self.config.pooling == "classifier" and len(layers) == 1:
             model, slots = backbone, [nn.Linear(self.config.num_features, self.config.num_labels)]
             model.set_submodule(self.config.classifier_path, slots[0])

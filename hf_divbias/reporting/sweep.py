@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from rich.table import Table
 from rich.text import Text
 
+from hf_divbias.data.writing import guarded
 from hf_divbias.storage import staged, write_text
 
 _TEST_ACCURACY = re.compile(r"splits\.test(_[^.]*)?\.accuracy")
@@ -111,11 +112,7 @@ def _spread_text(spread: tuple[float, float] | None) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """Put a quote before text that a spreadsheet would run as a formula."""
-    if type(value) in (int, float):
-        return value
-    text = label(value)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return value if type(value) in (int, float) else guarded(label(value))
 
 
 def write_plot(rows: Sequence[Row], figures: Sequence[str], x: str, path: Path) -> None:

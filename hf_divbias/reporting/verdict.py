@@ -84,8 +84,8 @@ def _test_sentence(name: str, scores: Mapping[str, Any]) -> str:
     if head in (None, "control"):
         low, high = accuracy_interval(accuracy, rows)
         text = (
-            f"On {name} the {head or 'model'} is right on {accuracy:.1%} of {rows:,} rows (95% interval {100 * low:.1f} "
-            f"to {100 * high:.1f}), and on {scores['worst_group_accuracy']:.1%} of its worst group."
+            f"On {name} the {head or 'model'} is right on {accuracy:.1%} of {rows:,} rows (95% interval "
+            f"{100 * low:.1f} to {100 * high:.1f}), and on {scores['worst_group_accuracy']:.1%} of its worst group."
         )
     else:
         low, high = gain_interval(**scores["against_control"], rows=rows)

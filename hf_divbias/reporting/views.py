@@ -14,6 +14,7 @@ from hf_divbias.data.rows import sample_places
 from hf_divbias.evaluation.evidence import Evidence
 from hf_divbias.evaluation.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
 from hf_divbias.evaluation.scoring import Predictions
+from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
 
 _COMPARED_ROWS, _MAPPED_ROWS, _MAPPED_IMAGES, _WORDS, _DISPUTES = 4000, 512, 3, 8, 12
@@ -93,7 +94,7 @@ def look_inside(
     if evidence.probes.words:
         names, effects = word_effects(model, evidence.probes)
         words = {place: _strongest_words(names, effects[:, place], results["classes"]) for place in shown}
-    elif getattr(model.config, "pooling", None) == "pixels":
+    elif isinstance(model, MultiHeadModel) and model.backbone is None:
         pictures = {
             place: [_uri(_heat(pixel_map(model, model.head_ids[place], values[:_MAPPED_ROWS])))] for place in shown
         }
@@ -155,4 +156,5 @@ def _uri(pixels: np.ndarray) -> str:
 
 
 def _file_uri(content: bytes) -> str:
-    return f"data:image/{'png' if content.startswith(bytes([0x89])) else 'jpeg'};base64,{base64.b64encode(content).decode()}"
+    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -42,6 +42,8 @@ class BaseTrainer(SavingTrainer):
     """
 
     config_class: type[BaseConfig] = BaseConfig
+    train_dataset: Any
+    eval_dataset: Any
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **named: Any
@@ -166,7 +168,7 @@ class BaseTrainer(SavingTrainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         labelled = find_column("label", column_names(test_dataset)) is not None
-        labelled = labelled and (self.feed.rows(test_dataset).labels(self.feed.classes, "test") >= 0).all()
+        labelled = labelled and int(self.feed.rows(test_dataset).labels(self.feed.classes, "test").min()) >= 0
         return self._loader_for_scoring(test_dataset, "test", labelled)
 
     def evaluation_loop(
@@ -202,7 +204,7 @@ class BaseTrainer(SavingTrainer):
         fresh = self.optimizer is None
         optimizer, rate = super().create_optimizer(model), self.args.backbone_learning_rate
         if fresh and rate is not None and isinstance(self.feed.model, MultiHeadModel) and not self.feed.cached:
-            slow = set(self.feed.model.backbone.parameters())
+            slow = set(self.feed.model.get_submodule("backbone").parameters())
             for group in list(optimizer.param_groups):
                 weights = group["params"]
                 group["params"] = [weight for weight in weights if weight not in slow]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from torch import nn
 from transformers import Trainer
 
 from hf_divbias.data.columns import Categories, column_names, find_column, find_inputs, read_categories
@@ -57,7 +56,7 @@ class Feed:
         self._features: dict[int, tuple[Any, np.ndarray]] = {}
 
     @property
-    def model(self) -> nn.Module:
+    def model(self) -> Any:
         """The trainer's model, without a PEFT wrapper."""
         model = self.trainer.model
         return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -189,6 +189,10 @@ class IRMTrainer(BaseTrainer):
         if self.stops_early:
             self.stopper.load(checkpoint)
 
+    def candidates(self) -> dict[str, dict[str, Any]]:
+        made = {"weight": self.args.penalty_weight, "form": self.args.penalty_form} if self.args.penalty_weight else {}
+        return {name: kind | made for name, kind in super().candidates().items()}
+
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:
             return CardFacts(method="erm", settings=self.own_settings("sampling"))

@@ -53,9 +53,8 @@ def ask(path: Path, target_file: str | None, count: int, output: Path, overwrite
     columns |= dict(zip(run.layout.inputs, zip(*inputs, strict=True), strict=True))
     columns |= {"label": [""] * len(places), ASKED: [target.table.numbers[target.kept[place]] for place in places]}
     write_table(output, columns | _other_columns(run, target, places, list(columns)), run.results["classes"])
-    logger.info(
-        f"Write one of these into the column label, for as many rows as you can: {', '.join(run.results['classes'][:50])}."
-    )
+    classes = ", ".join(run.results["classes"][:50])
+    logger.info(f"Write one of these into the column label, for as many rows as you can: {classes}.")
     return [output, sheet] if sheet else [output]
 
 

@@ -123,7 +123,7 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, Any]:
     own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto"
     if not own_head and settings.args.backbone_training == "joint":
         return load_classifier(name, task.classes)[0], processor
-    heads = {"num_heads": run.num_heads if diverse else 0, "head_hidden_sizes": run.head_hidden_sizes}
+    heads: dict[str, Any] = {"num_heads": run.num_heads if diverse else 0, "head_hidden_sizes": run.head_hidden_sizes}
     model = MultiHeadModel.from_backbone(name, labels=task.classes, pooling=run.pooling, pixel_shape=shape, **heads)
     return model, processor
 

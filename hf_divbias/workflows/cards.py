@@ -19,6 +19,8 @@ from hf_divbias.workflows.settings import Settings
 def run_facts(own: CardFacts, settings: Settings, task: Task) -> dict[str, Any]:
     """Return what every card of this run says, as the entry `card` of results.json."""
     name = settings.run.dataset
+    dataset: str | None
+    sources: list[str | None]
     if name in builders.NAMES:
         dataset, sources = name, [source.hub_id for source in builders.get_builder(str(name)).sources]
     else:

@@ -15,15 +15,18 @@ from hf_divbias.evaluation.selection import BY_ID, Choice, selections_among
 from hf_divbias.workflows.assess import choose
 from hf_divbias.workflows.conclude import conclude, write_results
 from hf_divbias.workflows.reading import Reading, features_of, labels_and_groups
-from hf_divbias.workflows.run import Run
+from hf_divbias.workflows.run import Run, read_results
+from hf_divbias.workflows.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 def select(path: Path, files: Sequence[str], head: str | None, rule: str, reading: Reading) -> Run:
     """Choose on these files, or by id, or else on the selection rows that the run holds. Then export and report."""
-    run = Run.open(path)
-    with run.folder.locked():
+    folder = RunFolder(path.expanduser())
+    read_results(folder)
+    with folder.locked():
+        run = Run.open(path)
         if head is not None:
             run.model.head_index(head)
             selections = ["selection"]

@@ -31,12 +31,12 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     assert set(found["splits"]) == {"train", "validation", "selection", "test"}
     test, on_selection = found["splits"]["test"], found["splits"]["selection"]["heads"]["each"]
     heads, (control, *diverse) = test["heads"], test["heads"]["each"].values()
-    assert on_selection[heads["selected_head"]] == max(on_selection.values())
+    assert on_selection[found["choices"]["selection"]["best"]] == max(on_selection.values())
     assert (test["rows"], test["accuracy"]) == (21, heads["each"][heads["selected_head"]])
     assert (heads["control"], heads["oracle"]) == (control, max(diverse))
     assert heads["mean"] == pytest.approx(sum(diverse) / 3)
     assert {"total", "features", "training"} <= set(found["seconds"])
-    assert "chosen on the 21 rows of selection" in capsys.readouterr().out
+    assert "21 labelled selection rows" in capsys.readouterr().out
 
 
 def test_neither_test_nor_target_labels_bear_on_the_model(quick, tmp_path):

@@ -82,6 +82,11 @@ def test_killed_during_and_after_the_fine_tuning(broken, call, updates):
     assert broken(FIRST, 1, (STEP, call))[1] == updates
 
 
+@pytest.mark.parametrize("processes", [1, 2])
+def test_group_dro_remembers_its_weights(broken, processes):
+    assert broken({"method": "group_dro", "group_step_size": 0.5}, processes, (STEP, 8))[1] == STEPS - 6
+
+
 def test_early_stopping_remembers_its_rounds(broken):
     assert broken(IRM | {"early_stopping": "tolerant", "early_stopping_patience": 9}, 1, (STEP, 11))[1] == STEPS - 9
 

@@ -18,6 +18,8 @@ METHODS = {
     "irm-unbiased": IRM | {"penalty_form": "unbiased", "gradient_accumulation_steps": 2},
     "irm-stopping": IRM | {"early_stopping": "strict", "early_stopping_patience": 1},
     "erm": {"method": "erm"},
+    "group_dro": {"method": "group_dro", "group_step_size": 0.5},
+    "dfr": {"method": "dfr", "backbone_training": "first", "backbone_max_steps": 3},
     "frozen": HEADS,
     "first": HEADS | {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learning_rate": 0.05},
     "joint": HEADS | {"backbone_training": "joint", "backbone_learning_rate": 0.05, "diversity_score": "probability"},

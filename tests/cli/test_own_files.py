@@ -1,0 +1,164 @@
+"""From a user's files through `train`, `ask` and `select` to `evaluate` and `predict`."""
+
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from openpyxl import load_workbook
+from PIL import Image
+from transformers import pipeline
+
+from hf_divbias.cli import main
+from tests.tiny import CLASSES, flags, image_rows, results, text_rows, weights
+
+
+def command(*words, status=0):
+    assert main(list(map(str, words))) == status
+
+
+def read(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write(path, rows, **options):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def reviews(count, seed, shifted):
+    rows = enumerate(text_rows(count, seed, shifted))
+    return [{"ticket": f"=T{n}", "Review": row["text"], "Sentiment": CLASSES[row["label"]]} for n, row in rows]
+
+
+def answered(rows):
+    return [row | {"label": "Good " if "great" in row["Review"] else "BAD"} for row in rows]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("own")
+    splits = {"train": (200, 0, False), "target": (120, 1, True), "test": (100, 2, True)}
+    files = {f"{name}_file": write(folder / f"{name}.csv", reviews(*how)) for name, how in splits.items()}
+    settings = {"model_name_or_path": models("bert"), "num_heads": 6, "max_steps": 100, "learning_rate": 0.03}
+    command("train", *flags(output_dir=folder / "run", **files, **settings))
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained / "run", tmp_path / "run")
+
+
+def test_before_selection_the_model_is_the_control_and_says_so(run):
+    assert results(run)["data"]["columns"] == {"text": "Review", "label": "Sentiment"}
+    assert results(run)["splits"]["test"]["heads"]["selected_head"] == "control"
+    assert "hf-divbias ask" in (run / "report.html").read_text()
+
+
+def test_ask_writes_new_rows_without_their_labels_and_keeps_filled_ones(run, trained, capsys):
+    command("ask", run)
+    rows, target = read(run / "questions.csv"), read(trained / "target.csv")
+    assert list(rows[0]) == ["number", "Review", "label", "asked_row", "ticket"]
+    assert len({row["Review"] for row in rows} - {row["Review"] for row in read(trained / "train.csv")}) == 32
+    for row in rows:
+        source = target[int(row["asked_row"]) - 2]
+        assert (row["label"], row["Review"], row["ticket"]) == ("", source["Review"], "'" + source["ticket"])
+    command("ask", run, status=2)
+    assert "--overwrite" in capsys.readouterr().err
+
+
+def test_a_partly_filled_file_selects_the_model_that_a_pipeline_then_is(run, trained, capsys):
+    command("ask", run)
+    rows = read(run / "questions.csv")
+    command("select", run, "--selection_file", write(run / "a.csv", answered(rows[:25]) + rows[25:], delimiter=";"))
+    found, test = results(run), read(trained / "test.csv")
+    assert (found["choices"]["selection"]["rows"], found["splits"]["selection"]["left_out"]) == (25, 7)
+    assert "the heads dispute them, so they do not show accuracy in use" in capsys.readouterr().out
+    said = pipeline("text-classification", run / "model")([row["Review"] for row in test])
+    right = sum(answer["label"] == row["Sentiment"] for answer, row in zip(said, test, strict=True))
+    assert right / 100 == found["splits"]["test"]["accuracy"]
+    assert "hf-divbias ask" not in (run / "report.html").read_text()
+
+
+def test_a_workbook_chooses_as_a_csv_does(run, trained):
+    command("ask", run, "--output_file", run / "q.xlsx")
+    book = load_workbook(run / "q.xlsx")
+    for _, text, label, *_ in book.active.iter_rows(min_row=2):
+        label.value = "good" if "great" in text.value else "bad"
+    book.save(run / "q.xlsx")
+    command("select", run, "--selection_file", run / "q.xlsx", "--rule", "likelihood")
+    first = results(run)["choices"]
+    command("select", run, "--head", "control")
+    command("ask", trained / "run", "--output_file", run / "q.csv")
+    command("select", run, "--selection_file", write(run / "q.csv", answered(read(run / "q.csv"))), "--rule=likelihood")
+    assert results(run)["choices"] == first
+
+
+def test_a_head_by_its_id_and_back(run):
+    before = weights(run / "model")
+    command("select", run, "--head", "diverse-3")
+    test = results(run)["splits"]["test"]
+    assert test["accuracy"] == test["heads"]["each"]["diverse-3"]
+    assert not torch.equal(weights(run / "model")["classifier.weight"], before["classifier.weight"])
+    command("select", run, "--head", "control")
+    torch.testing.assert_close(weights(run / "model"), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("label", "words", "message"),
+    [
+        ("", ["--selection_file", "a.csv"], "none has a label"),
+        ("god", ["--selection_file", "a.csv"], "Did you mean 'good'?"),
+        ("", ["--head", "diverse-99"], "There is no head"),
+        ("", [], "--selection_file"),
+    ],
+)
+def test_a_mistake_in_select_leaves_the_run_as_it_was(run, monkeypatch, capsys, label, words, message):
+    monkeypatch.chdir(run)
+    write(run / "a.csv", [{"Review": "the film", "label": label}])
+    before = results(run)
+    command("select", run, *words, status=2)
+    assert message in capsys.readouterr().err
+    assert results(run) == before
+
+
+def test_evaluate_and_predict_agree_with_the_run(run, trained, tmp_path):
+    rows = [row | {"opening": row["Review"].split()[0]} for row in read(trained / "test.csv")]
+    file, wanted = write(tmp_path / "rows.csv", rows), results(run)["splits"]["test"]["accuracy"]
+    model = shutil.copytree(run / "model", tmp_path / "stock")
+    command("evaluate", model, "--test_file", file, "--group_column", "opening", "--output_file", tmp_path / "s.json")
+    command("predict", run, "--input_file", file, "--output_file", tmp_path / "said.csv")
+    (scores,) = json.loads((tmp_path / "s.json").read_text())["splits"].values()
+    said = read(tmp_path / "said.csv")
+    assert scores["accuracy"] == wanted == sum(row["prediction"] == row["Sentiment"] for row in said) / 100
+    group = [row["prediction"] == "good" for row in said if (row["Sentiment"], row["opening"]) == ("good", "north")]
+    assert scores["groups"]["good / north"] == {"rows": len(group), "accuracy": sum(group) / len(group)}
+
+
+def test_a_backbone_without_a_trained_head_is_not_evaluated(models, trained, capsys):
+    command("evaluate", models("bert"), "--test_file", trained / "test.csv", status=2)
+    assert "no trained classifier" in capsys.readouterr().err
+
+
+def test_image_folders_with_a_contact_sheet(train, models, tmp_path):
+    truth = {}
+    for split, seed in (("photos", 0), ("new", 1)):
+        for number, row in enumerate(image_rows(20, seed)):
+            path = tmp_path / split / (CLASSES[row["label"]] if split == "photos" else "") / f"{number}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            row["image"].save(path)
+            truth[str(path)] = CLASSES[row["label"]]
+    files = {"train_file": tmp_path / "photos", "target_file": tmp_path / "new"}
+    run = train(**files, model_name_or_path=models("timm"), num_heads=3, max_steps=100, learning_rate=0.03)
+    command("ask", run, "--rows", 6)
+    assert Image.open(run / "questions.png").width > 300
+    rows = [row | {"label": truth[row["image"]]} for row in read(run / "questions.csv")]
+    command("select", run, "--selection_file", write(run / "questions.csv", rows))
+    said = pipeline("image-classification", run / "model")([row["image"] for row in rows], top_k=1)
+    assert [answer[0]["label"] for answer in said] == [row["label"] for row in rows]
