@@ -83,7 +83,7 @@ def bare_step_seconds(features: Tensor, labels: Tensor) -> float:
 def our_step_seconds(features: Tensor, labels: Tensor, folder: str) -> float:
     rows = [{"pixel_values": row.view(1, 16, 16), "labels": y} for row, y in zip(features, labels, strict=True)]
     model = MultiHeadModel.from_backbone(None, labels=["a", "b"], head_hidden_sizes=[WIDTH], pixel_shape=(1, 16, 16))
-    args = DiversityConfig(folder, max_steps=STEPS, per_device_train_batch_size=BATCH, **QUIET)
+    args = DiversityConfig(folder, diversity_weight=1.0, max_steps=STEPS, per_device_train_batch_size=BATCH, **QUIET)
     return trainer_step_seconds(DiversityTrainer(model, args, train_dataset=rows))
 
 

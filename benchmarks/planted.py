@@ -22,10 +22,10 @@ def opening(text: str, cue: int) -> str:
     return f"{OPENINGS[cue]} {text}"
 
 
-def frame(image: Image.Image, cue: int) -> Image.Image:
-    """Draw a coloured frame on an image."""
-    image = image.convert("RGB")
-    ImageDraw.Draw(image).rectangle((0, 0, image.width - 1, image.height - 1), None, COLOURS[cue], image.width // 12)
+def frame(image: Image.Image, cue: int, share: float = 1 / 12) -> Image.Image:
+    """Draw a coloured frame on an image, which takes this share of its width on each side."""
+    image, width = image.convert("RGB"), int(share * image.width)
+    ImageDraw.Draw(image).rectangle((0, 0, image.width - 1, image.height - 1), None, COLOURS[cue], width)
     return image
 
 
@@ -65,8 +65,7 @@ def planted(splits: DatasetDict, plant: Plant | None, seed: int = 0, strength: f
 def with_selection(splits: DatasetDict, seed: int) -> DatasetDict:
     """Label a few target rows, drawn at random."""
     places = np.random.default_rng(seed).choice(len(splits["target"]), LABELLED, replace=False)
-    selection = splits["target"].select(places).select_columns(splits["train"].column_names[:2])
-    return DatasetDict(splits | {"selection": selection})
+    return DatasetDict(splits | {"selection": splits["target"].select(places)})
 
 
 def _stored(value: Any) -> Any:

@@ -97,8 +97,5 @@ BUILDER = Builder(
     options=BarOptions,
     build=build,
     sources=(BAR,),
-    preset={
-        "model_name_or_path": "timm/resnet50.a1_in1k",
-        "diverse": {"num_heads": 16, "head_hidden_sizes": [32], "max_steps": 1000},
-    },
+    preset={"model_name_or_path": "timm/resnet50.a1_in1k"},
 )

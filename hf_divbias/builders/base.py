@@ -68,8 +68,8 @@ class Builder:
         options: A dataclass whose fields have defaults and a `help` in their metadata. They are the keys of
             `--dataset_options` and the flags of the data set's script.
         build: Takes an instance of `options` and a `Context`.
-        preset: Settings under which the name alone gives a good run. A key that is a method's name holds settings
-            for that method only; `erm` reads those of `irm`.
+        preset: The model that suits the data, and plain settings of its training; never a method's own. Those
+            under the key `joint` hold only where the whole model is trained.
     """
 
     name: str

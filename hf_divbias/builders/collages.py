@@ -157,11 +157,5 @@ BUILDER = Builder(
     options=CollageOptions,
     build=build,
     sources=tuple(block.source for block in BLOCKS.values()),
-    preset={
-        "model_name_or_path": "none",
-        "head_hidden_sizes": [16, 16],
-        "learning_rate": 3e-3,
-        "max_steps": 3000,
-        "diverse": {"diversity_weight": 0.6},
-    },
+    preset={"model_name_or_path": "none"},
 )

@@ -64,11 +64,5 @@ BUILDER = Builder(
     options=DigitsOptions,
     build=build,
     sources=(DIGITS,),
-    preset={
-        "model_name_or_path": "none",
-        "head_hidden_sizes": [16],
-        "learning_rate": 3e-3,
-        "max_steps": 500,
-        "diverse": {"diversity_weight": 10.0},
-    },
+    preset={"model_name_or_path": "none"},
 )

@@ -21,16 +21,14 @@ CPU_PRESET = {
     "model_name_or_path": CPU_MODEL,
     "max_length": 40,
     "sampling": "environments",
-    "irm": {
+    "joint": {
         "per_device_train_batch_size": 256,
         "learning_rate": 3e-4,
         "lr_scheduler_type": "constant",
         "adam_epsilon": 1e-6,
         "max_grad_norm": 0.0,
         "max_steps": 800,
-        "penalty_weight": 10_000.0,
     },
-    "diverse": {"backbone_training": "first", "backbone_learning_rate": 3e-4, "backbone_batch_size": 256},
 }
 
 

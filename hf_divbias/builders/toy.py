@@ -100,6 +100,5 @@ BUILDER = Builder(
         "learning_rate": 5e-3,
         "lr_scheduler_type": "constant",
         "max_steps": 600,
-        "irm": {"penalty_weight": 1000.0, "penalty_warmup_steps": 100},
     },
 )

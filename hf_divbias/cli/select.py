@@ -1,12 +1,16 @@
 """`hf-divbias select`."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from hf_divbias.cli.reading import FILE, parse_with_reading
-from hf_divbias.evaluation.selection import RULES
+from hf_divbias.evaluation.selection import POSTERIOR, RULES
 from hf_divbias.reporting.summary import print_summary
+from hf_divbias.workflows.coercion import coerce
 from hf_divbias.workflows.select import select
+
+_PARTS = {"label_heads": "Add heads that are fitted with the labels.", "average_heads": "Average the best few heads."}
 
 
 def main(argv: list[str]) -> None:
@@ -29,10 +33,16 @@ def main(argv: list[str]) -> None:
         "--rule",
         "--selection_rule",
         type=lambda word: word.replace("-", "_"),
-        choices=RULES,
-        default=RULES[0],
-        help=f"What the head is chosen by. Default: {RULES[0]}.",
+        choices=(POSTERIOR, *RULES),
+        dest="selection_rule",
+        help=f"What the head is chosen by. Default: the run's, which is {POSTERIOR} unless it set a diversity_weight.",
     )
+    for name, text in _PARTS.items():
+        kind = partial(coerce, f"--{name}", annotation=bool)
+        parser.add_argument(
+            f"--{name}", nargs="?", const=True, type=kind, metavar="BOOL", help=f"{text} Default: the run's."
+        )
     given, reading = parse_with_reading(parser, argv)
-    run = select(given.run, given.selection_file, given.head, given.rule, reading)
+    changes = {name: value for name in ("selection_rule", *_PARTS) if (value := getattr(given, name)) is not None}
+    run = select(given.run, given.selection_file, given.head, changes, reading)
     print_summary(run.results, run.folder.path)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.stats import beta
 from torch import Tensor
 
 from hf_divbias.errors import require_choice
 
 RULES = ("accuracy", "likelihood", "worst_group", "worst_class")
-BY_ID = "id"
+POSTERIOR, BY_ID = "posterior", "id"
 NEEDED_CHANCE = 0.8
 
 _DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
@@ -24,9 +25,10 @@ class Choice:
 
     Attributes:
         best: The head that scored highest. `head` is the control instead if the evidence for it is too weak.
-        right: The number of rows that `best` has right. They chose it, so this flatters it.
+        right: The number of rows that `best` has right. They chose it, so this flatters it. Under the rule `posterior`,
+            each row is judged by the choice that the other rows give.
         chance_better: The chance that `best` beats the control on further rows like these.
-        chance_best: The chance that no other head beats it there.
+        chance_best: The chance that no other head beats it there; under `posterior`, the weight of its members.
         disputed: Whether the rows are those that `ask` picked, and so no fair sample.
     """
 
@@ -47,7 +49,15 @@ class Choice:
         rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
         counts = f"It has {self.right} of them right and the control {self.control_right}"
         chance = f"the chance that it beats the control on such rows is {_percent(self.chance_better)}"
-        if self.best == self.head == "control":
+        if self.rule == POSTERIOR and self.head == "control":
+            text = f"The control was kept: {rows} favour no other head. It has {self.right} of them right."
+        elif self.rule == POSTERIOR:
+            text = (
+                f"The head {self.head} was chosen as the likeliest on {rows}. With each row left out of the choice "
+                f"in turn, {counts.lower()}; {chance}."
+            )
+            text += " More labels would make this surer." * (self.chance_better < NEEDED_CHANCE)
+        elif self.best == self.head == "control":
             text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
         elif self.best != self.head:
             text = (
@@ -102,6 +112,13 @@ def choose_head(
         chance_better=chance,
         chance_best=float((1 / (tops := drawn >= drawn.max(1, keepdims=True) - 1e-9).sum(1) * tops[:, best]).mean()),
     )
+
+
+def compare_with_control(head: str, logits: Tensor, control: Tensor, labels: np.ndarray) -> Choice:
+    """Describe a choice by the rule `posterior`, given held-out logits and the control's, (rows, classes) each."""
+    own, other = (values.argmax(-1).numpy() == labels for values in (logits, control))
+    chance = beta.sf(0.5, 1 + (own & ~other).sum(), 1 + (other & ~own).sum()) if head != "control" else 0.0
+    return Choice(head, POSTERIOR, len(labels), head, int(own.sum()), int(other.sum()), float(chance))
 
 
 def selections_among(splits: Iterable[str]) -> list[str]:

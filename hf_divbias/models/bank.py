@@ -85,16 +85,17 @@ class HeadBank(nn.Module):
         return layers
 
     @classmethod
-    def of(cls, heads: Sequence[Head], negative_slope: float) -> "HeadBank":
+    def of(cls, heads: Sequence[Head], negative_slope: float, device: torch.device) -> "HeadBank":
         """Stack heads of one shape."""
         first = heads[0][0][0]
         bank = cls(len(heads), [first.shape[1], *(len(bias) for _, bias in heads[0])], negative_slope)
         for layer, values in enumerate(zip(*heads, strict=True)):
             bank.weights[layer], bank.biases[layer] = (
-                nn.Parameter(torch.stack(v).float()) for v in zip(*values, strict=True)
+                nn.Parameter(torch.stack([part.to(device).float() for part in parts]))
+                for parts in zip(*values, strict=True)
             )
         bank.centre, bank.scale, bank.batches_seen = torch.zeros(first.shape[1]), torch.ones(()), torch.zeros(())
-        return bank.to(first.device)
+        return bank.to(device)
 
 
 def apply_head(head: Head, features: Tensor, negative_slope: float) -> Tensor:

@@ -19,6 +19,7 @@ from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.processes import pooled
 
 CONTROL = "control"
+NUM_HEADS = 64
 MOST_HEAD_WEIGHTS = 500_000_000
 
 
@@ -27,14 +28,15 @@ class MultiHeadConfig(EncoderConfig):
 
     Attributes:
         num_heads: The number of diverse heads. The control comes on top, in first place.
-        added_heads: Heads that were fitted after training: for each shape, their `ids` and `hidden_sizes`.
+        added_heads: Heads that were fitted after training: for each shape, their `hidden_sizes`, and in
+            order their `ids` and `origins`.
         selected_head: The id of the head that gives `logits`.
     """
 
     model_type = "hf_divbias_multi_head"
     keys_to_ignore_at_inference = ["head_logits", "layer_outputs"]
 
-    num_heads: int = 32
+    num_heads: int = NUM_HEADS
     added_heads: list[dict] | None = None
     selected_head: str = CONTROL
 
@@ -78,7 +80,7 @@ class MultiHeadModel(EncoderModel):
         model_name_or_path: str | None,
         *,
         labels: Sequence[str],
-        num_heads: int = 32,
+        num_heads: int = NUM_HEADS,
         head_hidden_sizes: Sequence[int] = (),
         pooling: str = "auto",
         pixel_shape: Sequence[int] | None = None,
@@ -115,6 +117,18 @@ class MultiHeadModel(EncoderModel):
         trained = [CONTROL, *(f"diverse-{number}" for number in range(1, self.config.num_heads + 1))]
         return trained + [name for part in self.config.added_heads or () for name in part["ids"]]
 
+    @property
+    def added_origins(self) -> dict[str, dict[str, Any]]:
+        """How each added head was made, by its id."""
+        parts = self.config.added_heads or ()
+        return {name: made for part in parts for name, made in zip(part["ids"], part["origins"], strict=True)}
+
+    @property
+    def origins(self) -> dict[str, dict[str, Any]]:
+        """The same for all heads, of which the trained ones give their `kind` alone."""
+        trained = {name: {"kind": "plain" if name == CONTROL else "diverse"} for name in self.head_ids}
+        return trained | self.added_origins
+
     def head_index(self, head: str) -> int:
         """Return the place of a head in `head_ids`."""
         if head not in self.head_ids:
@@ -127,14 +141,17 @@ class MultiHeadModel(EncoderModel):
         bank, index = places[self.head_index(head)]
         return bank.head(index)
 
-    def set_added_heads(self, heads: Mapping[str, Head]) -> None:
+    def set_added_heads(self, heads: Mapping[str, Head], origins: Mapping[str, dict[str, Any]]) -> None:
         """Hold these heads beside the trained ones, in place of any that were added before."""
         shapes: dict[tuple[int, ...], list[str]] = {}
         for name, layers in heads.items():
             shapes.setdefault(tuple(len(bias) for _, bias in layers[:-1]), []).append(name)
-        banks = (HeadBank.of([heads[name] for name in ids], self.config.negative_slope) for ids in shapes.values())
-        self.added = nn.ModuleList(banks).to(self.bank.centre.device)
-        self.config.added_heads = [{"ids": ids, "hidden_sizes": list(sizes)} for sizes, ids in shapes.items()] or None
+        slope, device = self.config.negative_slope, self.bank.centre.device
+        self.added = nn.ModuleList(HeadBank.of([heads[name] for name in ids], slope, device) for ids in shapes.values())
+        self.config.added_heads = [
+            {"hidden_sizes": list(sizes), "ids": ids, "origins": [origins[name] for name in ids]}
+            for sizes, ids in shapes.items()
+        ] or None
         if self.config.selected_head not in self.head_ids:
             self.config.selected_head = CONTROL
 

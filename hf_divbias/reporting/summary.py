@@ -26,7 +26,7 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     several = len(results["candidates"]) > 1
     rows = {name: _heads(scores) if several else _single(scores) for name, scores in splits.items()}
     caption = (
-        "Ensemble and oracle cover the diverse heads. The oracle is the best in hindsight: no model to use."
+        "Ensemble and oracle cover only the heads diverse-N. The oracle is their best in hindsight: no model to use."
         if several
         else None
     )

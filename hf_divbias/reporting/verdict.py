@@ -12,6 +12,11 @@ from hf_divbias.evaluation.selection import Choice, main_selection
 _ORIGINS = {
     "plain": "trained plainly",
     "diverse": "trained to look at other features than its fellows (weight {weight:.3g})",
+    "refit": "trained without the penalty on the {features:,} features that {of} claimed",
+    "target": "fitted with the unlabelled target rows, to 1 of {parts} independent parts of the training signal",
+    "labels": "fitted on the selection rows alone (DFR)",
+    "blend": "fitted on the selection rows and on the training set, which counts as {training_worth} of them",
+    "average": "the weighted average of {members}",
     "irm": "trained with the IRM penalty",
     "group_dro": "trained with GroupDRO",
     "dfr": "fitted on balanced rows (DFR)",
@@ -29,7 +34,9 @@ class Verdict:
 
 def origin(candidate: Mapping[str, Any]) -> str:
     """Say how a candidate was made."""
-    return _ORIGINS[candidate["kind"]].format(**candidate)
+    shares = candidate["of"] if candidate["kind"] == "average" else {}
+    members = ", ".join(f"{name} ({share:.0%})" for name, share in shares.items())
+    return _ORIGINS[candidate["kind"]].format(**candidate, members=members)
 
 
 def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
@@ -48,7 +55,8 @@ def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
     if main := main_selection(results["selections"]):
         choice = Choice(**results["choices"][main])
         judged = [scores for scores in tests.values() if scores["heads"]["selected_on"] == main]
-        return Verdict(_headline(choice.head, judged), [str(choice), *sentences], [])
+        made = [f"It is {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
+        return Verdict(_headline(choice.head, judged), [*made, *sentences, str(choice)], [])
     if results["selections"]:
         choices = [f"{name}: {Choice(**choice)}" for name, choice in results["choices"].items()]
         headline = "Each selection_X chose the head in model_X; model holds the plain control."
@@ -70,11 +78,11 @@ def _headline(head: str, tests: list[Mapping[str, Any]]) -> str:
     intervals = [gain_interval(**scores["against_control"], rows=scores["rows"]) for scores in tests]
     better, worse = any(low > 0 for low, _ in intervals), any(high < 0 for _, high in intervals)
     if better and worse:
-        return f"The selected head, {head}, beats the control on some test splits and loses on others."
+        return f"The selected head ({head}) beats the control on some test splits and loses on others."
     if better or worse:
-        return f"The selected head, {head}, {'beats' if better else 'does worse than'} the control on the test rows."
+        return f"The selected head ({head}) {'beats' if better else 'does worse than'} the control on the test rows."
     if tests:
-        return f"The selected head, {head}, is not clearly better or worse than the control on the test rows."
+        return f"The selected head ({head}) is not clearly better or worse than the control on the test rows."
     return f"The head {head} is selected."
 
 
@@ -91,8 +99,9 @@ def _test_sentence(name: str, scores: Mapping[str, Any]) -> str:
         low, high = gain_interval(**scores["against_control"], rows=rows)
         control = scores["control"]["accuracy"]
         text = (
-            f"On {name}, {head} is right on {accuracy:.1%} of {rows:,} rows and the control on {control:.1%}: "
-            f"{100 * (accuracy - control):+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
+            f"On {name} the selected head is right on {accuracy:.1%} of {rows:,} rows and the control on "
+            f"{control:.1%}: {100 * (accuracy - control):+.1f} points (95% interval {100 * low:+.1f} to "
+            f"{100 * high:+.1f})."
         )
     if seen := scores.get("rows_seen_in_selection"):
         text += f" {seen:,} of these rows were also used to choose or fit it, so this is too high."

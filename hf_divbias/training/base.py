@@ -24,7 +24,7 @@ from hf_divbias.models.features import feature_statistics
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training.checkpoints import find_checkpoint
-from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
+from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig, head_updates
 from hf_divbias.training.feed import Batches, Feed, as_it_is
 from hf_divbias.training.sampler import StreamSampler
 from hf_divbias.training.saving import SavingTrainer
@@ -68,6 +68,10 @@ class BaseTrainer(SavingTrainer):
         self.add_callback(self._epoch_keeper)
         if self.train_dataset is not None:
             self.strata()
+            if args.length_is_open and args.max_steps < 0 and self.feed.cached:
+                self.args = copy.copy(args)
+                batch_size = self.pooled_batch_size * args.gradient_accumulation_steps
+                self.args.max_steps = head_updates(len(self.train_dataset), batch_size)
 
     def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of a training batch, and the named scalars to log. `strata` are from `batch_strata`."""

@@ -15,6 +15,20 @@ BACKBONE_TRAINING = ("frozen", "first", "joint")
 SAMPLINGS = ("shuffled", "environments", "groups")
 FINE_TUNING_RATE = 5e-5
 
+# What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
+HEAD_DEFAULTS: dict[str, Any] = {
+    "learning_rate": 3e-3,
+    "per_device_train_batch_size": 64,
+    "max_grad_norm": 0.0,
+    "num_train_epochs": None,
+}
+_HEAD_EPOCHS, _FEWEST_HEAD_UPDATES, MOST_HEAD_UPDATES = 20, 600, 3000
+
+
+def head_updates(rows: int, batch_size: int) -> int:
+    """Return the default length of training for heads on fixed features."""
+    return min(max(_HEAD_EPOCHS * rows // batch_size, _FEWEST_HEAD_UPDATES), MOST_HEAD_UPDATES)
+
 
 def setting(default: Any, text: str) -> Any:
     """Return a dataclass field whose help is `text`."""
@@ -55,6 +69,9 @@ class BaseConfig(TrainingArguments):
     logging_nan_inf_filter: bool = new_default("logging_nan_inf_filter", False)
 
     def __post_init__(self) -> None:
+        self.length_is_open = self.num_train_epochs is None
+        if self.length_is_open:
+            self.num_train_epochs: float | None = 3.0
         require_choice("backbone_training", self.backbone_training, BACKBONE_TRAINING)
         require_choice("feature_precision", self.feature_precision, PRECISIONS)
         self.sampling = self.sampling or "shuffled"

@@ -68,7 +68,7 @@ class DFRTrainer(BaseTrainer):
         features, began = self.feed.features(self.rows, args.dfr_split), time.perf_counter()
         data = features, self.labels, self.groups.codes, len(self.feed.classes)
         head = processes.on_main(lambda: fit_dfr(Space.of(features), *data, args.dfr_strength, args.seed))
-        model.bank = HeadBank.of([head], model.config.negative_slope).to(args.device)
+        model.bank = HeadBank.of([head], model.config.negative_slope, args.device)
         return TrainOutput(0, 0.0, {"train_runtime": time.perf_counter() - began})
 
     def card_facts(self) -> CardFacts:

@@ -1,59 +1,33 @@
 """Many heads, pushed apart by their input gradients."""
 
 import logging
-from dataclasses import dataclass
+import time
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from transformers.trainer_utils import TrainOutput
 
-from hf_divbias.errors import UserError, require_choice
+from hf_divbias import processes
+from hf_divbias.candidates import refit, target
+from hf_divbias.candidates.candidate import Candidate
+from hf_divbias.candidates.moments import Moments
+from hf_divbias.candidates.pool import add_candidates, choose_from_pool
+from hf_divbias.data.rows import sample_places
+from hf_divbias.errors import UserError
 from hf_divbias.evaluation.scoring import Predictions, agreement_with_control, only_class
-from hf_divbias.evaluation.selection import Choice, choose_head
+from hf_divbias.evaluation.selection import Choice
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.models.values import all_logits, logit_blocks
-from hf_divbias.objectives.diversity import SCORES, diversity_penalty
-from hf_divbias.objectives.similarities import SIMILARITIES
+from hf_divbias.models.values import logit_blocks
+from hf_divbias.objectives.diversity import diversity_penalty
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig, new_default, setting
+from hf_divbias.training.config import MOST_HEAD_UPDATES, head_updates
+from hf_divbias.training.diversity_config import PARTS, DiversityConfig
 
 logger = logging.getLogger(__name__)
-
-# What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
-HEAD_DEFAULTS: dict[str, Any] = {"learning_rate": 1e-3, "per_device_train_batch_size": 64, "max_grad_norm": 0.0}
-HEAD_UPDATES = 2000
-
-
-@dataclass
-class DiversityConfig(BaseConfig):
-    """The arguments of `DiversityTrainer`: those of `TrainingArguments`, with defaults that suit heads, and more.
-
-    If neither `max_steps` nor `num_train_epochs` is set, training takes 2,000 updates, or 3 epochs under `joint`.
-    """
-
-    diversity_weight: float = setting(1.0, "The weight of the penalty on heads with like input gradients.")
-    diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
-    diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
-
-    backbone_training: str = new_default("backbone_training", "frozen")
-    backbone_learning_rate: float | None = new_default("backbone_learning_rate", FINE_TUNING_RATE)
-    learning_rate: float = new_default("learning_rate", HEAD_DEFAULTS["learning_rate"])
-    per_device_train_batch_size: int = new_default(
-        "per_device_train_batch_size", HEAD_DEFAULTS["per_device_train_batch_size"]
-    )
-    max_grad_norm: float = new_default("max_grad_norm", HEAD_DEFAULTS["max_grad_norm"])
-    num_train_epochs: float | None = new_default("num_train_epochs", None)
-
-    def __post_init__(self) -> None:
-        require_choice("diversity_score", self.diversity_score, SCORES)
-        require_choice("diversity_similarity", self.diversity_similarity, SIMILARITIES)
-        self.require_at_least(0, "diversity_weight")
-        if self.num_train_epochs is None:
-            self.num_train_epochs = 3.0
-            if self.backbone_training != "joint" and self.max_steps < 0:  # type: ignore[has-type]
-                self.max_steps = HEAD_UPDATES
-        super().__post_init__()
 
 
 class DiversityTrainer(BaseTrainer):
@@ -63,8 +37,8 @@ class DiversityTrainer(BaseTrainer):
     It takes the arguments of `Trainer`. Rows may be prepared as for `Trainer`, or be raw text or images.
 
     Args:
-        target_dataset: Unlabelled rows from where the model will be used. Training does not read them;
-            `target_agreement` shows how far the heads differ there.
+        target_dataset: Unlabelled rows from where the model will be used. They give further heads, which are
+            independent of one another there.
     """
 
     config_class = DiversityConfig
@@ -74,6 +48,7 @@ class DiversityTrainer(BaseTrainer):
         if not isinstance(self.feed.model, MultiHeadModel) or self.feed.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
         self.target_dataset = target_dataset
+        self.rungs = self.args.rungs(self.feed.model.config.num_heads)
         self.choice: Choice | None = None
 
     def compute_terms(
@@ -88,28 +63,55 @@ class DiversityTrainer(BaseTrainer):
         loss = risks.sum() / (heads - 1)
         terms = {"risk": risks.detach()[1:].mean(), "control_risk": risks.detach()[0]}
         if args.diversity_weight:
-            terms["penalty"] = diversity_penalty(
-                [weight[1:] for weight in bank.weights],
-                [values[1:] for values in outputs],
-                args.diversity_score,
-                args.diversity_similarity,
-                bank.negative_slope,
+            sizes = [1, *(len(places) for _, places in self.rungs)]
+            weights, values = (
+                zip(*(one.split(sizes)[1:] for one in layers), strict=True) for layers in (bank.weights, outputs)
             )
-            loss = loss + args.diversity_weight * terms["penalty"]
+            how = args.diversity_score, args.diversity_similarity, bank.negative_slope
+            # Each rung counts by its share of the heads, as its risk does, and so trains as it would alone.
+            penalties = [
+                diversity_penalty(own_weights, own_values, *how) * (size / (heads - 1))
+                for own_weights, own_values, size in zip(weights, values, sizes[1:], strict=True)
+            ]
+            terms["penalty"] = torch.stack(penalties).detach().sum()
+            loss = sum((weight * penalty for (weight, _), penalty in zip(self.rungs, penalties, strict=True)), loss)
         return loss, terms
 
-    def select(self, selection_dataset: Any, rule: str = "accuracy") -> ExportedModel:
+    def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
+        """Train the bank, and then add the heads that need no selection label."""
+        args, feed = self.args, self.feed
+        feed.model.set_added_heads({}, {})
+        output = super().fit(checkpoint, *rest, **named)
+        with_target = args.target_heads and self.target_dataset is not None
+        if args.refit or with_target:
+            features, labels = feed.values(self.train_dataset, "train"), feed.labels(self.train_dataset, "train")
+            rows, began = feed.values(self.target_dataset, "target") if with_target else None, time.perf_counter()
+            add_candidates(feed.model, processes.on_main(lambda: self._further_heads(features, labels, rows)))
+            output.metrics["train_runtime"] += time.perf_counter() - began
+        return output
+
+    def select(self, selection_dataset: Any, rule: str | None = None) -> ExportedModel:
         """Choose a head on a few labelled rows from where the model will be used.
 
-        `rule` is `accuracy`, `likelihood`, `worst_group` or `worst_class`. The control is kept unless the evidence
-        favours another head. From then on the chosen head gives the model's `logits`, and `choice` says how sure it
-        is. The result has `model`, `head`, `save_pretrained` and `push_to_hub`. Every process must call this.
+        `rule` overrides the setting `selection_rule`. The control is kept unless the evidence favours another head.
+        From then on the chosen head gives the model's `logits`, and `choice` says how sure it is. The result has
+        `model`, `head`, `save_pretrained` and `push_to_hub`. Every process must call this.
         """
-        model, rows = self.feed.model, self.feed.labelled(selection_dataset, "selection")
-        labels = self.feed.labels(rows, "selection")
-        logits = all_logits(model, self.feed.values(rows, "selection"))
-        self.choice = choose_head([logits], labels, model.head_ids, rule, self.feed.groups(rows, labels).codes)
-        if only_class(logits[:, model.head_index(self.choice.head)].argmax(-1).numpy(), labels) is not None:
+        feed, how = self.feed, self.args.selecting(rule)
+        model, rows = feed.model, feed.labelled(selection_dataset, "selection")
+        labels, features = feed.labels(rows, "selection"), feed.values(rows, "selection")
+
+        def train() -> Moments:
+            if (rows := self.train_dataset) is None:
+                raise UserError(
+                    "Selection compares the heads with the training rows. Give the trainer its train_dataset."
+                )
+            return Moments.of(feed.values(rows, "train"), feed.labels(rows, "train"), len(feed.classes))
+
+        groups = feed.groups(rows, labels).codes
+        self.choice = choose_from_pool(model, "selection", features, labels, groups, train, how)
+        said = Predictions.from_logits(logit_blocks(model, features), 0).heads[model.head_index(self.choice.head)]
+        if only_class(said, labels) is not None:
             logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
         model.config.selected_head, self._scored_rows = self.choice.head, rows
         return self.export()
@@ -123,16 +125,35 @@ class DiversityTrainer(BaseTrainer):
         return agreement_with_control(Predictions.from_logits(blocks, model.config.num_heads), model.head_ids)
 
     def candidates(self) -> dict[str, dict[str, Any]]:
-        args, (control, *diverse) = self.args, self.feed.model.head_ids
-        made = {"weight": args.diversity_weight, "score": args.diversity_score, "similarity": args.diversity_similarity}
+        args, model = self.args, self.feed.model
+        made = {"kind": "diverse", "score": args.diversity_score, "similarity": args.diversity_similarity}
+        diverse = {model.head_ids[n]: made | {"weight": weight} for weight, places in self.rungs for n in places}
         plain = {"kind": "plain"} | ({} if self.feed.cached else {"shares_backbone": True})
-        return {control: plain} | {name: {"kind": "diverse", **made} for name in diverse}
+        return {model.head_ids[0]: plain} | diverse | model.added_origins
 
     def card_facts(self) -> CardFacts:
-        config = self.feed.model.config
+        config, parts = self.feed.model.config, {name: getattr(self.args, name) for name in PARTS}
         return CardFacts(
             method="diverse",
-            settings={"num_heads": config.num_heads, **self.own_settings("diversity_")},
+            settings={"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts},
             head=config.selected_head,
             choice=str(self.choice or ""),
         )
+
+    def _further_heads(self, features: np.ndarray, labels: np.ndarray, rows: np.ndarray | None) -> dict[str, Candidate]:
+        args, model = self.args, self.feed.model
+        train = Moments.of(features, labels, model.config.num_labels)
+        found: dict[str, Candidate] = {}
+        if args.refit:
+            fellows = [{model.head_ids[place]: place for place in places} for _, places in self.rungs]
+            claims, data = refit.claims(model.bank, fellows, train), (features, labels, self.strata())
+            steps = self.state.max_steps if self.feed.cached else head_updates(len(labels), refit.BATCH)
+            steps, quiet = min(steps, MOST_HEAD_UPDATES), args.disable_tqdm
+            found |= refit.refit_heads(model.bank, claims, *data, steps, args.learning_rate, args.seed, quiet)
+        if rows is not None and model.config.num_labels > target.MOST_CLASSES:
+            logger.warning(f"The target rows give no heads: that is limited to {target.MOST_CLASSES:,} classes.")
+        elif rows is not None:
+            rows = rows[sample_places(len(rows), target.MOST_ROWS)]
+            control = Predictions.from_logits(logit_blocks(model, rows), 0).heads[0]
+            found |= target.target_heads(train, rows, torch.tensor(control.astype(np.int64)))
+        return found

@@ -15,6 +15,7 @@ from hf_divbias.data.spelling import cell_text, column_key
 from hf_divbias.data.table import Table
 from hf_divbias.data.writing import check_destination, write_table
 from hf_divbias.errors import UserError
+from hf_divbias.evaluation.posterior import prior_weights
 from hf_divbias.evaluation.questions import MOST_POOL_ROWS, telling_rows
 from hf_divbias.evaluation.selection import selections_among
 from hf_divbias.models.values import all_logits
@@ -90,7 +91,7 @@ def _choose_rows(run: Run, target: FileRows, count: int) -> np.ndarray:
     logits = all_logits(run.model, values)
     if (logits.argmax(-1) == logits[:, :1].argmax(-1)).all():
         logger.warning("All heads say the same on these rows, so labels can hardly tell them apart.")
-    return places[telling_rows(logits, count)]
+    return places[telling_rows(logits, prior_weights(list(run.model.origins.values())), count)]
 
 
 def _path_of(image: Stored, output: Path, number: int) -> str:

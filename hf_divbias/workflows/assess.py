@@ -1,12 +1,15 @@
 """Choose heads on the selection rows, and score every head on every split."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from hf_divbias.candidates.moments import Moments
+from hf_divbias.candidates.pool import Selecting, choose_from_pool
 from hf_divbias.evaluation.evidence import Split
 from hf_divbias.evaluation.scoring import (
     Predictions,
@@ -16,19 +19,29 @@ from hf_divbias.evaluation.scoring import (
     score_heads,
     score_model,
 )
-from hf_divbias.evaluation.selection import Choice, choose_head, selection_for
+from hf_divbias.evaluation.selection import selection_for
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.workflows.run import Run
 
 logger = logging.getLogger(__name__)
 
 
-def choose(run: Run, selection: str, rule: str) -> Choice:
-    """Choose a head on one split, and on nothing else."""
-    rows = run.evidence.splits[selection]
-    assert rows.labels is not None and rows.groups is not None
-    choice = choose_head(logit_blocks(run.model, rows.values), rows.labels, run.ids, rule, rows.groups.codes)
-    return replace(choice, disputed=rows.facts.get("disputed", False))
+def choose(run: Run, selections: Iterable[str], how: Selecting) -> None:
+    """Choose a head on each of these splits, and on nothing else."""
+    splits, results = run.evidence.splits, run.results
+
+    @cache
+    def train() -> Moments:
+        assert splits["train"].labels is not None
+        return Moments.of(splits["train"].values, splits["train"].labels, len(results["classes"]))
+
+    for name in selections:
+        rows = splits[name]
+        assert rows.labels is not None and rows.groups is not None
+        choice = choose_from_pool(run.model, name, rows.values, rows.labels, rows.groups.codes, train, how)
+        run.adopt(name, replace(choice, disputed=rows.facts.get("disputed", False)))
+    made = results["candidates"] | run.model.added_origins
+    results["candidates"] = {name: made[name] for name in run.ids}
 
 
 def score(run: Run) -> dict[str, Any]:
@@ -62,10 +75,13 @@ def _score_split(run: Run, name: str, predictions: Predictions) -> dict[str, Any
     if len(run.ids) > 1:
         scores["control"] = score_model(control, labels, groups)
         scores["against_control"] = against_control(chosen, control, labels)
-        scores["heads"] = score_heads(predictions, labels, run.ids) | {
-            "selected_head": head,
-            "selected_on": selected_on,
+        heads = score_heads(predictions, labels, run.ids)
+        # This split may hold the rows that a head was fitted on for another.
+        foreign = {
+            n for n, made in run.results["candidates"].items() if made.get("fitted_on") not in (None, selected_on)
         }
+        heads["each"] = {n: accuracy for n, accuracy in heads["each"].items() if n == head or n not in foreign}
+        scores["heads"] = heads | {"selected_head": head, "selected_on": selected_on}
     return scores | _seen_rows(name, run.evidence.splits, run.results.get("fitted_on") or selected_on)
 
 

@@ -1,13 +1,15 @@
 """Choose a finished run's head anew, with no training."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import concatenate_datasets
 
+from hf_divbias.candidates.pool import Selecting
 from hf_divbias.data.layout import ASKED
 from hf_divbias.errors import UserError
 from hf_divbias.evaluation.evidence import Split
@@ -21,8 +23,11 @@ from hf_divbias.workflows.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-def select(path: Path, files: Sequence[str], head: str | None, rule: str, reading: Reading) -> Run:
-    """Choose on these files, or by id, or else on the selection rows that the run holds. Then export and report."""
+def select(path: Path, files: Sequence[str], head: str | None, changes: Mapping[str, Any], reading: Reading) -> Run:
+    """Choose on these files, or by id, or else on the selection rows that the run holds. Then export and report.
+
+    `changes` override the run's own settings for the choice.
+    """
     folder = RunFolder(path.expanduser())
     read_results(folder)
     with folder.locked():
@@ -37,8 +42,7 @@ def select(path: Path, files: Sequence[str], head: str | None, rule: str, readin
             selections = ["selection"] if files else selections_among(run.evidence.splits)
             if not selections:
                 raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
-            for name in selections:
-                run.adopt(name, choose(run, name, rule))
+            choose(run, selections, Selecting(**run.results["selecting"] | dict(changes)))
         conclude(run, selections)
         write_results(run)
     return run

@@ -13,12 +13,12 @@ import yaml
 
 from hf_divbias import builders
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
-from hf_divbias.evaluation.selection import RULES
 from hf_divbias.models.backbones import POOLINGS
+from hf_divbias.models.multi_head import NUM_HEADS
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.config import HEAD_DEFAULTS, BaseConfig, setting
 from hf_divbias.training.dfr import DFRTrainer
-from hf_divbias.training.diversity import HEAD_DEFAULTS, HEAD_UPDATES, DiversityTrainer
+from hf_divbias.training.diversity import DiversityTrainer
 from hf_divbias.training.group_dro import GroupDROTrainer
 from hf_divbias.training.irm import IRMTrainer
 from hf_divbias.workflows.build import parse_options
@@ -36,21 +36,19 @@ class Method:
     """A value of `--method`.
 
     Attributes:
-        preset: The method whose part of a data set's preset it reads.
         fixed: Settings that it overrides.
     """
 
     trainer: type[BaseTrainer]
-    preset: str
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
 
 METHODS = {
-    "diverse": Method(DiversityTrainer, "diverse"),
-    "irm": Method(IRMTrainer, "irm"),
-    "erm": Method(IRMTrainer, "irm", {"penalty_weight": 0.0}),
-    "group_dro": Method(GroupDROTrainer, "irm"),
-    "dfr": Method(DFRTrainer, "dfr", {"head_hidden_sizes": []}),
+    "diverse": Method(DiversityTrainer),
+    "irm": Method(IRMTrainer),
+    "erm": Method(IRMTrainer, {"penalty_weight": 0.0}),
+    "group_dro": Method(GroupDROTrainer),
+    "dfr": Method(DFRTrainer, {"head_hidden_sizes": []}),
 }
 
 
@@ -79,11 +77,11 @@ class RunSettings:
     label_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
     method: str = setting("diverse", f"One of: {', '.join(METHODS)}.")
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
-    num_heads: int = setting(32, "The number of diverse heads, beside the control.")
+    num_heads: int = setting(NUM_HEADS, "The number of diverse heads, beside the control.")
     head_hidden_sizes: list[int] = field(
-        default_factory=list, metadata={"help": "The widths of a head's hidden layers; none for linear heads."}
+        default_factory=list,
+        metadata={"help": "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."},
     )
-    selection_rule: str = setting("accuracy", f"What the head is chosen by: {', '.join(RULES)}.")
     pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
     max_length: int | None = setting(None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.")
     image_size: int | None = setting(None, "For raw pixels, the side of the square that images are resized to.")
@@ -92,7 +90,6 @@ class RunSettings:
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
     def __post_init__(self) -> None:
-        require_choice("selection_rule", self.selection_rule, RULES)
         require_choice("pooling", self.pooling, POOLINGS)
         for name in ("num_heads", "max_length", "image_size", "max_scored_train_rows", "num_threads"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
@@ -165,8 +162,10 @@ def resolve(values: Mapping[str, Any]) -> Settings:
     known = _fields(RunSettings) | _fields(config_class)
     if unused := [name for name in given if name not in known]:
         logger.warning(f"The method {method_name} does not use: {', '.join(unused)}.")
-    preset = merge(preset, preset.get(method.preset, {}))
-    defaults = {name: _default(found) for name, found in known.items()} | _head_defaults(merge(preset, given))
+    defaults = {name: _default(found) for name, found in known.items()}
+    if merge(defaults, given)["backbone_training"] == "joint":
+        preset = merge(preset, preset.get("joint", {}))
+    defaults |= _head_defaults(merge(preset, given))
     defaults = merge(defaults, {"logging_steps": 1 / _CURVE_POINTS}, _giving_way(preset, given), method.fixed)
     resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
     resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
@@ -237,6 +236,6 @@ def _giving_way(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
 
 def _head_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the defaults for training a head alone. Those of `Trainer` are meant for whole pretrained models."""
-    if given.get("backbone_training", "joint") == "joint" and given.get("model_name_or_path") != "none":
-        return {}
-    return HEAD_DEFAULTS if given.get("num_train_epochs") else {**HEAD_DEFAULTS, "max_steps": HEAD_UPDATES}
+    if given.get("model_name_or_path") == "none":
+        return HEAD_DEFAULTS | {"head_hidden_sizes": [16, 16]}
+    return {} if given.get("backbone_training", "joint") == "joint" else HEAD_DEFAULTS

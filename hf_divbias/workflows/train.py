@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_divbias import __version__, processes
+from hf_divbias.candidates.pool import Selecting
 from hf_divbias.data.rows import row_keys
 from hf_divbias.data.survey import survey
 from hf_divbias.errors import UserError
@@ -73,6 +74,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 "data": data,
                 "candidates": trainer.candidates(),
                 **({"fitted_on": settings.args.dfr_split} if settings.run.method == "dfr" else {}),
+                **({"selecting": vars(settings.args.selecting())} if settings.run.method == "diverse" else {}),
                 "selections": {},
                 "choices": {},
                 "splits": {},
@@ -85,17 +87,17 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 "history": trainer.state.log_history,
             }
             run = Run(folder, trainer.bare_model(), trainer.processing_class, evidence, results)
-            processes.on_main(lambda: _finish(run, settings.run.selection_rule, began))
+            processes.on_main(lambda: _finish(run, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.__notes__ = [f"To go on from what is stored:\n  {folder.resume_command()}"]
             raise
 
 
-def _finish(run: Run, rule: str, began: float) -> None:
+def _finish(run: Run, began: float) -> None:
     selections = selections_among(run.evidence.splits) if run.num_diverse else []
-    for name in selections:
-        run.adopt(name, choose(run, name, rule))
+    if selections:
+        choose(run, selections, Selecting(**run.results["selecting"]))
     conclude(run, selections)
     run.results["seconds"]["total"] = time.perf_counter() - began
     write_results(run)

@@ -20,7 +20,13 @@ def marked(count, strength, seed):
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("marked")
     DatasetDict(train=marked(1000, 0.95, 0), test=marked(600, 0.5, 1)).save_to_disk(folder)
-    return {"dataset": folder, "model_name_or_path": "none", "max_steps": 200, "learning_rate": 0.05}
+    return {
+        "dataset": folder,
+        "model_name_or_path": "none",
+        "head_hidden_sizes": [],
+        "max_steps": 200,
+        "learning_rate": 0.05,
+    }
 
 
 def test_each_baseline_lifts_the_worst_group(train, data):

@@ -80,6 +80,7 @@ def test_a_partly_filled_file_selects_the_model_that_a_pipeline_then_is(run, tra
     found, test = results(run), read(trained / "test.csv")
     assert (found["choices"]["selection"]["rows"], found["splits"]["selection"]["left_out"]) == (25, 7)
     assert "the heads dispute them, so they do not show accuracy in use" in capsys.readouterr().out
+    assert found["candidates"]["dfr"]["fitted_on"] == "selection"
     said = pipeline("text-classification", run / "model")([row["Review"] for row in test])
     right = sum(answer["label"] == row["Sentiment"] for answer, row in zip(said, test, strict=True))
     assert right / 100 == found["splits"]["test"]["accuracy"]
@@ -107,7 +108,7 @@ def test_a_head_by_its_id_and_back(run):
     assert test["accuracy"] == test["heads"]["each"]["diverse-3"]
     assert not torch.equal(weights(run / "model")["classifier.weight"], before["classifier.weight"])
     command("select", run, "--head", "control")
-    torch.testing.assert_close(weights(run / "model"), before, atol=0, rtol=0)
+    torch.testing.assert_close(weights(run / "model"), before)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def contents(folder):
 
 
 def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
-    found = results(quick())
+    found = results(quick(diversity_weight=1))
     assert (found["format_version"], found["method"], found["seed"]) == (1, "diverse", 42)
     assert list(found["candidates"]) == ["control", "diverse-1", "diverse-2", "diverse-3"]
     assert set(found["splits"]) == {"train", "validation", "selection", "test"}
@@ -37,6 +37,24 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     assert heads["mean"] == pytest.approx(sum(diverse) / 3)
     assert {"total", "features", "training"} <= set(found["seconds"])
     assert "21 labelled selection rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("off", "gone"), [("refit", {"refit"}), ("target_heads", {"target"}), ("label_heads", {"labels", "blend"})]
+)
+def test_each_part_of_the_default_pool_can_be_switched_off(quick, off, gone):
+    kinds = {made["kind"] for made in results(quick(average_heads=False, **{off: False}))["candidates"].values()}
+    assert kinds == {"plain", "diverse", "refit", "target", "labels", "blend"} - gone
+
+
+def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path):
+    splits = text_splits()
+    splits["selection"] = splits["selection"].map(lambda row: {"label": 1 - row["label"]})
+    first, second = results(quick()), results(quick(out="flipped", dataset=saved(tmp_path / "data", **splits)))
+    each = [found["splits"]["test"]["heads"]["each"] for found in (first, second)]
+    changed = {name for name in each[0] if each[0][name] != each[1].get(name)}
+    assert "dfr" in changed
+    assert all(first["candidates"][name].get("fitted_on") == "selection" for name in changed)
 
 
 def test_neither_test_nor_target_labels_bear_on_the_model(quick, tmp_path):
@@ -58,6 +76,8 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     assert sorted(path.name for path in run.glob("model*")) == ["model", "model_a", "model_b"]
     assert splits["test_a"]["heads"]["selected_on"] == "selection_a"
     assert (splits["test"]["heads"]["selected_on"], splits["test"]["heads"]["selected_head"]) == (None, "control")
+    assert [name for name in splits["test_a"]["heads"]["each"] if name.startswith("dfr")] == ["dfr_a"]
+    assert not any(name.startswith("dfr") for name in splits["test"]["heads"]["each"])
     assert "holds the plain control" in capsys.readouterr().out
     assert "plain control" in (run / "model/README.md").read_text()
 
@@ -104,6 +124,8 @@ def test_a_folder_of_parquet_files_and_pairs_of_texts(quick, tmp_path):
     [
         ({"num_head": 3}, "no flag --num_head. Did you mean '--num_heads'?"),
         ({"num_heads": "many"}, "num_heads"),
+        ({"diversity_weight": "strong"}, "auto or a number"),
+        ({"selection_rule": "best"}, "posterior"),
         ({"num_heads": 0}, "1 or more"),
         ({"method": "irn"}, "must be one of"),
         ({"diversity_similarity": "cos"}, "cosine"),

@@ -72,6 +72,11 @@ def test_a_half_written_checkpoint_is_passed_over(broken, processes):
     assert broken(IRM | {"save_total_limit": 1}, processes, (CHECKPOINT, 3))[1] == STEPS - 6
 
 
+def test_killed_in_the_refit(broken):
+    found, updates = broken(HEADS, 1, ("hf_divbias.candidates.refit.refit_heads", 1))
+    assert (updates, found["candidates"]["refit-1"]["kind"]) == (0, "refit")
+
+
 def test_killed_in_the_export_and_again_before_the_results(broken):
     found, updates = broken(HEADS, 1, (EXPORT, 1), (RESULTS, 1))
     assert (updates, found["rows_extracted"]) == (0, 0)

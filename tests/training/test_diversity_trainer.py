@@ -1,7 +1,9 @@
+from dataclasses import fields
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import pipeline, set_seed
+from transformers import HfArgumentParser, pipeline, set_seed
 
 from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
 from hf_divbias.errors import UserError
@@ -12,9 +14,9 @@ from tests.tiny import CLASSES, curve, text_rows
 
 @pytest.fixture
 def make(models, tmp_path):
-    def trainer(rows=None, wrap=lambda model: model, given=None, hidden=(), **settings):
+    def trainer(rows=None, wrap=lambda model: model, given=None, hidden=(), heads=3, **settings):
         set_seed(0)
-        model = MultiHeadModel.from_backbone(models("bert"), labels=CLASSES, num_heads=3, head_hidden_sizes=hidden)
+        model = MultiHeadModel.from_backbone(models("bert"), labels=CLASSES, num_heads=heads, head_hidden_sizes=hidden)
         usual = {"max_steps": 4, "logging_steps": 1, "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
         return DiversityTrainer(
             model=wrap(model),
@@ -52,7 +54,9 @@ def test_the_penalty_moves_the_diverse_heads_and_never_the_control(make):
 
 @pytest.mark.parametrize(("kind", "moves"), [("frozen", False), ("first", True), ("joint", True)])
 def test_backbone_training(make, kind, moves):
-    trainer = make(backbone_training=kind, backbone_max_steps=2, backbone_learning_rate=1e-4, learning_rate=0.1)
+    trainer = make(
+        backbone_training=kind, backbone_max_steps=2, backbone_learning_rate=1e-4, learning_rate=0.1, refit=False
+    )
     layer = trainer.model.backbone.bert.pooler.dense
     before = layer.weight.clone()
     trainer.train()
@@ -73,7 +77,7 @@ def test_tokenized_rows_train_as_raw_ones_do(make, kind):
 
 
 def test_select_takes_the_head_that_fits_the_rows_and_exports_it(make, tmp_path):
-    trainer = make(given={"target_dataset": text_rows(40, 1).remove_columns("label")})
+    trainer = make(given={"target_dataset": text_rows(40, 1).remove_columns("label")}, diversity_weight=1)
     trainer.train()
     rows = text_rows(40, 1)
     inputs = trainer.processing_class(rows["text"][:], padding=True, return_tensors="pt")
@@ -109,6 +113,40 @@ def test_peft_adapters_train_under_the_heads(make, tmp_path):
         make(wrap=lora(), backbone_training="joint")
 
 
-def test_the_default_length_gives_way_to_epochs():
-    assert DiversityConfig("out").max_steps == 2000
-    assert DiversityConfig("out", num_train_epochs=2).max_steps == -1
+def test_the_default_length_follows_the_rows_and_gives_way_to_epochs(make):
+    assert [make(text_rows(rows), max_steps=-1).args.max_steps for rows in (24, 400, 2000)] == [600, 1000, 3000]
+    assert make(max_steps=-1, num_train_epochs=2).args.max_steps == -1
+
+
+def test_each_rung_of_the_ladder_trains_as_it_would_alone(make):
+    ladder = make(heads=16, adam_epsilon=1e-12)
+    start = ladder.model.bank.weights[0].detach().clone(), ladder.model.bank.biases[0].detach().clone()
+    ladder.train()
+    assert [made["weight"] for made in list(ladder.candidates().values())[1:17]] == [1] * 8 + [5] * 8
+    for weight, places in ((1, range(1, 9)), (5, range(9, 17))):
+        alone = make(heads=8, diversity_weight=weight, adam_epsilon=1e-12)
+        alone.model.bank.weights[0].data[1:], alone.model.bank.biases[0].data[1:] = (part[places] for part in start)
+        alone.train()
+        torch.testing.assert_close(alone.model.bank.weights[0][1:], ladder.model.bank.weights[0][places])
+
+
+def test_the_default_pool_in_python_and_the_saved_model_holds_all_of_it(make, tmp_path):
+    trainer = make(given={"target_dataset": text_rows(40, 1, True).remove_columns("label")}, max_steps=30)
+    trainer.train()
+    chosen = trainer.select(text_rows(30, 2, True))
+    kinds = {made["kind"] for made in trainer.candidates().values()}
+    assert kinds >= {"plain", "diverse", "refit", "target", "labels", "blend"}
+    trainer.save_model(tmp_path / "all")
+    loaded, inputs = MultiHeadModel.from_pretrained(tmp_path / "all"), trainer.processing_class(["great film"])
+    inputs = inputs.convert_to_tensors("pt")
+    assert loaded.head_ids == list(trainer.candidates())
+    torch.testing.assert_close(loaded(**inputs).logits, chosen.model(**inputs).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_transformers_own_parser_reads_the_config(monkeypatch):
+    for field in fields(DiversityConfig):
+        monkeypatch.setattr(field, "type", field.type)  # The parser rewrites them.
+    parser = HfArgumentParser(DiversityConfig)
+    (usual,), (published,) = (parser.parse_args_into_dataclasses(words) for words in ([], ["--diversity_weight=2"]))
+    assert (usual.diversity_weight, usual.refit, usual.selection_rule) == ("auto", True, "posterior")
+    assert (published.diversity_weight, published.refit, published.selection_rule) == (2, False, "accuracy")

@@ -36,7 +36,7 @@ def test_an_update_is_that_of_a_forward_pass_and_double_backward_for_each_enviro
     settings = {"penalty_weight": 5, "penalty_warmup_steps": 0, "divide_by_penalty_weight": divide}
     trainer, twin = (make(max_steps=1, penalty_form=form, **settings, **PLAIN_STEPS) for _ in range(2))
     batch = next(iter(twin.get_train_dataloader()))
-    places, labels = batch.pop("environment_ids"), batch.pop("labels")
+    places, labels = batch.pop("strata"), batch.pop("labels")
     assert places.tolist() == [0, 1] * 4
     for place in (0, 1):
         logits = twin.model(**{name: value[places == place] for name, value in batch.items()}).logits

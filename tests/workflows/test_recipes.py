@@ -2,6 +2,7 @@
 
 import pytest
 
+from hf_divbias.builders import get_builder
 from hf_divbias.workflows.settings import read_recipe, resolve
 from hf_divbias.workflows.sweep_plan import read_plan
 from tests.tiny import ROOT, results
@@ -14,6 +15,13 @@ def test_every_setting_of_a_recipe_takes_effect(path, tmp_path):
     recipe = read_recipe(path)
     values = resolve({**recipe, "output_dir": str(tmp_path)}).values
     assert {name: values[name] for name in recipe} == recipe
+
+
+@pytest.mark.parametrize("name", ["collages", "bar", "digits"])
+def test_the_papers_recipes_add_no_part_and_presets_no_setting_of_a_method(name, tmp_path):
+    args = resolve({**read_recipe(RECIPES / f"{name}.yaml"), "output_dir": str(tmp_path)}).args
+    assert not (args.refit or args.target_heads or args.label_heads or args.average_heads)
+    assert list(get_builder(name).preset) == ["model_name_or_path"]
 
 
 @pytest.mark.parametrize("path", sorted(SWEEPS.rglob("*.yaml")), ids=lambda path: path.stem)

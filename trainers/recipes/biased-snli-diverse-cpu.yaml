@@ -8,9 +8,4 @@ backbone_training: first
 backbone_batch_size: 256
 backbone_learning_rate: 3.0e-4
 backbone_max_steps: 800
-lr_scheduler_type: constant
 per_device_eval_batch_size: 128
-num_heads: 32
-head_hidden_sizes: []
-diversity_weight: 1.0
-max_steps: 2000

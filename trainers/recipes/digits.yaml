@@ -1,4 +1,4 @@
-# The demo. These are also the settings that `--dataset digits` gives by itself.
+# The demo's data under the method as published. `--dataset digits` by itself takes the defaults.
 dataset: digits
 method: diverse
 model_name_or_path: none

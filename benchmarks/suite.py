@@ -1,0 +1,113 @@
+"""The defaults of `--method diverse`, unchanged, on every task; then each part left out; then rival target heads.
+
+python benchmarks/suite.py --data_root DATA --output_dir runs/suite [--tasks digits bar]
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import planted
+import rivals
+import torch
+from datasets import DatasetDict
+from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, print_table, spread
+
+from hf_divbias.candidates.dfr import STRENGTH
+from hf_divbias.candidates.linear import fit_logistic
+from hf_divbias.candidates.moments import Moments
+from hf_divbias.candidates.pool import Selecting, choose_from_pool
+from hf_divbias.models.values import all_logits
+from hf_divbias.workflows.run import Run
+
+Splits = Callable[[Path, int], DatasetDict]
+
+
+def marked(source: Callable[[Path], DatasetDict], plant: planted.Plant | None) -> Splits:
+    """Return a maker of planted data. The seed draws the labelled rows, so all seeds share their features."""
+    return lambda root, seed: planted.with_selection(planted.planted(source(root), plant), seed)
+
+
+TASKS: dict[str, tuple[Splits | None, dict[str, Any]]] = {
+    "digits": (None, {"dataset": "digits"}),
+    "reviews-phrase": (marked(planted.reviews, planted.opening), SENTENCES),
+    "reviews-clean": (marked(planted.reviews, None), SENTENCES),
+    "pacs-frame": (marked(planted.pictures, planted.frame), RESNET),
+    "pacs-wide-frame": (marked(planted.pictures, partial(planted.frame, share=1 / 6)), RESNET),
+    "pacs-clean": (marked(planted.pictures, None), RESNET),
+    "bar": (None, {"dataset": "bar"}),
+    "collages": (None, {"dataset": "collages", "dataset_options": {"target_size": 0}}),
+    "collages-shuffled": (None, {"dataset": "collages", "dataset_options": {"target_size": 0, "shuffle_blocks": True}}),
+}
+
+
+def ablations(run: Run) -> dict[str, tuple[Callable[[Mapping[str, Any]], bool], Selecting]]:
+    """Rungs of the ladder train independently, so leaving heads out gives the run that never had them."""
+
+    def at_weight_one(made: Mapping[str, Any]) -> bool:
+        return run.results["candidates"].get(made.get("of"), made).get("weight", 1) == 1
+
+    usual = Selecting("posterior", True, True)
+    return {
+        "One weight": (at_weight_one, usual),
+        "No refit": (lambda made: made["kind"] != "refit", usual),
+        "No target heads": (lambda made: made["kind"] != "target", usual),
+        "No label heads": (lambda made: True, Selecting("posterior", False, True)),
+        "No averaging": (lambda made: True, Selecting("posterior", True, False)),
+        "By accuracy": (lambda made: True, Selecting("accuracy", True, False)),
+    }
+
+
+def measure(run: Run) -> dict[str, float]:
+    """Return every column for one run, as the mean over its test splits that have selection rows."""
+    splits, found, classes = run.evidence.splits, defaultdict(list), len(run.results["classes"])
+    train = Moments.of(splits["train"].values, splits["train"].labels, classes)
+    for name in run.results["selections"]:
+        rows, test = splits[name], splits[name.replace("selection", "test")]
+        scores = run.results["splits"][name.replace("selection", "test")]
+        dfr = train.space.head(*fit_logistic(train.space(rows.values), torch.tensor(rows.labels), classes, STRENGTH))
+        own = {"Control": scores["heads"]["control"], "DFR": accuracy(dfr, test), "Selected": scores["accuracy"]}
+        own["Oracle"] = max(scores["heads"]["each"].values())
+        for title, (keep, how) in ablations(run).items():
+            model = bare_pool(run, keep)
+            choice = choose_from_pool(model, name, rows.values, rows.labels, rows.groups.codes, lambda: train, how)
+            own[title] = accuracy(model.head(choice.head), test)
+        if "target" in splits and "clean" not in run.folder.path.name:
+            target, seed = splits["target"].values, run.results["seed"]
+            closed = rivals.closed_form(train, target, all_logits(run.model, target)[:, 0].argmax(-1))
+            losses = [head for strength in (1, 10, 100) for head in rivals.divdis(train, target, strength, seed)]
+            own["Closed form"] = accuracy(closed, test)
+            own["DivDis (oracle of 6)"] = max(accuracy(head, test) for head in losses)
+            own["Split (oracle of 10)"] = max(v for n, v in scores["heads"]["each"].items() if n.startswith("target"))
+        for title, value in own.items():
+            found[title].append(value)
+    return {title: fmean(values) for title, values in found.items()}
+
+
+def main() -> None:
+    """Run what is missing, and print the tables."""
+    parser = flags(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    given = parser.parse_args()
+    tables: list[list[dict[str, str]]] = [[], [], []]
+    for task in given.tasks:
+        (make, settings), found, seconds = TASKS[task], [], []
+        for seed in given.seeds:
+            splits = make and (lambda make=make, seed=seed: make(given.data_root, seed))
+            folder = given.output_dir / f"{task}-{seed}"
+            run = Run.open(finished(folder, splits, **settings, seed=seed, data_root=str(given.data_root)))
+            found.append(measure(run))
+            seconds.append(run.results["seconds"]["total"] - run.results["seconds"]["features"])
+        cells = [(title, spread(one[title] for one in found)) for title in found[0]]
+        tables[0].append({"Task": task, **dict(cells[:4]), "Seconds": f"{fmean(seconds):.0f}"})
+        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:10])})
+        tables[2] += [{"Task": task, **dict(cells[10:])}] * bool(cells[10:])
+    for table in tables:
+        print_table(table)
+
+
+if __name__ == "__main__":
+    main()
