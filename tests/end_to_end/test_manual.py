@@ -1,0 +1,104 @@
+"""The commands and programs of the manual, as they stand there."""
+
+import csv
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hf_divbias.cli import main
+from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
+from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
+
+BACKBONES = ["tiny", pytest.param("default", marks=pytest.mark.real_data)]
+
+
+def blocks(page, languages="bash|python"):
+    return re.findall(rf"```({languages})\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def follow(page, answer=None, languages="bash|python"):
+    for language, code in blocks(page, languages):
+        if language == "python":
+            exec(code, {})
+            continue
+        for line in code.replace("\\\n", "").splitlines():
+            words = shlex.split(line)[1:]
+            assert main(words) == 0
+            if words[0] == "ask":
+                write("questions.csv", [row | {"label": answer(row)} for row in read("questions.csv")])
+
+
+def read(name):
+    return list(csv.DictReader(Path(name).read_text("utf-8-sig").splitlines()))
+
+
+def write(name, rows):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+
+
+def reviews(count, seed):
+    rows = text_rows(count, seed, shifted=seed > 0)
+    return [{"text": row["text"], "label": CLASSES[row["label"]], "site": row["environment"]} for row in rows]
+
+
+@pytest.fixture
+def backbones(request, models, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    if getattr(request, "param", "tiny") == "default":
+        request.getfixturevalue("data_root")
+    else:
+        monkeypatch.setitem(DEFAULT_BACKBONES, "text", models("distilbert"))
+        monkeypatch.setitem(DEFAULT_BACKBONES, "image", models("timm"))
+
+
+@pytest.mark.parametrize("backbones", BACKBONES, indirect=True)
+def test_the_text_tutorial(backbones):
+    write("reviews.csv", reviews(200, 0))
+    write("new.csv", [{"text": row["text"]} for row in reviews(200, 1)])
+    write("test.csv", reviews(20, 2))
+    follow("tutorial-text.md", lambda row: CLASSES["great" in row["text"]])
+    assert results(Path("runs/reviews"))["choices"]["selection"]["rows"] == 32
+    assert sum(row["prediction"] == CLASSES["great" in row["text"]] for row in read("predictions.csv")) > 170
+
+
+@pytest.mark.parametrize("backbones", BACKBONES, indirect=True)
+def test_the_image_tutorial(backbones):
+    truth = {}
+    for seed, (split, count) in enumerate({"photos": 20, "new": 36, "test": 4}.items()):
+        for number, row in enumerate(image_rows(count, seed)):
+            name = ("cat", "dog")[row["label"]]
+            path = Path(split, "" if split == "new" else name, f"{number or 'a'}.jpg")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            row["image"].save(path)
+            truth[path.name] = name
+    follow("tutorial-images.md", lambda row: truth[Path(row["image"]).name])
+    assert sum(row["prediction"] == truth[row["image"]] for row in read("predictions.csv")) > 32
+
+
+def test_the_commands_for_irm_and_the_baselines(backbones):
+    write("tickets.csv", reviews(24, 0))
+    for name in ("reviews.csv", "test.csv"):
+        write(name, [row | {"source": row["site"]} for row in reviews(24, 1)])
+    follow("irm.md", languages="bash")
+    follow("baselines.md")
+    assert [results(Path("runs", name))["method"] for name in ("irm", "erm", "dro")] == ["irm", "erm", "group_dro"]
+
+
+@pytest.mark.parametrize("page", ["irm.md", "diverse-heads.md"])
+def test_the_python_examples(backbones, page):
+    ((_, code),) = blocks(page, "python")
+    names = {"train": text_rows(24).rename_column("environment", "site"), "selection": text_rows(8, 1, True)}
+    names["target"] = text_rows(20, 2, True).remove_columns("label")
+    exec(code.replace("distilbert/distilbert-base-uncased", DEFAULT_BACKBONES["text"]), names)
+    assert names["trainer"].state.global_step > 0
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", target.read_text()), anchor
