@@ -55,6 +55,7 @@ def ablations(run: Run) -> dict[str, tuple[Callable[[Mapping[str, Any]], bool], 
         "One weight": (at_weight_one, usual),
         "No refit": (lambda made: made["kind"] != "refit", usual),
         "No target heads": (lambda made: made["kind"] != "target", usual),
+        "No word head": (lambda made: made["kind"] != "words", usual),
         "No label heads": (lambda made: True, Selecting("posterior", False, True)),
         "No averaging": (lambda made: True, Selecting("posterior", True, False)),
         "By accuracy": (lambda made: True, Selecting("accuracy", True, False)),
@@ -103,8 +104,8 @@ def main() -> None:
             seconds.append(run.results["seconds"]["total"] - run.results["seconds"]["features"])
         cells = [(title, spread(one[title] for one in found)) for title in found[0]]
         tables[0].append({"Task": task, **dict(cells[:4]), "Seconds": f"{fmean(seconds):.0f}"})
-        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:10])})
-        tables[2] += [{"Task": task, **dict(cells[10:])}] * bool(cells[10:])
+        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:11])})
+        tables[2] += [{"Task": task, **dict(cells[11:])}] * bool(cells[11:])
     for table in tables:
         print_table(table)
 

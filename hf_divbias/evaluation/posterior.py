@@ -21,7 +21,7 @@ Blocks = Callable[[], Iterable[Tensor]]
 
 MOST_AVERAGED = 8
 
-_KIND_WEIGHTS = {"plain": 1.0, "diverse": 0.5, "refit": 0.5, "target": 3.0, "labels": 0.5}
+_KIND_WEIGHTS = {"plain": 1.0, "diverse": 0.5, "refit": 0.5, "target": 3.0, "words": 2.0, "labels": 0.5}
 _SHARPNESS = torch.tensor([0.25, 0.4, 0.6, 0.9, 1.35, 2.0, 3.0, 4.5, 7.0, 10.0])  # Factors for logits of unit spread.
 _DRIFT, _BREAK = 0.5, 0.15  # The deviation of the log sharpness from training, and the chance that any will do.
 _LABEL_NOISE = 0.02

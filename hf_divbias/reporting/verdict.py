@@ -14,6 +14,7 @@ _ORIGINS = {
     "diverse": "trained to look at other features than its fellows (weight {weight:.3g})",
     "refit": "trained without the penalty on the {features:,} features that {of} claimed",
     "target": "fitted with the unlabelled target rows, to 1 of {parts} independent parts of the training signal",
+    "words": "fitted on training texts in which {phrases:,} give-away words and phrases were dealt out at random",
     "labels": "fitted on the selection rows alone (DFR)",
     "blend": "fitted on the selection rows and on the training set, which counts as {training_worth} of them",
     "average": "the weighted average of {members}",

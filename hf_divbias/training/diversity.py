@@ -4,17 +4,12 @@ import logging
 import time
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
-from hf_divbias import processes
-from hf_divbias.candidates import refit, target
-from hf_divbias.candidates.candidate import Candidate
 from hf_divbias.candidates.moments import Moments
 from hf_divbias.candidates.pool import add_candidates, choose_from_pool
-from hf_divbias.data.rows import sample_places
 from hf_divbias.errors import UserError
 from hf_divbias.evaluation.scoring import Predictions, agreement_with_control, only_class
 from hf_divbias.evaluation.selection import Choice
@@ -24,8 +19,8 @@ from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.objectives.diversity import diversity_penalty
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.config import MOST_HEAD_UPDATES, head_updates
 from hf_divbias.training.diversity_config import PARTS, DiversityConfig
+from hf_divbias.training.further import further_heads
 
 logger = logging.getLogger(__name__)
 
@@ -79,15 +74,10 @@ class DiversityTrainer(BaseTrainer):
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
         """Train the bank, and then add the heads that need no selection label."""
-        args, feed = self.args, self.feed
-        feed.model.set_added_heads({}, {})
-        output = super().fit(checkpoint, *rest, **named)
-        with_target = args.target_heads and self.target_dataset is not None
-        if args.refit or with_target:
-            features, labels = feed.values(self.train_dataset, "train"), feed.labels(self.train_dataset, "train")
-            rows, began = feed.values(self.target_dataset, "target") if with_target else None, time.perf_counter()
-            add_candidates(feed.model, processes.on_main(lambda: self._further_heads(features, labels, rows)))
-            output.metrics["train_runtime"] += time.perf_counter() - began
+        self.feed.model.set_added_heads({}, {})
+        output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
+        add_candidates(self.feed.model, further_heads(self))
+        output.metrics["train_runtime"] += time.perf_counter() - began
         return output
 
     def select(self, selection_dataset: Any, rule: str | None = None) -> ExportedModel:
@@ -139,21 +129,3 @@ class DiversityTrainer(BaseTrainer):
             head=config.selected_head,
             choice=str(self.choice or ""),
         )
-
-    def _further_heads(self, features: np.ndarray, labels: np.ndarray, rows: np.ndarray | None) -> dict[str, Candidate]:
-        args, model = self.args, self.feed.model
-        train = Moments.of(features, labels, model.config.num_labels)
-        found: dict[str, Candidate] = {}
-        if args.refit:
-            fellows = [{model.head_ids[place]: place for place in places} for _, places in self.rungs]
-            claims, data = refit.claims(model.bank, fellows, train), (features, labels, self.strata())
-            steps = self.state.max_steps if self.feed.cached else head_updates(len(labels), refit.BATCH)
-            steps, quiet = min(steps, MOST_HEAD_UPDATES), args.disable_tqdm
-            found |= refit.refit_heads(model.bank, claims, *data, steps, args.learning_rate, args.seed, quiet)
-        if rows is not None and model.config.num_labels > target.MOST_CLASSES:
-            logger.warning(f"The target rows give no heads: that is limited to {target.MOST_CLASSES:,} classes.")
-        elif rows is not None:
-            rows = rows[sample_places(len(rows), target.MOST_ROWS)]
-            control = Predictions.from_logits(logit_blocks(model, rows), 0).heads[0]
-            found |= target.target_heads(train, rows, torch.tensor(control.astype(np.int64)))
-        return found

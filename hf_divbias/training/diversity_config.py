@@ -12,7 +12,7 @@ from hf_divbias.objectives.similarities import SIMILARITIES
 from hf_divbias.training.config import FINE_TUNING_RATE, HEAD_DEFAULTS, BaseConfig, new_default, setting
 
 AUTO = "auto"
-PARTS = ("refit", "target_heads", "label_heads", "average_heads")
+PARTS = ("refit", "target_heads", "word_head", "label_heads", "average_heads")
 
 _LADDERS = ((1.0,), (1.0, 5.0), (0.5, 2.0, 8.0), (0.3, 1.0, 3.0, 10.0))
 _FEWEST_FELLOWS = 8
@@ -34,6 +34,7 @@ class DiversityConfig(BaseConfig):
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
     refit: bool | None = setting(None, "Train each head again on the features that it claimed." + _FOLLOWS)
     target_heads: bool | None = setting(None, "Add heads that are independent on the target rows." + _FOLLOWS)
+    word_head: bool | None = setting(None, "For text, add a head that ignores give-away phrases." + _FOLLOWS)
     label_heads: bool | None = setting(None, "Add heads that are fitted with the selection labels." + _FOLLOWS)
     average_heads: bool | None = setting(None, "Under the rule posterior, average the best few heads." + _FOLLOWS)
     selection_rule: str | None = setting(

@@ -40,11 +40,17 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
 
 
 @pytest.mark.parametrize(
-    ("off", "gone"), [("refit", {"refit"}), ("target_heads", {"target"}), ("label_heads", {"labels", "blend"})]
+    ("off", "gone"),
+    [
+        ("refit", {"refit"}),
+        ("word_head", {"words"}),
+        ("target_heads", {"target"}),
+        ("label_heads", {"labels", "blend"}),
+    ],
 )
 def test_each_part_of_the_default_pool_can_be_switched_off(quick, off, gone):
     kinds = {made["kind"] for made in results(quick(average_heads=False, **{off: False}))["candidates"].values()}
-    assert kinds == {"plain", "diverse", "refit", "target", "labels", "blend"} - gone
+    assert kinds == {"plain", "diverse", "refit", "target", "words", "labels", "blend"} - gone
 
 
 def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path):
@@ -107,9 +113,9 @@ def test_only_a_frozen_backbone_keeps_its_weights(quick, models, tmp_path, metho
 
 
 def test_a_second_run_does_not_touch_the_backbone(quick, cache, monkeypatch):
-    assert results(quick())["rows_extracted"] == 60 + 4 * 21
+    assert results(quick())["rows_extracted"] == 2 * 60 + 4 * 21
     assert results(quick(out="second", seed=1, diversity_weight=0))["rows_extracted"] == 0
-    assert results(quick(out="shorter", max_length=6))["rows_extracted"] == 60 + 4 * 21
+    assert results(quick(out="shorter", max_length=6))["rows_extracted"] == 2 * 60 + 4 * 21
 
 
 def test_a_folder_of_parquet_files_and_pairs_of_texts(quick, tmp_path):

@@ -59,12 +59,12 @@ def test_irm_killed_on_either_side_of_the_switch(broken, processes, step, stored
 @pytest.mark.parametrize("processes", [1, 2])
 def test_heads_killed_in_a_later_epoch_extract_nothing_twice(broken, processes):
     found, updates = broken(HEADS, processes, (STEP, 11))
-    assert (updates, found["rows_extracted"]) == (STEPS - 9, 4 * 21)
+    assert (updates, found["rows_extracted"]) == (STEPS - 9, 60 + 4 * 21)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_extraction_goes_on_after_its_last_whole_block(broken, processes):
-    assert broken(HEADS, processes, (BLOCK, 2))[0]["rows_extracted"] == 60 - 32 + 4 * 21
+    assert broken(HEADS, processes, (BLOCK, 2))[0]["rows_extracted"] == 2 * 60 - 32 + 4 * 21
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -100,5 +100,5 @@ def test_two_runs_at_once_extract_the_shared_features_once(models, texts, tmp_pa
     started = {n: children.start(flags(output_dir=tmp_path / n, **settings), tmp_path / f"{n}.log") for n in "ab"}
     for name, processes in started.items():
         children.finish(processes, tmp_path / f"{name}.log")
-    assert sum(results(tmp_path / name)["rows_extracted"] for name in "ab") == 60 + 4 * 21
+    assert sum(results(tmp_path / name)["rows_extracted"] for name in "ab") == 2 * 60 + 4 * 21
     torch.testing.assert_close(weights(tmp_path / "a/heads"), weights(tmp_path / "b/heads"), atol=0, rtol=0)
