@@ -45,11 +45,12 @@ def word_effects(model: nn.Module, probes: WordProbes) -> tuple[list[str], np.nd
 
 @torch.enable_grad()
 def pixel_map(model: MultiHeadModel, head: str, features: np.ndarray) -> np.ndarray:
-    """Return the mean size of a head's input gradient on raw pixels, (height, width)."""
+    """Return the mean size of a head's input gradient on raw pixels, times how much each varies, (height, width)."""
     pixels = torch.tensor(features, device=model.device, requires_grad=True)
     logits = apply_head(model.head(head), pixels, model.config.negative_slope)
     (slopes,) = torch.autograd.grad(_margins(logits).sum(), pixels)
-    return slopes.abs().mean(0).view(model.config.pixel_shape).mean(0).cpu().numpy()
+    sizes = slopes.abs().mean(0) * pixels.detach().std(0, correction=0)
+    return sizes.view(model.config.pixel_shape).mean(0).cpu().numpy()
 
 
 @torch.enable_grad()

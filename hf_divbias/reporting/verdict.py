@@ -56,8 +56,8 @@ def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
     if main := main_selection(results["selections"]):
         choice = Choice(**results["choices"][main])
         judged = [scores for scores in tests.values() if scores["heads"]["selected_on"] == main]
-        made = [f"It is {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
-        return Verdict(_headline(choice.head, judged), [*made, *sentences, str(choice)], [])
+        made = [f"How it was made: {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
+        return Verdict(_headline(choice.head, judged), [*sentences, str(choice), *made], [])
     if results["selections"]:
         choices = [f"{name}: {Choice(**choice)}" for name, choice in results["choices"].items()]
         headline = "Each selection_X chose the head in model_X; model holds the plain control."
