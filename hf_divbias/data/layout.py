@@ -13,7 +13,7 @@ from hf_divbias.errors import UserError
 ROLES = ("text", "text_pair", "image", "label", "environment", "group")
 ASKED = "asked_row"  # The column by which a file that `ask` wrote is known.
 
-_NEVER_INPUTS = ("id", "index", "row", ASKED)
+_NEVER_INPUTS = ("id", "index", "row", "number", ASKED)
 
 
 @dataclass(frozen=True)

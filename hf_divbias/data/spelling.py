@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:\.0+|,00?)?")  # Not 1,000, which may be a thousand.
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+_EXPONENT = re.compile(r"[+-]?\d(\.\d+)?e\+\d\d?", re.IGNORECASE)
+_SPACES = str.maketrans("\xa0\u202f", "  ", "\ufeff\u200b")
 
 
 def cell_text(value: Any) -> str:
@@ -16,7 +17,7 @@ def cell_text(value: Any) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = str(value).translate(_INVISIBLE).replace("\r\n", "\n").replace("\r", "\n").strip()
+    text = str(value).translate(_SPACES).replace("\r\n", "\n").replace("\r", "\n").strip()
     return unicodedata.normalize("NFC", text)
 
 
@@ -27,8 +28,9 @@ def column_key(name: Any) -> str:
 
 def value_key(text: str) -> str:
     """Return what `Positive` and `positive`, or `1.0` and `1`, have in common."""
-    number = _WHOLE_NUMBER.fullmatch(text.replace("−", "-"))
-    return str(int(number[1])) if number else " ".join(text.casefold().split())
+    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    number = _WHOLE_NUMBER.fullmatch(str(float(text)) if _EXPONENT.fullmatch(text) else text)
+    return str(int(number[1])) if number else re.sub(r"(?<=\w)\.$", "", " ".join(text.casefold().split()))
 
 
 def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
@@ -36,8 +38,8 @@ def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
     counts = Counter(filter(None, texts))
     found: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text != value_key(text), text)):
-        number = _WHOLE_NUMBER.fullmatch(text)
-        found.setdefault(value_key(text), number[1].lstrip("+") if number else text)
+        key, number = value_key(text), _WHOLE_NUMBER.fullmatch(text)
+        found.setdefault(key, number[1].lstrip("+") if number else key if _EXPONENT.fullmatch(text) else text)
     return dict(sorted(found.items(), key=lambda item: _order(item[0])))
 
 

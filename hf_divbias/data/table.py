@@ -1,6 +1,7 @@
 """A user's rows as they stand in a file, and finding them in a grid of cells."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from hf_divbias.errors import UserError
 logger = logging.getLogger(__name__)
 
 HEAD_ROWS = 60  # The header is looked for among this many rows that are not empty.
+
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 NumberedRow = tuple[int, Sequence[Any]]
 
@@ -81,6 +84,8 @@ class Table:
             numbers.append(number)
             for name, place in places.items():
                 table.columns[name].append(cells[place] if place < len(cells) else None)
+        if numbers and any(_TOTAL.fullmatch(cell_text(cell)) for cell in cells[:1]):
+            table.faults[len(numbers) - 1] = "it looks like a row of totals"
         return table
 
 

@@ -55,6 +55,9 @@ SAME = {
     "index.csv": delimited([(n, *row) for n, row in enumerate(ROWS)], ("", "text", "label")),
     "joined.csv": delimited(ROWS[:2]) + delimited(ROWS[2:]),
     "respelled.csv": delimited([*ROWS[:2], (ROWS[2][0], "Positive "), (ROWS[3][0], " NEGATIVE")]),
+    "typed.csv": delimited(
+        [*ROWS[:2], (ROWS[2][0].replace(" ", "\xa0"), "positive."), (ROWS[3][0], "ｎｅｇａｔｉｖｅ")]
+    ),
     "list.json": json.dumps(RECORDS, indent=1),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "columns.json": json.dumps({"text": [row[0] for row in ROWS], "label": [row[1] for row in ROWS]}),
@@ -91,7 +94,7 @@ def test_a_plain_tsv_keeps_its_quotation_marks(read):
 
 def test_names_and_values_are_matched_across_files(read):
     reader = FileReader()
-    read("Review Text,Class,Env\na,10,North\nb,2,south\nc,2.0,north \n", reader=reader)
+    read("Review Text,Class,Env\na,10,North\nb,2,south\nc,2.0,north \nd,1.00E+01,south\n", reader=reader)
     other = read("env;class;review_text\nSOUTH;10.0;d\nNorth;2;e\n", reader=reader)
     assert pairs(other, "Review Text", "Class") == [("d", "10"), ("e", "2")]
     assert (reader.classes, other.rows["Env"][:]) == (["2", "10"], ["south", "north"])
@@ -125,6 +128,7 @@ def test_another_encoding_needs_its_flag(read, encoding):
         ("rows.csv", "text,label\na,x\nb,y\n\nc,\n", "rows.csv, row 5: the label is empty"),
         ("rows.csv", "text,label\na,x\nb,y\nc,#N/A\n", "row 4: the label is #N/A"),
         ("rows.csv", "text,label\na,x\nb,y\n,x\n", "row 4: the column 'text' is empty"),
+        ("rows.csv", "text,label\na,0\nb,1\nc,1\nTotal,2\n", "row 5: it looks like a row of totals"),
         ("rows.csv", "text,label\na,x\nb,X\n", "a single class"),
         ("rows.csv", delimited([("a", n / 100) for n in range(50)]), "do not look like classes"),
         ("rows.jsonl", '{"text": "a", "label": 1}\n{"text": "b",\n', "is not valid JSON"),
