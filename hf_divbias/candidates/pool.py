@@ -84,7 +84,7 @@ def _sharpness_in_training(model: MultiHeadModel, train: Moments) -> Tensor:
 def _by_posterior(
     model: MultiHeadModel, split: str, ids: list[str], blocks: Blocks, labels: np.ndarray, expected: Tensor, most: int
 ) -> Choice:
-    """Keep the control if the labels did not lower its weight, if no head has more right, or if the rest do worse."""
+    """Take the likeliest heads if the labels or the target rows speak against the control, unless they do worse."""
     origins, depths = model.origins, [len(model.head(name)) for name in ids]
     prior = prior_weights([origins[name] for name in ids])
     found = weigh_heads(blocks, labels, prior, expected, depths, most)
@@ -93,10 +93,12 @@ def _by_posterior(
     control = torch.cat([logits[:, 0] for logits in blocks()])
     right = (torch.cat([logits.argmax(-1) for logits in blocks()]) == torch.tensor(labels)[:, None]).sum(0)
     choice = compare_with_control(best, found.held_out, control, labels)
-    if found.weights[0] >= prior[0] or right[0] == right.max() or choice.chance_better < _LEAST_CHANCE:
+    apart = any(origins[name].get("apart") for name in ids)
+    doubted = right[0] < len(labels) if apart else found.weights[0] < prior[0] and right[0] < right.max()
+    if not doubted or best == CONTROL or choice.chance_better < _LEAST_CHANCE:
         return replace(compare_with_control(CONTROL, control, control, labels), chance_best=float(found.weights[0]))
     if len(members) > 1:
         head = weighted_sum([model.head(ids[n]) for n in members], (found.shares * found.scales)[members].tolist())
         made = {"kind": "average", "of": {ids[n]: round(float(found.shares[n]), 4) for n in members}}
         add_candidates(model, {best: Candidate(head, made | {"fitted_on": split})})
-    return replace(choice, chance_best=float(found.weights[members].sum()))
+    return replace(choice, chance_best=float(found.weights[members].sum()), apart=apart)

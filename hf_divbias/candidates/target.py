@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_divbias.candidates.candidate import Candidate
 from hf_divbias.candidates.linear import Linear
 from hf_divbias.candidates.moments import Moments, Spectrum
-from hf_divbias.candidates.split import splits
+from hf_divbias.candidates.split import Parts, splits
 
 # The split costs rows × (parts × classes)².
 MOST_CLASSES, MOST_ROWS = 1000, 4000
@@ -23,6 +23,9 @@ _MOST_PARTS, _MOST_PARTS_BY_CLASSES = 4, 1000
 # The share of the within-class covariance that is replaced by a multiple of the identity: for the split, and for the
 # head of a part that is known exactly or is all noise.
 SHRINKAGE, _HEAD_SHRINKAGES = 0.4, (0.3, 0.9)
+# With no shortcut the gain is up to about twice that of chance, since classes have structure of their own. That part
+# does not shrink with more rows, so rows count only up to a number.
+_CLEAR_GAIN, _TRUSTED_ROWS = 3.0, 700
 
 
 def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[str, Candidate]:
@@ -31,9 +34,10 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
     whole, rows = (spectrum.shrunk(values, SHRINKAGE) for values in (train.means, train.space(target)))
     noise = spectrum.shrunk(train.residuals, SHRINKAGE).square().sum(1).mean() * (classes - 1) / len(rows)
     found: dict[str, Candidate] = {}
-    for parts in islice(
-        splits(whole, shares, rows, control), min(max(_MOST_PARTS_BY_CLASSES // classes, 2), _MOST_PARTS)
-    ):
+    most = min(max(_MOST_PARTS_BY_CLASSES // classes, 2), _MOST_PARTS)
+    every = list(islice(splits(whole, shares, rows, control), most))
+    for parts in every:
+        made = {"kind": "target", "parts": len(parts.means), "apart": parts is not every[0] and _apart(every, rows)}
         centred = parts.means - (shares @ parts.means)[:, None]
         for place, size in enumerate(centred.square().sum(2) @ shares):
             shrinkage = float(np.interp(noise / size.clamp_min(1e-12), (0, 1), _HEAD_SHRINKAGES))
@@ -43,8 +47,14 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
             others = means[torch.arange(len(means)) != place].flatten(0, 1)
             weight, bias = blind_discriminant(means[place], others, offset, shares)
             head = train.space.head(spectrum.shrunk(weight, shrinkage), bias)
-            found[f"target-{len(found) + 1}"] = Candidate(head, {"kind": "target", "parts": len(means)})
+            found[f"target-{len(found) + 1}"] = Candidate(head, made)
     return found
+
+
+def _apart(found: list[Parts], rows: Tensor) -> bool:
+    """Say whether two parts fit the rows better than one by far more than their further parameters explain."""
+    by_chance = rows.var(0, correction=0).sum() * (found[0].means.shape[1] - 1) / min(len(rows), _TRUSTED_ROWS) / 2
+    return bool(found[1].fit - found[0].fit > _CLEAR_GAIN * by_chance > 0)
 
 
 def blind_discriminant(means: Tensor, others: Tensor, offset: Tensor, shares: Tensor) -> Linear:

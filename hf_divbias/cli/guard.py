@@ -1,6 +1,7 @@
 """How commands report progress and failure."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -12,6 +13,8 @@ from hf_divbias.errors import UserError
 def run_guarded(command: Callable[[], object]) -> int:
     """Run a command and return its exit status: 2, with a message and no traceback, if the user can mend the cause."""
     _log_progress()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack the letters of a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
     except KeyboardInterrupt as error:

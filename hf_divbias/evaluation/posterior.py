@@ -22,6 +22,7 @@ Blocks = Callable[[], Iterable[Tensor]]
 MOST_AVERAGED = 8
 
 _KIND_WEIGHTS = {"plain": 1.0, "diverse": 0.5, "refit": 0.5, "target": 3.0, "words": 2.0, "labels": 0.5}
+_APART = 4.0  # The factor for target heads, if the training signal clearly comes apart on the target rows.
 _SHARPNESS = torch.tensor([0.25, 0.4, 0.6, 0.9, 1.35, 2.0, 3.0, 4.5, 7.0, 10.0])  # Factors for logits of unit spread.
 _DRIFT, _BREAK = 0.5, 0.15  # The deviation of the log sharpness from training, and the chance that any will do.
 _LABEL_NOISE = 0.02
@@ -51,6 +52,7 @@ def prior_weights(origins: Sequence[Mapping[str, Any]]) -> Tensor:
     kinds = ["labels" if "fitted_on" in made else made["kind"] for made in origins]
     sizes = Counter(kinds)
     weights = torch.tensor([_KIND_WEIGHTS[kind] / sizes[kind] for kind in kinds])
+    weights *= torch.tensor([_APART if made.get("apart") else 1.0 for made in origins])
     return weights / weights.sum()
 
 

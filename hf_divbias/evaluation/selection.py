@@ -30,6 +30,7 @@ class Choice:
         chance_better: The chance that `best` beats the control on further rows like these.
         chance_best: The chance that no other head beats it there; under `posterior`, the weight of its members.
         disputed: Whether the rows are those that `ask` picked, and so no fair sample.
+        apart: Whether the training signal clearly comes apart on the target rows, which counted against the control.
     """
 
     head: str
@@ -41,6 +42,7 @@ class Choice:
     chance_better: float = 0.0
     chance_best: float = 0.0
     disputed: bool = False
+    apart: bool = False
 
     def __str__(self) -> str:
         if self.rule == BY_ID:
@@ -56,6 +58,7 @@ class Choice:
                 f"The head {self.head} was chosen as the likeliest on {rows}. With each row left out of the choice "
                 f"in turn, {counts.lower()}; {chance}."
             )
+            text += " The unlabelled target rows also point to a shortcut." * self.apart
             text += " More labels would make this surer." * (self.chance_better < NEEDED_CHANCE)
         elif self.best == self.head == "control":
             text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."

@@ -104,3 +104,14 @@ def test_heads_fitted_on_one_split_do_not_compete_on_another_and_are_replaced_on
     assert choose(model, 0, 3, Selecting("accuracy", False, False), "selection_b").head == "control"
     choose(model, 0, 3, Selecting("accuracy", False, False), "selection_a")
     assert model.head_ids == ["control"]
+
+
+@pytest.mark.parametrize(
+    ("apart", "wrong", "head"), [(False, 1, "control"), (True, 1, "target-1"), (True, 0, "control")]
+)
+def test_a_tie_goes_to_the_control_unless_the_target_rows_doubt_it(apart, wrong, head):
+    model, (features, labels) = pool(reader(0), []), rows(32, 0, 9)
+    features[:wrong] *= -1
+    add_candidates(model, {"target-1": Candidate(reader(1), {"kind": "target", "apart": apart})})
+    train, how = Moments.of(*rows(99, 1, 9), 2), Selecting("posterior", False, False)
+    assert choose_from_pool(model, "selection", features, labels, labels, lambda: train, how).head == head
