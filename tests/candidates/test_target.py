@@ -1,5 +1,7 @@
 """Made-up features: a weak true signal and strong shortcuts, each spread over all dimensions."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -53,7 +55,7 @@ def test_the_split_finds_the_planted_means():
     draw, signals = world(3, (4, 6), 0)
     wanted = [torch.tensor(signal - signal.mean(0)).float() for signal in signals]
     rows = torch.tensor(draw(3000, False)[0])
-    _, found, *_ = splits(sum(wanted), torch.full((3,), 1 / 3), rows - rows.mean(0), torch.arange(3000) % 2)
+    _, found = islice(splits(sum(wanted), torch.full((3,), 1 / 3), rows - rows.mean(0), torch.arange(3000) % 2), 2)
     for part, planted in zip(sorted(found.means, key=torch.norm), wanted, strict=True):
         torch.testing.assert_close(part - part.mean(0), planted, atol=0.15, rtol=0)
 
