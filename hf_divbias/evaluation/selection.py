@@ -55,7 +55,7 @@ class Choice:
             text = f"The control was kept: {rows} favour no other head. It has {self.right} of them right."
         elif self.rule == POSTERIOR:
             text = (
-                f"The head {self.head} was chosen as the likeliest on {rows}. With each row left out of the choice "
+                f"The head '{self.head}' was the likeliest on {rows}. With each row left out of the choice "
                 f"in turn, {counts.lower()}; {chance}."
             )
             text += " The unlabelled target rows also point to a shortcut." * self.apart

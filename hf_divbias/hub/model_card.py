@@ -76,6 +76,7 @@ def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = N
     return ModelCard.from_template(
         data,
         template_path=str(_TEMPLATE),
+        title=data.model_name,
         facts=facts,
         classes=list(config.id2label.values()),
         own_class=config.model_type.startswith("hf_divbias"),

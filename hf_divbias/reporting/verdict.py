@@ -12,9 +12,9 @@ from hf_divbias.evaluation.selection import Choice, main_selection
 _ORIGINS = {
     "plain": "trained plainly",
     "diverse": "trained to look at other features than its fellows (weight {weight:.3g})",
-    "refit": "trained without the penalty on the {features:,} features that {of} claimed",
+    "refit": "trained without the penalty on the features that {of} claimed ({features:,})",
     "target": "fitted with the unlabelled target rows, to 1 of {parts} independent parts of the training signal",
-    "words": "fitted on training texts in which {phrases:,} give-away words and phrases were dealt out at random",
+    "words": "fitted on training texts whose give-away words and phrases ({phrases:,}) were dealt out at random",
     "labels": "fitted on the selection rows alone (DFR)",
     "blend": "fitted on the selection rows and on the training set, which counts as {training_worth} of them",
     "average": "the weighted average of {members}",
@@ -84,7 +84,7 @@ def _headline(head: str, tests: list[Mapping[str, Any]]) -> str:
         return f"The selected head ({head}) {'beats' if better else 'does worse than'} the control on the test rows."
     if tests:
         return f"The selected head ({head}) is not clearly better or worse than the control on the test rows."
-    return f"The head {head} is selected."
+    return f"The head '{head}' is selected."
 
 
 def _test_sentence(name: str, scores: Mapping[str, Any]) -> str:

@@ -142,7 +142,9 @@ def test_the_card_has_valid_metadata_and_its_command_repeats_the_run(train, tmp_
         "test", "accuracy"
     ] == pytest.approx(test["accuracy"], abs=1e-4)
     assert all(f"| {group} |" in card.text for group in test["groups"])
-    assert all(words in card.text for words in ("Control", "Evading the Simplicity Bias", "## Limits"))
+    assert all(
+        words in card.text for words in ("# digits-diverse\n", "Control", "Evading the Simplicity Bias", "## Limits")
+    )
     words = re.search(r"```bash\nhf-divbias (.*?) OUT", card.text, re.DOTALL)[1].replace("\\\n", "").split()
     assert main([*words, str(tmp_path / "again")]) == 0
     assert results(tmp_path / "again")["splits"] == results(run)["splits"]
