@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
     given, reading = parse_with_reading(parser, argv)
     if given.output_file and given.output_file.exists() and not given.overwrite:
-        raise UserError(f"{given.output_file} exists already. Name another output_file, or add --overwrite.")
+        raise UserError(f"{given.output_file} exists already. Name another --output_file, or add --overwrite.")
     splits = Classifier(given.model, reading, given.class_names).evaluate(given.test_file)
     for name, scores in splits.items():
         Console().print(group_table(name, scores))

@@ -41,10 +41,11 @@ def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[st
     """Return what was typed, by name."""
     parsed, unknown = parser.parse_known_args(argv)
     if unknown:
-        word = unknown[0].partition("=")[0]
-        if not word.startswith("-"):
+        if not unknown[0].startswith("-"):
             raise UserError("A word on the command line belongs to no flag. A file's name comes first, then the flags.")
-        raise UserError(f"There is no flag {word}.{suggestion(word, [f'--{name}' for name in all_fields()])}")
+        words = [unknown[0], *(word for word in unknown[1:] if word.startswith("--"))]
+        wrong, known = [word.partition("=")[0] for word in words], [f"--{name}" for name in all_fields()]
+        raise UserError("\n".join(f"There is no flag {word}.{suggestion(word, known)}" for word in wrong))
     values = vars(parsed)
     if "dataset_options" in values:
         values["dataset_options"] = merge(*map(_options, values["dataset_options"]))

@@ -47,7 +47,7 @@ def require_column(role: str, columns: Sequence[str], given: str | None = None) 
     """Like `find_column`, for a column that must be there."""
     found = find_column(role, columns, given)
     if found is None:
-        raise UserError(f"No {role} column was found among: {', '.join(columns)}. Name it with {role}_column.")
+        raise UserError(f"No {role} column was found among: {', '.join(columns)}. Name it with --{role}_column.")
     return found
 
 
@@ -62,7 +62,7 @@ def find_inputs(
     columns = list(features)
     images = [name for name in columns if isinstance(features[name], Image)]
     if image and (text or text_pair):
-        raise UserError("A model reads text or images, not both. Give image_column or text_column.")
+        raise UserError("A model reads text or images, not both. Give --image_column or --text_column.")
     if image or (not text and modality != "text" and images):
         name = images[0] if len(images) == 1 and not image else require_column("image", columns, image)
         if name not in images:
@@ -71,7 +71,7 @@ def find_inputs(
     names = find_texts(columns, text, text_pair)
     for name in names:
         if "string" not in getattr(features[name], "dtype", ""):
-            raise UserError(f"The column {name!r} holds {features[name]}, not text. Name another with text_column.")
+            raise UserError(f"The column {name!r} holds {features[name]}, not text. Name another with --text_column.")
     return "text", names
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Dataset, DatasetInfo, Features, Image, Value
 from tqdm.auto import tqdm
 
+from hf_divbias.data.columns import require_column
 from hf_divbias.data.folders import read_folder
 from hf_divbias.data.formats import read_table
 from hf_divbias.data.images import Stored, fault_of
@@ -75,6 +76,8 @@ class FileReader:
         if not len(table):
             raise UserError(f"{table.path} has no rows below its header.")
         own = find_layout(table, self.given, self.modality, self.layout)
+        if needs_environment and "environment" not in own.columns:
+            require_column("environment", list(table.columns), self.given.get("environment"))
         names = {**own.columns, **(self.layout.columns if self.layout else {})}
         self.layout = Layout(names)
         faults, columns, features = dict(table.faults), {}, {}
@@ -129,7 +132,8 @@ class FileReader:
         column = own.columns.get("label")
         if column is None or column in own.inputs:
             raise UserError(
-                f"{table.path}: no label column was found among: {', '.join(table.columns)}. Name it with label_column."
+                f"{table.path}: no label column was found among: {', '.join(table.columns)}. "
+                "Name it with --label_column."
             )
         texts = _texts(table, column, faults)
         for place, text in enumerate(texts):
@@ -211,7 +215,7 @@ def _classes(table: Table, column: str, texts: list[str]) -> list[str]:
     if len(spellings) > MOST_CLASSES or fractions > 20:
         raise UserError(
             f"{table.path}: the column {column!r} holds {len(spellings):,} values, which do not look like classes "
-            f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with label_column."
+            f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with --label_column."
         )
     if len(spellings) < 2:
         held = f"a single class, {next(iter(spellings.values()))!r}" if spellings else "no label"

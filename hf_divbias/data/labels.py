@@ -22,14 +22,14 @@ def class_names(train: Dataset, column: str) -> list[str]:
     if len(names) < 2:
         raise UserError(
             f"The column {column!r} of train holds {'a single class, ' + repr(names[0]) if names else 'no class'}. "
-            "A classifier needs two or more: add rows of another, or name another column with label_column. "
+            "A classifier needs two or more: add rows of another, or name another column with --label_column. "
             "(The label -1 means that a row has none.)"
         )
     fractional = "float" in getattr(feature, "dtype", "") and any("." in name for name in names)
     if fractional or len(names) > MOST_CLASSES:
         raise UserError(
             f"The column {column!r} holds {len(names):,} values such as {names[-1]!r}, which do not look like classes "
-            f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with label_column."
+            f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with --label_column."
         )
     return list(declared or names)
 

@@ -56,7 +56,9 @@ def find_layout(table: Table, given: Mapping[str, str | None], modality: str | N
         found = {"label": find_column("label", names, chosen.get("label")), **_find_extras(names, given, like)}
         found |= _find_inputs(table, chosen, modality, taken=set(found.values()), alone=like is None)
     except UserError as error:
-        raise UserError(f"{table.path}: {error} A row above the data must name the columns.") from None
+        headed = expected_names(given) & set(map(column_key, names))
+        hint = "" if headed else " A row above the data must name the columns."
+        raise UserError(f"{table.path}: {error}{hint}") from None
     layout = Layout({role: name for role, name in found.items() if name})
     if like and len(layout.inputs) != len(like.inputs):
         if len(layout.inputs) < len(like.inputs) or "text" not in chosen:
@@ -72,7 +74,8 @@ def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout
     found = {role: named(name, names) if name else find_column(role, names) for role, name in wanted.items()}
     if not found["environment"] and not given.get("environment"):
         found["environment"] = find_column("environment", names)
-    return found | ({"group": found["environment"]} if wanted["group"] and len({*wanted.values()}) == 1 else {})
+    alike = len({*wanted.values()}) == 1 if wanted["group"] else not found["group"]
+    return found | ({"group": found["environment"]} if alike else {})
 
 
 def _find_inputs(
@@ -81,7 +84,7 @@ def _find_inputs(
     names = list(table.columns)
     texts = "text" in chosen or "text_pair" in chosen
     if "image" in chosen and texts:
-        raise UserError("A model reads text or images, not both. Give image_column or text_column.")
+        raise UserError("A model reads text or images, not both. Give --image_column or --text_column.")
     pictured = [name for name in names if _holds_images(table.columns[name])]
     if "image" in chosen or (not texts and modality == "image" and len(pictured) != 1):
         return {"image": require_column("image", names, chosen.get("image"))}

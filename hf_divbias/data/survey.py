@@ -7,8 +7,12 @@ import numpy as np
 
 from hf_divbias.data.columns import Categories, read_categories
 from hf_divbias.data.environments import compare_environments
+from hf_divbias.data.giveaways import Phrase, find_giveaways
+from hf_divbias.data.rows import sample_places, stored_rows
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import suggestion
+
+_SEARCHED_ROWS, _NAMED_PHRASES = 4000, 5
 
 
 def survey(task: Task, keys: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -17,7 +21,7 @@ def survey(task: Task, keys: Mapping[str, np.ndarray]) -> dict[str, Any]:
     column = task.columns.get("environment", "")
     train = task.splits["train"]
     environments = read_categories(train, column) if column in train.column_names else None
-    findings = [*_shared_with_training(keys), *_rare_classes(task, labels)]
+    findings = [*_shared_with_training(keys), *_rare_classes(task, labels), *_giveaways(task, labels["train"])]
     if environments is not None:
         findings += compare_environments(task, labels["train"], environments)
     return {
@@ -68,3 +72,16 @@ def _rare_classes(task: Task, labels: Mapping[str, np.ndarray]) -> list[str]:
         if len(findings) == 10:
             return [*findings, "Further classes may be as rare."]
     return findings
+
+
+def _giveaways(task: Task, labels: np.ndarray) -> list[str]:
+    if task.modality != "text":
+        return []
+    places = np.random.default_rng(0).permutation(sample_places(len(labels), _SEARCHED_ROWS))
+    named: list[Phrase] = []
+    for texts in zip(*stored_rows(task.splits["train"], task.inputs, places), strict=True):
+        for phrase in find_giveaways(texts, labels[places]):
+            if len(named) < _NAMED_PHRASES and not any({*phrase} & {*other} for other in named):
+                named.append(phrase)
+    listing = ", ".join(repr(" ".join(phrase)) for phrase in named)
+    return [f"These words go closely with a label in training, and may be shortcuts: {listing}."] * bool(named)

@@ -42,7 +42,12 @@ class Task:
     asked: Sequence[str] = ()
 
 
-def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None], modality: str | None = None) -> Task:
+def prepare_task(
+    splits: Mapping[str, Dataset],
+    given: Mapping[str, str | None],
+    modality: str | None = None,
+    needs_environment: bool = False,
+) -> Task:
     """Find the columns, match every split's labels to the training classes, and leave out rows labelled -1.
 
     Args:
@@ -57,6 +62,9 @@ def prepare_task(splits: Mapping[str, Dataset], given: Mapping[str, str | None],
         raise UserError(f"The column {label!r} cannot be both the input and the label.")
     every_column = list(dict.fromkeys(column for rows in splits.values() for column in rows.column_names))
     extras = [find_column(role, every_column, given[role]) for role in ("environment", "group")]
+    extras[1] = extras[1] or extras[0]
+    if needs_environment:
+        require_column("environment", train.column_names, given["environment"])
     classes = class_names(train, label)
     ready, left_out = {}, {}
     for name, rows in splits.items():

@@ -32,7 +32,7 @@ def check_destination(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in ENDINGS or path.is_dir():
         raise UserError(f"output_file is {path}, but must be a file that ends in one of: {', '.join(ENDINGS)}.")
     if path.exists() and not overwrite:
-        raise UserError(f"{path} exists already. Name another output_file, or replace it with --overwrite.")
+        raise UserError(f"{path} exists already. Name another --output_file, or replace it with --overwrite.")
 
 
 def write_table(path: Path, columns: Mapping[str, Sequence[Any]], choices: Sequence[str] = ()) -> None:

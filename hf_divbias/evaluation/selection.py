@@ -58,8 +58,11 @@ class Choice:
                 f"The head '{self.head}' was the likeliest on {rows}. With each row left out of the choice "
                 f"in turn, {counts.lower()}; {chance}."
             )
-            text += " The unlabelled target rows also point to a shortcut." * self.apart
-            text += " More labels would make this surer." * (self.chance_better < NEEDED_CHANCE)
+            if self.chance_better < NEEDED_CHANCE:
+                reason = "the unlabelled target rows point to a shortcut" if self.apart else "its likelihood is higher"
+                text += f" These labels are too few to settle it. It was taken because {reason}."
+            elif self.apart:
+                text += " The unlabelled target rows also point to a shortcut."
         elif self.best == self.head == "control":
             text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
         elif self.best != self.head:

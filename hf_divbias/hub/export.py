@@ -58,7 +58,9 @@ class ExportedModel:
             return cls(source, processor, facts, None, source, example, output.logits)
         head = head or source.config.selected_head
         logits = output.head_logits[:, source.head_index(head)]
-        return cls(source.single_head(head), processor, facts, head, source, example, logits)
+        model = source.single_head(head)
+        model.config.name_or_path = source.config.base_model or ""  # A stock class has no other place for it.
+        return cls(model, processor, facts, head, source, example, logits)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model, processor and card, and check them by loading. Other files in `folder` are kept."""

@@ -24,7 +24,8 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     """Return the scores of every split but the selection ones, which flatter the head that they chose."""
     splits = {name: scores for name, scores in results["splits"].items() if not name.startswith("selection")}
     several = len(results["candidates"]) > 1
-    rows = {name: _heads(scores) if several else _single(scores) for name, scores in splits.items()}
+    chosen = several and bool(results["selections"])
+    rows = {name: _heads(scores, chosen) if several else _single(scores) for name, scores in splits.items()}
     caption = (
         "Ensemble and oracle cover only the heads diverse-N. The oracle is their best in hindsight: no model to use."
         if several
@@ -32,10 +33,10 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     )
     table = Table(title=f"{results['method']}, seed {results['seed']} (percent)", caption=caption)
     table.add_column("Split", overflow="fold")
-    for title in ("Rows", *rows["train"], *["Head"] * several):
+    for title in ("Rows", *rows["train"], *["Head"] * chosen):
         table.add_column(title, justify="right", no_wrap=True)
     for name, row in rows.items():
-        head = [splits[name]["heads"]["selected_head"]] if several else []
+        head = [splits[name]["heads"]["selected_head"]] if chosen else []
         table.add_row(Text(name), f"{splits[name]['rows']:,}", *map(_percent, row.values()), *head)
     own_selection = [rows[name] for name in rows if name.replace("test_", "selection_", 1) in results["selections"]]
     if len(own_selection) > 1:
@@ -67,11 +68,11 @@ def print_summary(results: Mapping[str, Any], folder: Path) -> None:
     print(f"The model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
 
 
-def _heads(scores: Mapping[str, Any]) -> dict[str, float]:
+def _heads(scores: Mapping[str, Any], chosen: bool) -> dict[str, float]:
     heads = scores["heads"]
     return {
         "Control": heads["control"],
-        "Selected": scores["accuracy"],
+        **({"Selected": scores["accuracy"]} if chosen else {}),
         "Ensemble": heads["ensemble"],
         "Oracle": heads["oracle"],
     }

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hf_divbias.evaluation.intervals import accuracy_interval, gain_interval
-from hf_divbias.evaluation.selection import Choice, main_selection
+from hf_divbias.evaluation.selection import BY_ID, NEEDED_CHANCE, Choice, main_selection
 
 _ORIGINS = {
     "plain": "trained plainly",
     "diverse": "trained to look at other features than its fellows (weight {weight:.3g})",
-    "refit": "trained without the penalty on the features that {of} claimed ({features:,})",
-    "target": "fitted with the unlabelled target rows, to 1 of {parts} independent parts of the training signal",
+    "refit": "trained without the penalty on {features:,} of the features, which {of} claimed",
+    "target": "fitted with the unlabelled target rows, to one of {parts} independent parts of the training signal",
+    "offset": "fitted on the training rows, and shifted to where the unlabelled target rows lie",
     "words": "fitted on training texts whose give-away words and phrases ({phrases:,}) were dealt out at random",
     "labels": "fitted on the selection rows alone (DFR)",
     "blend": "fitted on the selection rows and on the training set, which counts as {training_worth} of them",
@@ -37,7 +38,7 @@ def origin(candidate: Mapping[str, Any]) -> str:
     """Say how a candidate was made."""
     shares = candidate["of"] if candidate["kind"] == "average" else {}
     members = ", ".join(f"{name} ({share:.0%})" for name, share in shares.items())
-    return _ORIGINS[candidate["kind"]].format(**candidate, members=members)
+    return _ORIGINS["offset" if candidate.get("parts") == 1 else candidate["kind"]].format(**candidate, members=members)
 
 
 def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
@@ -57,6 +58,8 @@ def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
         choice = Choice(**results["choices"][main])
         judged = [scores for scores in tests.values() if scores["heads"]["selected_on"] == main]
         made = [f"How it was made: {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
+        if choice.head != "control" and choice.rule != BY_ID and choice.chance_better < NEEDED_CHANCE:
+            made.append("More labels would make this surer. select --head control goes back to the plain model.")
         return Verdict(_headline(choice.head, judged), [*sentences, str(choice), *made], [])
     if results["selections"]:
         choices = [f"{name}: {Choice(**choice)}" for name, choice in results["choices"].items()]

@@ -115,9 +115,10 @@ class Feed:
 
     def categories(self, dataset: Any, role: str) -> Categories | None:
         """Return the `environment` or `group` of each row, or None if these rows have no such column."""
-        columns = column_names(dataset)
+        columns, args = column_names(dataset), self.trainer.args
         try:
-            column = find_column(role, columns, getattr(self.trainer.args, f"{role}_column"))
+            column = find_column(role, columns, getattr(args, f"{role}_column"))
+            column = column or find_column("environment", columns, args.environment_column)
         except UserError:
             return None
         return None if column is None else read_categories(dataset, column)

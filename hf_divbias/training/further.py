@@ -72,8 +72,6 @@ def _word_head(feed: Feed, train: Any) -> dict[str, Candidate]:
     giveaways = {column: find_giveaways(texts[column], labels) for column in columns}
     if not any(giveaways.values()):
         return {}
-    strongest = next(filter(None, giveaways.values()))[0]
-    logger.info(f"Some words give the label away in training, such as {' '.join(strongest)!r}.")
     dealt = {
         column: deal_out(texts[column], own, donors) if own else texts[column] for column, own in giveaways.items()
     }

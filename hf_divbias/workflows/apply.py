@@ -1,5 +1,6 @@
 """Put a trained classifier to work on a user's file."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,13 @@ import torch
 from datasets import Dataset
 
 from hf_divbias.data.columns import require_column
-from hf_divbias.data.files import FileReader
-from hf_divbias.data.layout import Layout, is_embedded
-from hf_divbias.data.rows import Preprocessor, RawRows
+from hf_divbias.data.files import FileReader, FileRows
+from hf_divbias.data.layout import ASKED, Layout, is_embedded
+from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
 from hf_divbias.data.spelling import cell_text
 from hf_divbias.data.writing import check_destination, write_table
 from hf_divbias.errors import UserError
+from hf_divbias.evaluation.evidence import Evidence
 from hf_divbias.evaluation.scoring import score_model
 from hf_divbias.models.inference import Inference
 from hf_divbias.models.saved import load_trained
@@ -23,6 +25,8 @@ from hf_divbias.objectives.irm import two_sided
 from hf_divbias.workflows.reading import BATCH_SIZE, Reading, labels_and_groups
 from hf_divbias.workflows.run import read_results
 from hf_divbias.workflows.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 class Classifier:
@@ -33,12 +37,13 @@ class Classifier:
     """
 
     def __init__(self, name: str, reading: Reading, class_names: Sequence[str] | None = None) -> None:
-        path, layout = Path(name).expanduser(), None
+        path = Path(name).expanduser()
         if RunFolder(path).recipe.is_file():
             read_results(RunFolder(path))
             path = RunFolder(path).model()
-        if path.is_dir() and RunFolder(path.parent).recipe.is_file() and RunFolder(path.parent).results.is_file():
-            layout = Layout(read_results(RunFolder(path.parent))["data"]["columns"])
+        parent = RunFolder(path.parent)
+        self.run = parent if path.is_dir() and parent.recipe.is_file() and parent.results.is_file() else None
+        layout = Layout(read_results(self.run)["data"]["columns"]) if self.run else None
         self.model, self.processor = load_trained(str(path) if path.is_dir() else name)
         names = self.model.config.id2label
         own = [names[place] for place in sorted(names)] if len(names) > 1 else ["LABEL_0", "LABEL_1"]
@@ -58,6 +63,7 @@ class Classifier:
                 require_column("group", list(read.table.columns), self.reader.given["group"])
         splits = {}
         for name, read in found.items():
+            self._warn_if_seen(name, read)
             labels, groups = labels_and_groups(read.rows, self.reader)
             scores = score_model(self._decide(read.rows, name)[0], labels, groups)
             splits[name] = {"rows": len(labels), "left_out": len(read.table) - len(labels), **scores}
@@ -78,6 +84,19 @@ class Classifier:
         }
         write_table(output, {**columns, **added})
         return len(answers)
+
+    def _warn_if_seen(self, name: str, read: FileRows) -> None:
+        if ASKED in read.table.columns:
+            logger.warning(
+                f"Warning: ask picked the rows of {name} as disputed ones, so they do not show accuracy in use."
+            )
+        if self.run and self.run.rows.is_dir() and self.reader.layout:
+            keys = row_keys(read.rows, self.reader.layout.inputs)
+            for split, rows in Evidence.load(self.run.rows).splits.items():
+                if split.startswith(("train", "selection")) and (count := np.isin(keys, rows.keys).sum()):
+                    logger.warning(
+                        f"Warning: {count:,} rows of {name} stand in the run's {split}, so this is too high."
+                    )
 
     def _decide(self, rows: Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's likeliest class, and the model's probability for it."""

@@ -41,7 +41,7 @@ def ask(path: Path, target_file: str | None, count: int, output: Path, overwrite
     run = Run.open(path)
     sheet = output.with_suffix(".png") if run.layout.modality == "image" else None
     if sheet and sheet.exists() and not overwrite:
-        raise UserError(f"{sheet}, the contact sheet, exists already. Name another output_file, or add --overwrite.")
+        raise UserError(f"{sheet}, the contact sheet, exists already. Name another --output_file, or add --overwrite.")
     target = _read_target(run, target_file, reading)
     places = _choose_rows(run, target, count)
     inputs = stored_rows(target.rows, run.layout.inputs, places)

@@ -36,11 +36,12 @@ def load_task(settings: Settings) -> Task:
     run, model = settings.run, settings.run.model_name_or_path
     modality = model and (_WITHOUT_BACKBONE.get(model) or modality_of(model))
     given = {role: settings.values[f"{role}_column"] for role in ROLES}
+    needs_environment = settings.args.sampling == "environments"
     if run.files:
         reader = FileReader(given, modality, run.encoding, run.skip_bad_rows, quiet=settings.args.disable_tqdm)
-        task = _read_files(reader, run.files, needs_environment=settings.args.sampling == "environments")
+        task = _read_files(reader, run.files, needs_environment)
     else:
-        task = prepare_task(open_splits(run, settings.args.seed), given, modality)
+        task = prepare_task(open_splits(run, settings.args.seed), given, modality, needs_environment)
     if modality and task.modality != modality:
         raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
     return task

@@ -67,6 +67,15 @@ def repeat_command(settings: Settings) -> str:
     return " \\\n  ".join([f"{launcher} train", *flags, "--output_dir OUT"])
 
 
+def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, Any]) -> str:
+    """Add a `select` to the commands that repeat a run. One that brings new rows makes the earlier ones needless."""
+    settings = ({"selection_file": "YOUR_SELECTION_FILE"} if new_rows else {}) | dict(settings)
+    flags = "".join(f" --{name} {shlex.quote(str(value))}" for name, value in settings.items() if value is not None)
+    opening = "\nhf-divbias select OUT"
+    earlier = commands.partition(opening)[0] if new_rows else commands.removesuffix(opening + flags)
+    return earlier + opening + flags
+
+
 def _public(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _public(key, item) for key, item in value.items()}

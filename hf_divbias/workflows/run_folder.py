@@ -81,8 +81,9 @@ class RunFolder:
         if not any(path.exists() for path in ours) and not numbered_checkpoints(self.path):
             return
         if not settings.args.resume_from_checkpoint or not self.recipe.exists():
-            advice = f", or go on with it:\n  {self.resume_command()}" if self.recipe.exists() else "."
-            raise UserError(f"{self.path} already holds a run. Choose another output_dir{advice}")
+            unfinished = self.recipe.exists() and not self.results.exists()
+            advice = f", or go on with it:\n  {self.resume_command()}" if unfinished else "."
+            raise UserError(f"{self.path} already holds a run. Choose another --output_dir{advice}")
         stored, now = self.stored_settings(), _storable(settings.values)
         changes = [
             f"{name} was {stored[name]!r} and is now {now[name]!r}"
@@ -92,7 +93,7 @@ class RunFolder:
         if changes:
             raise UserError(
                 f"The run in {self.path} cannot go on with other settings: {'; '.join(sorted(changes))}. "
-                "Leave those out, or choose another output_dir."
+                "Leave those out, or choose another --output_dir."
             )
 
     @contextmanager

@@ -15,6 +15,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.evaluation.evidence import Split
 from hf_divbias.evaluation.selection import BY_ID, Choice, selections_among
 from hf_divbias.workflows.assess import choose
+from hf_divbias.workflows.cards import with_select_command
 from hf_divbias.workflows.conclude import conclude, write_results
 from hf_divbias.workflows.reading import Reading, features_of, labels_and_groups
 from hf_divbias.workflows.run import Run, read_results
@@ -43,6 +44,8 @@ def select(path: Path, files: Sequence[str], head: str | None, changes: Mapping[
             if not selections:
                 raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
             choose(run, selections, Selecting(**run.results["selecting"] | dict(changes)))
+        card = run.results["card"]
+        card["command"] = with_select_command(card["command"], bool(files), {"head": head, **changes})
         conclude(run, selections)
         write_results(run)
     return run

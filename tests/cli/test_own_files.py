@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import torch
+from datasets import Dataset, DatasetDict
+from huggingface_hub import ModelCard
 from openpyxl import load_workbook
 from PIL import Image
 from transformers import pipeline
@@ -163,3 +165,46 @@ def test_image_folders_with_a_contact_sheet(train, models, tmp_path):
     command("select", run, "--selection_file", write(run / "questions.csv", rows))
     said = pipeline("image-classification", run / "model")([row["image"] for row in rows], top_k=1)
     assert [answer[0]["label"] for answer in said] == [row["label"] for row in rows]
+
+
+def test_after_select_the_card_names_the_base_model_and_repeats_the_choice(run, tmp_path):
+    config = run / "heads/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model": "owner/base"}))
+    answers = write(tmp_path / "answers.csv", reviews(30, 5, True))
+    for words in (["--head", "diverse-1"], ["--selection_file", answers], *2 * [["--rule", "likelihood"]]):
+        command("select", run, *words)
+    card = ModelCard.load(run / "model/README.md")
+    assert card.data.base_model == "owner/base"
+    assert [line for line in card.text.splitlines() if line.startswith("hf-divbias select OUT")] == [
+        "hf-divbias select OUT --selection_file YOUR_SELECTION_FILE",
+        "hf-divbias select OUT --selection_rule likelihood",
+    ]
+
+
+def test_evaluate_warns_of_rows_that_made_the_choice(run, tmp_path, caplog):
+    command("ask", run)
+    answers = write(tmp_path / "answers.csv", answered(read(run / "questions.csv")))
+    command("select", run, "--selection_file", answers)
+    caplog.clear()
+    command("evaluate", run, "--test_file", answers)
+    assert "do not show accuracy in use" in caplog.text
+    assert f"32 rows of {answers} stand in the run's selection" in caplog.text
+
+
+def test_the_report_names_the_words_that_give_the_label_away(run):
+    (finding,) = [one for one in results(run)["data"]["findings"] if "may be shortcuts" in one]
+    assert "'north'" in finding and "film" not in finding
+    assert "may be shortcuts" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("source", ["train_file", "dataset"])
+def test_an_environment_column_of_any_name_is_offered_and_gives_the_groups(train, models, tmp_path, capsys, source):
+    rows = [row | {"Site": "ab"[n % 2]} for n, row in enumerate(reviews(40, 0, False))]
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(tmp_path / "rows")
+    data = {"train_file": write(tmp_path / "rows.csv", rows), "dataset": tmp_path / "rows"}
+    settings = {source: data[source], "method": "irm", "model_name_or_path": models("bert"), "max_steps": 2}
+    train(status=2, **settings)
+    assert "among: ticket, Review, Sentiment, Site." in capsys.readouterr().err
+    found = results(train(environment_column="site", **settings))
+    assert set(found["splits"]["train"]["groups"]) == {"bad / a", "bad / b", "good / a", "good / b"}
+    assert found["data"]["columns"]["group"] == "Site"

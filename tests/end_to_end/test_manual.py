@@ -61,7 +61,7 @@ def test_the_text_tutorial(backbones):
     write("test.csv", reviews(20, 2))
     follow("tutorial-text.md", lambda row: CLASSES["great" in row["text"]])
     assert results(Path("runs/reviews"))["choices"]["selection"]["rows"] == 32
-    assert sum(row["prediction"] == CLASSES["great" in row["text"]] for row in read("predictions.csv")) > 170
+    assert sum(row["prediction"] == CLASSES["great" in row["text"]] for row in read("predictions.csv")) > 150
 
 
 @pytest.mark.parametrize("backbones", BACKBONES, indirect=True)

@@ -36,7 +36,10 @@ def assert_same_run(one, two):
     alone, together = results(one), results(two)
     assert (alone["processes"], together["processes"]) == (1, 2)
     folder = "heads" if alone["method"] == "diverse" else "model"
-    torch.testing.assert_close(weights(two / folder), weights(one / folder), atol=2e-5, rtol=1e-4)
+    wanted, found = weights(one / folder), weights(two / folder)
+    assert wanted.keys() == found.keys()
+    for name in wanted:  # The added heads solve linear systems on the features, which magnifies rounding.
+        torch.testing.assert_close(found[name], wanted[name], atol=2e-3 if "added" in name else 2e-5, rtol=1e-4)
     assert curve(together["history"], "risk") == pytest.approx(curve(alone["history"], "risk"), abs=1e-4)
     assert together["splits"] == alone["splits"]  # No split of 21 rows divides into these batches.
     assert together["rows_extracted"] == alone["rows_extracted"]

@@ -78,7 +78,7 @@ def test_every_kind_of_export_repeats_its_head_without_our_package(quick, models
 def test_our_own_classes_load_after_importing_auto(quick, train):
     import hf_divbias.auto  # noqa: F401
 
-    for run in (quick(head_hidden_sizes=4), train(out="toy", dataset="toy", max_steps=2)):
+    for run in (quick(head_hidden_sizes=4, diversity_weight=1), train(out="toy", dataset="toy", max_steps=2)):
         model = AutoModelForSequenceClassification.from_pretrained(run / "model", trust_remote_code=False)
         assert type(model).__module__.startswith("hf_divbias.models")
 
