@@ -82,7 +82,8 @@ def bare_step_seconds(features: Tensor, labels: Tensor) -> float:
 
 def our_step_seconds(features: Tensor, labels: Tensor, folder: str) -> float:
     rows = [{"pixel_values": row.view(1, 16, 16), "labels": y} for row, y in zip(features, labels, strict=True)]
-    model = MultiHeadModel.from_backbone(None, labels=["a", "b"], head_hidden_sizes=[WIDTH], pixel_shape=(1, 16, 16))
+    shape = {"num_heads": 32, "head_hidden_sizes": [WIDTH], "pixel_shape": (1, 16, 16)}
+    model = MultiHeadModel.from_backbone(None, labels=["a", "b"], **shape)
     args = DiversityConfig(folder, diversity_weight=1.0, max_steps=STEPS, per_device_train_batch_size=BATCH, **QUIET)
     return trainer_step_seconds(DiversityTrainer(model, args, train_dataset=rows))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_divbias.objectives.similarities import SIMILARITIES, Similarity
+from hf_divbias.objectives.similarities import FEATURE_BY_FEATURE, SIMILARITIES, Similarity
 
 SCORES = ("margin", "logit", "probability")
 NEGATIVE_SLOPE = 0.01
@@ -60,23 +60,35 @@ def _score_slopes(logits: Tensor, score: str) -> Tensor:
     return torch.full_like(logits, others).scatter_(-1, top, 1.0)
 
 
+def _tile(weight: Tensor, similarity: Similarity) -> tuple[int, int]:
+    """Return how many rows and features to take at once. Features are cut only where too few rows would fit."""
+    heads, _, features = weight.shape
+    room = (_CPU_CHUNK if weight.device.type == "cpu" else _ACCELERATOR_CHUNK) // heads
+    if similarity in FEATURE_BY_FEATURE:
+        features = min(features, 2 ** (room // (4 * _FEWEST_ROWS)).bit_length())
+    return max(_FEWEST_ROWS, room // features), features
+
+
 class _MeanSimilarity(torch.autograd.Function):
     """The similarity of u = slopes @ weight. Value and gradients are found together, so u is never held whole."""
 
     @staticmethod
     def forward(ctx: Any, slopes: Tensor, weight: Tensor, similarity: Similarity, terms: int) -> Tensor:
-        heads, _, features = weight.shape
-        chunk = _CPU_CHUNK if weight.device.type == "cpu" else _ACCELERATOR_CHUNK
-        weight_descent = torch.zeros_like(weight)
-        transposed = weight.mT.contiguous()
-        slope_descents, values = [], []
-        for part in slopes.split(max(_FEWEST_ROWS, chunk // (heads * features)), dim=1):
-            descent, value = similarity(torch.bmm(part, weight))
-            weight_descent.baddbmm_(part.mT, descent)
-            if ctx.needs_input_grad[0]:
-                slope_descents.append(torch.bmm(descent, transposed))
-            if value is not None:
-                values.append(value)
+        rows, features = _tile(weight, similarity)
+        parts = slopes.split(rows, dim=1)
+        slope_descents = [part.new_zeros(part.shape) for part in parts] if ctx.needs_input_grad[0] else []
+        weight_descents, values = [], []
+        for block in weight.split(features, dim=2):
+            block, transposed = block.contiguous(), block.mT.contiguous()
+            weight_descents.append(torch.zeros_like(block))
+            for place, part in enumerate(parts):
+                descent, value = similarity(torch.bmm(part, block))
+                weight_descents[-1].baddbmm_(part.mT, descent)
+                if slope_descents:
+                    slope_descents[place].baddbmm_(descent, transposed)
+                if value is not None:
+                    values.append(value)
+        weight_descent = torch.cat(weight_descents, dim=2)
         ctx.save_for_backward(torch.cat(slope_descents, dim=1) if slope_descents else None, weight_descent)
         ctx.factor = -2 / terms
         # A similarity that gives no value is homogeneous of degree two in the weight: it is ½ ⟨weight, ∂S/∂weight⟩.

@@ -57,3 +57,6 @@ def _mix(weights: Tensor, u: Tensor) -> Tensor:
 
 
 SIMILARITIES: dict[str, Similarity] = {f.__name__: f for f in (overlap, dot, absolute, squared, cosine)}
+
+FEATURE_BY_FEATURE = (overlap, dot)
+"""Those that are sums over the features, and so can be found on a few features at a time."""
