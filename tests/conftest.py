@@ -9,7 +9,7 @@ from tests import tiny
 
 pytest_plugins = ["tests.loopback_hub"]
 
-DATA_ROOT = os.environ.pop("HF_DIVBIAS_DATA", None)  # Only tests that ask for the real data may see it.
+DATA_ROOT = os.environ.get("HF_DIVBIAS_DATA")
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,7 +23,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_folders(tmp_path_factory):
+    """Only tests that ask for the real data may see it. Hiding it on import would hide it from xdist's workers."""
+    os.environ.pop("HF_DIVBIAS_DATA", None)
     os.environ["HF_DIVBIAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

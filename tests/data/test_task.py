@@ -67,7 +67,7 @@ def test_target_labels_are_never_read():
         ({"train": labelled([0, 1]), "test": {"text": ["a"]}}, None, "test lacks the column 'label'"),
         ({"train": labelled([0, 1])}, {"text": "txet"}, "Did you mean 'text'"),
         ({"train": labelled([0, 1])}, {"environment": "site"}, "environment_column is 'site'"),
-        ({"train": {"prose": ["a", "b"], "label": [0, 1]}}, None, "Name it with text_column"),
+        ({"train": {"prose": ["a", "b"], "label": [0, 1]}}, None, "Name it with --text_column"),
         ({"all": labelled([0, 1])}, None, "no split called train"),
     ],
 )

@@ -48,7 +48,7 @@ def test_gradient_checkpointing_changes_nothing(losses, method, kind, cpu, monke
     monkeypatch.setattr(
         torch.utils.checkpoint, "_CheckpointFrame", lambda *a, **k: frames.append(1) or original(*a, **k)
     )
-    assert losses("checkpointed", gradient_checkpointing=True, **settings) == pytest.approx(plain, rel=1e-3)
+    assert losses("checkpointed", activation_checkpointing=True, **settings) == pytest.approx(plain, rel=1e-3)
     assert frames
 
 

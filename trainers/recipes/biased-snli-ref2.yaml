@@ -6,7 +6,7 @@ model_name_or_path: google-bert/bert-base-uncased
 sampling: shuffled
 per_device_train_batch_size: 256
 per_device_eval_batch_size: 128
-gradient_checkpointing: true
+activation_checkpointing: true
 learning_rate: 5.0e-5
 lr_scheduler_type: constant
 adam_epsilon: 1.0e-6
