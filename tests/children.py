@@ -1,5 +1,6 @@
 """Run the command in other processes: real ones, or forks of one that has done the slow imports already."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -83,6 +84,7 @@ def _train(words, env, log, rank, kill_at=None, largest_file=None):
         kill_at: A function's dotted name and a number. At that call of it, rank 0 gets SIGKILL.
         largest_file: Writing past this many bytes fails, as on a full disk.
     """
+    gc.freeze()  # As the command does after its imports.
     from hf_divbias.cli import main
 
     os.environ.clear()

@@ -1,9 +1,11 @@
 """The `hf-divbias` command. A subcommand's libraries are imported only when it runs."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from hf_divbias import __version__
 from hf_divbias.cli.guard import run_guarded
@@ -32,4 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     command = parser.parse_args(words[:1]).command
-    return run_guarded(lambda: import_module(f"{__name__}.{command}").main(words[1:]))
+    return run_guarded(lambda: _load(f"{__name__}.{command}").main(words[1:]))
+
+
+def _load(name: str) -> ModuleType:
+    """Import a subcommand, and spare the garbage collector the libraries' objects, which stay for good.
+
+    It would walk them all again and again: a third of the start-up, and more than the tokenizer costs in training.
+    """
+    if "torch" in sys.modules or not gc.isenabled():  # Another program has called `main`, and the collector is its own.
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

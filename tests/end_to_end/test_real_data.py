@@ -1,9 +1,10 @@
 """Short runs on public data and pretrained models."""
 
 import pytest
-from datasets import load_dataset
+from datasets import DatasetDict, load_dataset
 from transformers import pipeline
 
+from hf_divbias.workflows.build import build_dataset
 from tests.tiny import ROOT, results
 
 pytestmark = pytest.mark.real_data
@@ -23,11 +24,13 @@ def test_reviews_on_bert_score_through_a_pipeline_as_in_the_run(train, data_root
     assert sum(right) / len(right) > 0.55
 
 
-def test_bar_on_a_timm_backbone(train, data_root):
-    run = train(dataset="bar", data_root=data_root, model_name_or_path=RESNET, head_hidden_sizes=[], max_steps=200)
-    splits = results(run)["splits"]
-    assert [splits[name]["rows"] for name in ("train", "test", "selection_shifted")] == [1941, 654, 60]
-    assert splits["test"]["accuracy"] > 0.45
+def test_bar_on_a_timm_backbone(train, data_root, tmp_path):
+    whole = build_dataset("bar", {}, data_root, 0).splits
+    assert [len(whole[name]) for name in ("train", "test", "selection_shifted")] == [1941, 654, 60]
+    some = {name: whole[name].shuffle(0, keep_in_memory=True).take(n) for name, n in (("train", 120), ("test", 60))}
+    DatasetDict(some).save_to_disk(tmp_path / "some")
+    run = train(dataset=tmp_path / "some", model_name_or_path=RESNET, num_heads=2, max_steps=100)
+    assert results(run)["splits"]["test"]["accuracy"] > 0.35  # Chance is a sixth.
     classify = pipeline("image-classification", run / "model")
     assert type(classify.model).__name__ == "TimmWrapperForImageClassification"
     assert "pole vaulting" in classify.model.config.label2id

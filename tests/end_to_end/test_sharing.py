@@ -97,7 +97,7 @@ def test_from_the_sources_to_a_pipeline_on_the_hub(hub, quick, models, images, p
     ]
     children.program(sys.executable, ROOT / "dataset_scripts/biased_snli.py", *build, cwd=tmp_path)
     words = flags(dataset="user/biased-snli", model_name_or_path=save_encoder(tmp_path / "encoder"), method="irm")
-    words += flags(max_steps=4, output_dir="nli", push_to_hub=True, hub_model_id="user/nli")
+    words += flags(max_steps=4, num_threads=1, output_dir="nli", push_to_hub=True, hub_model_id="user/nli")
     children.program("accelerate", "launch", ROOT / "trainers/run.py", *words, cwd=tmp_path)
     quick(dataset=images, model_name_or_path=models("timm"), push_to_hub=True, hub_model_id="user/pictures")
     quick(out="mlp", head_hidden_sizes=4, push_to_hub=True, hub_model_id="user/mlp")
