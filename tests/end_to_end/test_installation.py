@@ -32,7 +32,7 @@ def source(tmp_path):
 def test_the_demo_under_accelerate_needs_no_hub(tmp_path, hub):
     hub.down = True
     words = ["accelerate", "launch", ROOT / "trainers/run.py", "--dataset", "digits", "--output_dir", "run"]
-    output = program(*words, "--num_threads", 1, cwd=tmp_path)  # Other tests are using the other cores.
+    output = program(*words, "--max_steps=100", "--num_threads=1", cwd=tmp_path)  # Other tests use the other cores.
     assert_the_demo_worked(tmp_path / "run")
     assert all(title in output for title in ("Control", "Selected", "Ensemble", "Oracle"))
 
@@ -60,8 +60,8 @@ def test_the_demo_runs_from_an_installed_copy(source, tmp_path, way):
 
 
 def test_the_command_leaves_the_garbage_collector_running(tmp_path):
-    code = "import gc; from hf_divbias.cli import main; main(['push', 'nothing']); print('state', gc.isenabled())"
-    assert "state True" in program(sys.executable, "-c", code, cwd=tmp_path)
+    code = "import atexit, gc, hf_divbias.cli as c; atexit.register(lambda: print(gc.isenabled())); c.main()"
+    assert program(sys.executable, "-c", code, "push", "--help", cwd=tmp_path).endswith("True\n")
 
 
 def test_importing_and_the_top_help_need_no_torch(tmp_path):

@@ -11,8 +11,6 @@ from hf_divbias.cli import main
 from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
-BACKBONES = ["tiny", pytest.param("default", marks=pytest.mark.real_data)]
-
 
 def blocks(page, languages="bash|python"):
     return re.findall(rf"```({languages})\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
@@ -45,16 +43,12 @@ def reviews(count, seed):
 
 
 @pytest.fixture
-def backbones(request, models, monkeypatch, tmp_path):
+def backbones(models, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    if getattr(request, "param", "tiny") == "default":
-        request.getfixturevalue("data_root")
-    else:
-        monkeypatch.setitem(DEFAULT_BACKBONES, "text", models("distilbert"))
-        monkeypatch.setitem(DEFAULT_BACKBONES, "image", models("timm"))
+    monkeypatch.setitem(DEFAULT_BACKBONES, "text", models("distilbert"))
+    monkeypatch.setitem(DEFAULT_BACKBONES, "image", models("timm"))
 
 
-@pytest.mark.parametrize("backbones", BACKBONES, indirect=True)
 def test_the_text_tutorial(backbones):
     write("reviews.csv", reviews(200, 0))
     write("new.csv", [{"text": row["text"]} for row in reviews(200, 1)])
@@ -64,7 +58,6 @@ def test_the_text_tutorial(backbones):
     assert sum(row["prediction"] == CLASSES["great" in row["text"]] for row in read("predictions.csv")) > 150
 
 
-@pytest.mark.parametrize("backbones", BACKBONES, indirect=True)
 def test_the_image_tutorial(backbones):
     truth = {}
     for seed, (split, count) in enumerate({"photos": 20, "new": 36, "test": 4}.items()):

@@ -4,8 +4,9 @@ import pytest
 from datasets import DatasetDict, load_dataset
 from transformers import pipeline
 
+from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
 from hf_divbias.workflows.build import build_dataset
-from tests.tiny import ROOT, results
+from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
 pytestmark = pytest.mark.real_data
 
@@ -34,6 +35,15 @@ def test_bar_on_a_timm_backbone(train, data_root, tmp_path):
     classify = pipeline("image-classification", run / "model")
     assert type(classify.model).__name__ == "TimmWrapperForImageClassification"
     assert "pole vaulting" in classify.model.config.label2id
+
+
+@pytest.mark.usefixtures("data_root")
+@pytest.mark.parametrize(("kind", "rows"), [("text", text_rows), ("image", image_rows)])
+def test_the_default_backbones_learn_and_export(train, tmp_path, kind, rows):
+    DatasetDict(train=rows(8), test=rows(4, 1)).save_to_disk(tmp_path / "rows")
+    run = train(dataset=tmp_path / "rows", model_name_or_path=DEFAULT_BACKBONES[kind], num_heads=2, max_steps=50)
+    assert results(run)["splits"]["train"]["accuracy"] == 1
+    assert pipeline(f"{kind}-classification", run / "model")(rows(1)[0][kind])[0]["label"] in CLASSES
 
 
 def test_on_collages_a_selected_head_reads_a_block_that_the_control_ignores(train, data_root):
