@@ -33,12 +33,17 @@ def refuse_independent_copies(joined: int) -> None:
         )
 
 
+def share_of_cores(processes: int) -> int:
+    """Return the threads for each of so many processes on this machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // processes)
+
+
 def use_the_machine(threads: int | None) -> None:
     """Set torch's threads. Launchers set them to 1 unasked, so there each process gets its share of the cores."""
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_RANK" in os.environ
     if threads is None and launched and os.environ.get("OMP_NUM_THREADS") == "1":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        threads = share_of_cores(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if threads is not None:
         torch.set_num_threads(threads)
 

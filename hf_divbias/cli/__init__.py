@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _load(name: str) -> ModuleType:
     """Import a subcommand, and spare the garbage collector the libraries' objects, which stay for good.
 
-    It would walk them all again and again: a third of the start-up, and more than the tokenizer costs in training.
+    It would walk them all again and again, which costs about a third of the start-up.
     """
     if "torch" in sys.modules or not gc.isenabled():  # Another program has called `main`, and the collector is its own.
         return import_module(name)

@@ -1,7 +1,6 @@
 """Run the cells of a sweep as child processes, and gather their results."""
 
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import IO
 import yaml
 
 from hf_divbias.errors import UserError, suggestion
+from hf_divbias.processes import share_of_cores
 from hf_divbias.reporting.sweep import Row, default_figures, known_figures, read_figures, write_plot, write_tables
 from hf_divbias.storage import write_text
 from hf_divbias.workflows.sweep_plan import Cell, Plan, folder_name
@@ -113,7 +113,7 @@ def _start(run: _Run, jobs: int) -> subprocess.Popen[bytes] | None:
         write_text(recipe, yaml.safe_dump(dict(run.cell.values), sort_keys=False))
         command = [sys.executable, "-m", "hf_divbias", "train", str(recipe), "--output_dir", str(output_dir)]
         if jobs > 1 and not run.cell.values.get("num_threads"):
-            command += ["--num_threads", str(max(1, _cores() // jobs))]
+            command += ["--num_threads", str(share_of_cores(jobs))]
         if output_dir.exists():
             command.append("--resume_from_checkpoint")
         logger.info("%s %s", "Resuming" if output_dir.exists() else "Starting", run.cell.title)
@@ -132,10 +132,6 @@ def _claim(log: IO[bytes]) -> bool:
         except OSError:  # Some network file systems have no locks.
             pass
     return True
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _conclude(run: _Run, status: int) -> list[str]:
