@@ -31,7 +31,7 @@ def test_bar_on_a_timm_backbone(train, data_root, tmp_path):
     some = {name: whole[name].shuffle(0, keep_in_memory=True).take(n) for name, n in (("train", 120), ("test", 60))}
     DatasetDict(some).save_to_disk(tmp_path / "some")
     run = train(dataset=tmp_path / "some", model_name_or_path=RESNET, num_heads=2, max_steps=100)
-    assert results(run)["splits"]["test"]["accuracy"] > 0.35  # Chance is a sixth.
+    assert results(run)["splits"]["test"]["accuracy"] > 0.45  # Chance is a sixth.
     classify = pipeline("image-classification", run / "model")
     assert type(classify.model).__name__ == "TimmWrapperForImageClassification"
     assert "pole vaulting" in classify.model.config.label2id
