@@ -12,6 +12,8 @@ from typing import Any
 from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 
+from hf_divbias.errors import UserError
+
 
 def cache_folder(kind: str) -> Path:
     """Return the folder for one kind of cached work, under `HF_DIVBIAS_CACHE` or else the Hugging Face home."""
@@ -23,6 +25,13 @@ def cache_folder(kind: str) -> Path:
 def cache_key(*parts: Any) -> str:
     """Return a file name that stands for `parts`, which are JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def require_shared(path: Path) -> Path:
+    """Return a cache entry that process 0 has made, provided that this process can see it."""
+    if not path.exists():
+        raise UserError(f"This machine cannot see {path}. Set HF_DIVBIAS_CACHE to a folder that all machines share.")
+    return path
 
 
 def lock(path: Path) -> FileLock:

@@ -8,6 +8,8 @@ _MODULES = {
     "digits": "digits",
     "collages": "collages",
     "bar": "bar",
+    "pacs": "pacs",
+    "vlcs": "vlcs",
     "toy": "toy",
     "biased-snli": "biased_snli",
     "biased-text": "biased_text",

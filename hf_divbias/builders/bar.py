@@ -5,10 +5,10 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
 
 from hf_divbias.builders.base import Builder, Built, Context
+from hf_divbias.builders.shifted import ShiftedOptions, shifted_splits
 from hf_divbias.builders.sources import BAR
 from hf_divbias.data.loading import open_dataset
 from hf_divbias.errors import UserError
@@ -18,43 +18,21 @@ ACTIONS = ("climbing", "diving", "fishing", "pole vaulting", "racing", "throwing
 
 
 @dataclass
-class BarOptions:
+class BarOptions(ShiftedOptions):
     """The options of `bar`."""
 
-    selection_per_class: int = field(
-        default=10, metadata={"help": "Test images of each class that go into selection_shifted."}
-    )
     repository: str = field(
         default="https://github.com/alinlab/BAR", metadata={"help": "What git clones if no data root is given."}
     )
 
-    def __post_init__(self) -> None:
-        if self.selection_per_class < 1:
-            raise UserError(f"selection_per_class is {self.selection_per_class}, but must be 1 or more.")
-
 
 def build(options: BarOptions, context: Context) -> Built:
     """Return the official splits, and the test images once more, divided into selection and test rows."""
-    folder = _local_copy(context.data_root) if context.data_root else _clone(options.repository)
+    folder = BAR.local_copy(context.data_root) if context.data_root else _clone(options.repository)
+    if folder is None:
+        raise UserError(f"{context.data_root} holds no bar/. Clone {BarOptions.repository} into it, or leave data_root unset.")
     source = _read_official(folder) if (folder / "train").is_dir() else open_dataset(str(folder))
-    test, rng = source["test"], np.random.default_rng(context.seed)
-    labels = np.array(test["label"][:])
-    rarest = np.unique(labels, return_counts=True)[1].min()
-    if options.selection_per_class >= rarest:
-        raise UserError(f"selection_per_class must be {rarest - 1} or less: the rarest class has {rarest} test images.")
-    chosen = np.zeros(len(test), dtype=bool)
-    for label in np.unique(labels):
-        chosen[rng.choice(np.flatnonzero(labels == label), options.selection_per_class, replace=False)] = True
-    shifted = {"selection_shifted": np.flatnonzero(chosen), "test_shifted": np.flatnonzero(~chosen)}
-    parts = {name: test.select(rows, keep_in_memory=True) for name, rows in shifted.items()}
-    return Built(DatasetDict(train=source["train"], test=test, **parts))
-
-
-def _local_copy(data_root: Path) -> Path:
-    for name in (BAR.folder, "BAR"):
-        if (data_root / name).is_dir():
-            return data_root / name
-    raise UserError(f"{data_root} holds no bar/. Clone {BarOptions.repository} into it, or leave data_root unset.")
+    return Built(DatasetDict(train=source["train"], **shifted_splits(source["test"], options, context.seed)))
 
 
 def _clone(repository: str) -> Path:

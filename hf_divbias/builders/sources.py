@@ -29,16 +29,21 @@ class Source:
     revision: str | None = None
     data_files: dict[str, str] | None = None
 
+    def local_copy(self, data_root: Path | None) -> Path | None:
+        """Return its folder under `data_root`, which official archives name in capitals."""
+        paths = [data_root / name for name in (self.folder, self.folder.upper())] if data_root else []
+        return next((path for path in paths if path.is_dir()), None)
+
     def is_available(self, data_root: Path | None) -> bool:
         """Say whether `load` has a place to read from."""
-        return (data_root / self.folder).is_dir() if data_root else self.hub_id is not None
+        return self.local_copy(data_root) is not None if data_root else self.hub_id is not None
 
     def load(self, data_root: Path | None) -> DatasetDict:
         """Open the copy under `data_root` if that is given, and otherwise the Hub's."""
         if not self.is_available(data_root):
             raise UserError(f"{self.title} was not found. Set --data_root to a folder that holds {self.folder}/.")
         if data_root:
-            return open_dataset(str(data_root / self.folder))
+            return open_dataset(str(self.local_copy(data_root)))
         return open_dataset(str(self.hub_id), self.config, revision=self.revision, data_files=self.data_files)
 
 
@@ -56,6 +61,8 @@ SVHN = Source(
     data_files={"train": "cropped_digits/train-*", "test": "cropped_digits/test-*"},
 )
 BAR = Source("BAR", "bar", "Nam et al.", "research use only")
+PACS = Source("PACS", "pacs", "Li, Yang, Song and Hospedales", "research use only", "flwrlabs/pacs")
+VLCS = Source("VLCS", "vlcs", "Fang, Xu and Rockmore, after Torralba and Efros", "the terms of its four collections")
 DIGITS = Source(
     "Optical Recognition of Handwritten Digits, as bundled with scikit-learn",
     "digits",

@@ -12,6 +12,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from hf_divbias.data.augmentation import augmented
 from hf_divbias.data.columns import arrow_column, column_names, require_column
 from hf_divbias.data.images import to_rgb
 from hf_divbias.data.labels import label_ids
@@ -33,12 +34,14 @@ class Preprocessor:
     def __call__(self, rows: Sequence[dict[str, Any]]) -> Batch:
         return self.encode({name: [row[name] for row in rows] for name in self.columns})
 
-    def encode(self, values: dict[str, list[Any]]) -> Batch:
-        """Process a batch that is given column by column."""
+    def encode(self, values: dict[str, list[Any]], seeds: Sequence[int] = ()) -> Batch:
+        """Process a batch that is given column by column. With `seeds`, images are augmented first."""
         inputs = [values[name] for name in self.columns]
         if self.modality == "image":
-            pixels = self.processor([to_rgb(image) for image in inputs[0]], return_tensors="pt")
-            return {"pixel_values": pixels["pixel_values"]}
+            images = [to_rgb(image) for image in inputs[0]]
+            pixels = self.processor(augmented(images, seeds) if seeds else images, return_tensors="pt")["pixel_values"]
+            # Convolutions follow their input's layout, and are quickest in this one.
+            return {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}
         tokens = self.processor(*inputs, padding=True, truncation=True)
         return {name: torch.from_numpy(np.array(ids, dtype=np.int64)) for name, ids in tokens.items()}
 
@@ -110,9 +113,9 @@ class RawRows(Rows):
         self.preprocessor = preprocessor
         self.raw = dataset.select_columns(list(preprocessor.columns)).with_format(None)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
+    def batch(self, indices: Sequence[int], seeds: Sequence[int] = ()) -> Batch:
         try:
-            return self.preprocessor.encode(self.raw[list(indices)])
+            return self.preprocessor.encode(self.raw[list(indices)], seeds)
         except OSError as error:
             if len(indices) > 1:
                 for index in indices:

@@ -15,7 +15,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.inference import Inference, Source
 from hf_divbias.processes import on_main
-from hf_divbias.storage import cache_folder, cache_key, lock
+from hf_divbias.storage import cache_folder, cache_key, lock, require_shared
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class FeatureStore:
         self.model, self.width = model, model.config.num_features
         dtype = feature_dtype(precision, model)
         self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet)
-        self.identity = [_FORMAT, _describe(model), _weights_digest(model.backbone), str(dtype)]
+        self.identity = [_FORMAT, *backbone_identity(model), str(dtype)]
         self.seconds, self.rows_extracted = 0.0, 0
 
     def features(self, source: Source, name: str) -> np.ndarray:
@@ -52,11 +52,7 @@ class FeatureStore:
             on_main(lambda: held.enter_context(lock(path)) and None)
             if not on_main(lambda: path.exists() and path.stat().st_size == size):
                 self._extract(source, path, name)
-        if not path.exists():
-            raise UserError(
-                f"This machine cannot see {path}. Set HF_DIVBIAS_CACHE to a folder that all machines share."
-            )
-        return np.asarray(np.memmap(path, dtype=np.float32, mode="r", shape=(len(source), self.width)))
+        return np.asarray(np.memmap(require_shared(path), dtype=np.float32, mode="r", shape=(len(source), self.width)))
 
     def _extract(self, source: Source, path: Path, name: str) -> None:
         began, partial = time.perf_counter(), path.with_suffix(".partial")
@@ -107,6 +103,11 @@ def feature_dtype(precision: str, model: EncoderModel) -> torch.dtype:
     else:
         gains = model.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if gains else torch.float32
+
+
+def backbone_identity(model: EncoderModel) -> list[object]:
+    """Return, as JSON values, all of a model that decides its features."""
+    return [_describe(model), _weights_digest(model.backbone)]
 
 
 def _describe(model: EncoderModel) -> list[object]:

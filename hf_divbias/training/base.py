@@ -23,8 +23,9 @@ from hf_divbias.evaluation.scoring import score_model
 from hf_divbias.models.features import feature_statistics
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
+from hf_divbias.training import fine_tuning
 from hf_divbias.training.checkpoints import find_checkpoint
-from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig, head_updates
+from hf_divbias.training.config import BaseConfig, head_updates
 from hf_divbias.training.feed import Batches, Feed, as_it_is
 from hf_divbias.training.sampler import StreamSampler
 from hf_divbias.training.saving import SavingTrainer
@@ -32,7 +33,6 @@ from hf_divbias.training.saving import SavingTrainer
 logger = logging.getLogger(__name__)
 
 STRATA = "strata"
-FINE_TUNING_FOLDER = "finetuning"
 
 
 class BaseTrainer(SavingTrainer):
@@ -68,6 +68,8 @@ class BaseTrainer(SavingTrainer):
         self.add_callback(self._epoch_keeper)
         if self.train_dataset is not None:
             self.strata()
+            if args.augment:
+                self.feed.require_augmentable(self.train_dataset)
             if args.length_is_open and args.max_steps < 0 and self.feed.cached:
                 self.args = copy.copy(args)
                 batch_size = self.pooled_batch_size * args.gradient_accumulation_steps
@@ -114,11 +116,11 @@ class BaseTrainer(SavingTrainer):
         if checkpoint:
             logger.info(f"Going on from {checkpoint}.")
         elif self.args.backbone_training == "first":
-            self._fine_tune_backbone(resume=bool(resume_from_checkpoint))
+            self.fine_tuning_seconds = fine_tuning.fine_tune_backbone(self, BaseTrainer, bool(resume_from_checkpoint))
         self.feed.forget_features()
         output = self.fit(checkpoint, *rest, **named)
         if self.args.backbone_training == "first":
-            processes.on_main(lambda: shutil.rmtree(folder / FINE_TUNING_FOLDER, ignore_errors=True))
+            processes.on_main(lambda: shutil.rmtree(folder / fine_tuning.FOLDER, ignore_errors=True))
         if self.args.push_to_hub:
             self.push_to_hub()
         return output
@@ -161,6 +163,8 @@ class BaseTrainer(SavingTrainer):
         seed = args.seed if args.data_seed is None else args.data_seed
         sampler = StreamSampler(strata, self.pooled_batch_size * args.gradient_accumulation_steps, seed)
         self._epoch_keeper.sampler = sampler
+        if args.augment and not self.feed.cached:
+            batches.augment_by = sampler
         return self._loader(batches, self._train_batch_size, sampler)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
@@ -268,20 +272,6 @@ class BaseTrainer(SavingTrainer):
         if model.backbone is not None:
             model.backbone.requires_grad_(False)
         model.bank.set_statistics(mean, 1.0 if model.backbone is None or variance == 0 else variance)
-
-    def _fine_tune_backbone(self, resume: bool) -> None:
-        """Train the backbone plainly, under a linear head that is then thrown away."""
-        args = copy.copy(self.args)
-        args.output_dir = str(Path(args.output_dir, FINE_TUNING_FOLDER))
-        args.backbone_training, args.learning_rate = "joint", args.backbone_learning_rate or FINE_TUNING_RATE
-        args.num_train_epochs, args.max_steps = args.backbone_epochs, args.backbone_max_steps
-        args.per_device_train_batch_size, args.max_grad_norm = args.backbone_batch_size, 1.0
-        args.eval_strategy, args.load_best_model_at_end, args.push_to_hub, args.report_to = "no", False, False, []
-        collator = self.data_collator if self.feed.own_collator else None
-        probe = self.feed.model.with_plain_head().requires_grad_()
-        logger.info("Fine-tuning the backbone.")
-        plain = BaseTrainer(probe, args, collator, self.train_dataset, processing_class=self.processing_class)
-        self.fine_tuning_seconds = plain.train(resume).metrics["train_runtime"]
 
     def _loader_for_scoring(self, rows: Any, name: str, with_labels: bool) -> DataLoader:
         self._scored_rows = rows

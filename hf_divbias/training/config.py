@@ -54,6 +54,14 @@ class BaseConfig(TrainingArguments):
     backbone_epochs: float = setting(3.0, "The length of the fine-tuning under first.")
     backbone_max_steps: int = setting(-1, "If positive, overrides backbone_epochs.")
     backbone_batch_size: int = setting(32, "Rows for each device in the fine-tuning under first.")
+    backbone_seed: int | None = setting(
+        None, "The seed of the fine-tuning under first, so that runs of several seeds can share it. Default: seed."
+    )
+    backbone_sampling: str | None = setting(None, "How the fine-tuning under first draws rows. Default: as sampling.")
+    backbone_checkpoints: int = setting(
+        0, "Under first, score validation so many times and keep the best backbone. 0 keeps the last."
+    )
+    augment: bool = setting(False, "Crop, flip and recolour training images at random while the backbone trains.")
     feature_precision: str = setting(
         "auto", "float32 or bfloat16, for frozen features. auto takes bfloat16 where the hardware gains from it."
     )
@@ -76,10 +84,11 @@ class BaseConfig(TrainingArguments):
         require_choice("feature_precision", self.feature_precision, PRECISIONS)
         self.sampling = self.sampling or "shuffled"
         require_choice("sampling", self.sampling, SAMPLINGS)
+        require_choice("backbone_sampling", self.backbone_sampling or self.sampling, SAMPLINGS)
         self.require_at_least(1, "per_device_train_batch_size", "per_device_eval_batch_size", "backbone_batch_size")
         self.require_at_least(1, "gradient_accumulation_steps")
         self.require_at_least(0, "learning_rate", "backbone_learning_rate", "backbone_epochs", "num_train_epochs")
-        self.require_at_least(0, "seed", "data_seed", "weight_decay")
+        self.require_at_least(0, "seed", "data_seed", "weight_decay", "backbone_seed", "backbone_checkpoints")
         if self.train_sampling_strategy != "random":
             raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")
         if self.bf16 and not torch.accelerator.is_available():

@@ -18,6 +18,7 @@ from hf_divbias.models.features import FeatureStore
 from hf_divbias.models.inference import Inference
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import values_of
+from hf_divbias.training.sampler import StreamSampler
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,12 @@ class Batches(torch.utils.data.Dataset):
     Args:
         rows: The source of the inputs, if they are not all in `arrays`.
         arrays: Further entries of the batch, each with one item for each row.
+
+    Attributes:
+        augment_by: If set, images are changed at random, by this sampler's seed and epoch.
     """
+
+    augment_by: StreamSampler | None = None
 
     def __init__(self, rows: Rows | None, arrays: dict[str, np.ndarray]) -> None:
         self.rows, self.arrays = rows, arrays
@@ -38,7 +44,10 @@ class Batches(torch.utils.data.Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         places = np.array(indices)
-        batch = {} if self.rows is None else self.rows.batch(indices)
+        if self.augment_by is not None and isinstance(self.rows, RawRows):
+            batch = self.rows.batch(indices, seeds=(self.augment_by.seed, self.augment_by.epoch, *indices))
+        else:
+            batch = {} if self.rows is None else self.rows.batch(indices)
         return batch | {name: torch.from_numpy(values[places]) for name, values in self.arrays.items()}
 
 
@@ -91,6 +100,17 @@ class Feed:
                 return RawRows(dataset, self._preprocessor(dataset, main_input))
             return Rows(trainer._remove_unused_columns(dataset), self._collate)
         return Rows(dataset, self._collate)
+
+    def require_augmentable(self, dataset: Any) -> None:
+        """Refuse `augment` where it could do nothing."""
+        rows = self.rows(dataset)
+        if not isinstance(rows, RawRows) or rows.preprocessor.modality != "image":
+            raise UserError("augment needs a column of unprocessed images. For text or prepared rows, set it to false.")
+        if self.cached and self.trainer.args.backbone_training != "first":
+            raise UserError(
+                "augment needs a backbone that trains, since fixed features are computed only once. Set "
+                "backbone_training to first or joint, or augment to false."
+            )
 
     def labels(self, dataset: Any, name: str) -> np.ndarray:
         """Return each row's class index."""

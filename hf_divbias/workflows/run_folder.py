@@ -14,7 +14,7 @@ from hf_divbias import builders, processes
 from hf_divbias.errors import UserError
 from hf_divbias.hub.names import HEADS_FOLDER
 from hf_divbias.storage import lock, write_text
-from hf_divbias.training.base import FINE_TUNING_FOLDER
+from hf_divbias.training import fine_tuning
 from hf_divbias.training.checkpoints import numbered_checkpoints
 from hf_divbias.workflows.settings import FILE_SPLITS, Settings, read_recipe
 
@@ -75,7 +75,7 @@ class RunFolder:
             self.rows,
             self.report,
             self.model(),
-            self.path / FINE_TUNING_FOLDER,
+            self.path / fine_tuning.FOLDER,
             *self.path.glob("model_*/config.json"),
         ]
         if not any(path.exists() for path in ours) and not numbered_checkpoints(self.path):

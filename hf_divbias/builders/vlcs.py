@@ -1,0 +1,47 @@
+"""VLCS (Fang, Xu and Rockmore, ICCV 2013): five classes in photographs from four collections."""
+
+from dataclasses import dataclass, field
+
+from hf_divbias.builders import domains
+from hf_divbias.builders.base import Builder, Built, Context
+from hf_divbias.builders.sources import VLCS
+from hf_divbias.errors import UserError
+
+CLASSES = ("bird", "car", "chair", "dog", "person")
+COLLECTIONS = {"Caltech101": ("CALTECH",), "LabelMe": (), "SUN09": ("SUN",), "VOC2007": ("PASCAL", "VOC")}
+
+
+@dataclass
+class VlcsOptions(domains.DomainOptions):
+    """The options of `vlcs`."""
+
+    test_domain: str = field(
+        default="VOC2007", metadata={"help": f"The collection to leave out: {', '.join(COLLECTIONS)}."}
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.test_domain = domains.require_domain(self.test_domain, COLLECTIONS)
+
+
+def build(options: VlcsOptions, context: Context) -> Built:
+    """Read the official folders, and leave one collection out."""
+    folder = VLCS.local_copy(context.data_root)
+    if folder is None:
+        raise UserError(
+            "VLCS was not found, and no Hub copy is known. Set --data_root to a folder that holds VLCS/, with "
+            f"{', '.join(COLLECTIONS)} (or CALTECH, LABELME, SUN, PASCAL) in it."
+        )
+    rows = domains.read_folders(folder, COLLECTIONS, CLASSES)
+    return domains.leave_out(rows, options.test_domain, options, context.seed)
+
+
+BUILDER = Builder(
+    name="vlcs",
+    description=f"VLCS: five classes in four photo collections, or domains, of which one is left out. {domains.SPLITS}",
+    task="image-classification",
+    options=VlcsOptions,
+    build=build,
+    sources=(VLCS,),
+    preset=domains.PRESET,
+)
