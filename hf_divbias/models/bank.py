@@ -45,18 +45,23 @@ class HeadBank(nn.Module):
         initialization.ones_(self.scale)
         initialization.zeros_(self.batches_seen)
 
-    def forward(self, features: Tensor) -> list[Tensor]:
+    def standardise(self, features: Tensor) -> Tensor:
+        """Return the features as the first layer reads them."""
+        return (features.to(self.weights[0].dtype) - self.centre) / self.scale
+
+    def forward(self, features: Tensor, dropout: float = 0.0) -> list[Tensor]:
         """Return each layer's output before its activation, (heads, rows, outputs). The last are the logits.
 
-        Heads stay in float32 under mixed precision: they cost little, and centring needs the digits.
+        Heads stay in float32 under mixed precision: they cost little, and centring needs the digits. `dropout` acts on
+        each layer's input; the heads share the mask of the features, so the first layer is still one product.
         """
         with torch.autocast(features.device.type, enabled=False):
             (first, first_bias), *rest = zip(self.weights, self.biases, strict=True)
-            standard = (features.to(first.dtype) - self.centre) / self.scale
+            standard = nn.functional.dropout(self.standardise(features), dropout)
             joined = nn.functional.linear(standard, first.flatten(0, 1), first_bias.flatten())
             outputs = [joined.unflatten(1, first_bias.shape).transpose(0, 1).contiguous()]
             for weight, bias in rest:
-                hidden = nn.functional.leaky_relu(outputs[-1], self.negative_slope)
+                hidden = nn.functional.dropout(nn.functional.leaky_relu(outputs[-1], self.negative_slope), dropout)
                 outputs.append(torch.baddbmm(bias[:, None], hidden, weight.mT))
             return outputs
 

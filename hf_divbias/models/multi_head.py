@@ -34,7 +34,7 @@ class MultiHeadConfig(EncoderConfig):
     """
 
     model_type = "hf_divbias_multi_head"
-    keys_to_ignore_at_inference = ["head_logits", "layer_outputs"]
+    keys_to_ignore_at_inference = ["head_logits", "layer_outputs", "features"]
 
     num_heads: int = NUM_HEADS
     added_heads: list[dict] | None = None
@@ -50,12 +50,14 @@ class MultiHeadOutput(ModelOutput):
         logits: The selected head's, which is the control until another is selected, (rows, classes).
         head_logits: Every head's, in the order of `head_ids`, (rows, heads, classes).
         layer_outputs: For each layer of the trained heads, its output before the activation, (heads, rows, outputs).
+        features: What the heads read, (rows, features). Given in training only.
     """
 
     loss: Tensor | None = None
     logits: Tensor | None = None
     head_logits: Tensor | None = None
     layer_outputs: tuple[Tensor, ...] | None = None
+    features: Tensor | None = None
 
 
 class MultiHeadModel(EncoderModel):
@@ -179,7 +181,7 @@ class MultiHeadModel(EncoderModel):
         every = torch.cat([outputs[-1], *(bank(features)[-1] for bank in self.added)]) if self.added else outputs[-1]
         logits = every[self.head_index(self.config.selected_head)]
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
-        return MultiHeadOutput(loss, logits, every.transpose(0, 1), tuple(outputs))
+        return MultiHeadOutput(loss, logits, every.transpose(0, 1), tuple(outputs), features if self.training else None)
 
     @torch.no_grad()
     def single_head(self, head: str | None = None) -> PreTrainedModel:

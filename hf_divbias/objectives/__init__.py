@@ -2,5 +2,6 @@
 
 from hf_divbias.objectives.diversity import diversity_penalty
 from hf_divbias.objectives.irm import irm_penalty
+from hf_divbias.objectives.regularisers import regulariser_penalty
 
-__all__ = ["diversity_penalty", "irm_penalty"]
+__all__ = ["diversity_penalty", "irm_penalty", "regulariser_penalty"]

@@ -1,8 +1,6 @@
 """How alike the heads' input gradients are.
 
-Each function takes gradients u of shape (heads, rows, features), which it may overwrite. With S the similarity summed
-over rows and over ordered pairs of different heads, it returns -½ ∂S/∂u, and S itself where that cannot be had from
-the derivative. The odd factor saves two passes over u, which is the largest tensor of a training step.
+Each function is a `gradients.Term` of u, (heads, rows, features): a sum over rows and ordered pairs of different heads.
 """
 
 from collections.abc import Callable

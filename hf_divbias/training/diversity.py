@@ -17,9 +17,9 @@ from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
-from hf_divbias.objectives.diversity import diversity_penalty
+from hf_divbias.objectives import diversity_penalty, regulariser_penalty
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.diversity_config import PARTS, DiversityConfig
+from hf_divbias.training.diversity_config import NONE, PARTS, DiversityConfig
 from hf_divbias.training.further import further_heads
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,11 @@ class DiversityTrainer(BaseTrainer):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Average the risk over the diverse heads and add the penalty. The control has one head's share of the loss."""
         args, bank, outputs = self.args, self.feed.model.bank, output["layer_outputs"]
-        heads = len(outputs[-1])
+        heads, logits = len(outputs[-1]), outputs[-1]
+        if args.head_dropout:  # It enters the risk alone: the penalties see whole heads, and the control stays plain.
+            logits = torch.cat([logits[:1], bank(output["features"], args.head_dropout)[-1][1:]])
         risks = nn.functional.cross_entropy(
-            outputs[-1].mT, labels.expand(heads, -1), reduction="none", label_smoothing=args.label_smoothing_factor
+            logits.mT, labels.expand(heads, -1), reduction="none", label_smoothing=args.label_smoothing_factor
         ).mean(1)
         loss = risks.sum() / (heads - 1)
         terms = {"risk": risks.detach()[1:].mean(), "control_risk": risks.detach()[0]}
@@ -70,6 +72,11 @@ class DiversityTrainer(BaseTrainer):
             ]
             terms["penalty"] = torch.stack(penalties).detach().sum()
             loss = sum((weight * penalty for (weight, _), penalty in zip(self.rungs, penalties, strict=True)), loss)
+        if args.regulariser != NONE:
+            diverse = [[one[1:] for one in layers] for layers in (bank.weights, outputs)]
+            how = args.regulariser, args.diversity_score, bank.negative_slope
+            terms["regulariser"] = regulariser_penalty(*diverse, bank.standardise(output["features"]), *how)
+            loss = loss + args.regulariser_weight * terms["regulariser"]
         return loss, terms
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
@@ -117,6 +124,7 @@ class DiversityTrainer(BaseTrainer):
     def candidates(self) -> dict[str, dict[str, Any]]:
         args, model = self.args, self.feed.model
         made = {"kind": "diverse", "score": args.diversity_score, "similarity": args.diversity_similarity}
+        made |= args.regularising()
         diverse = {model.head_ids[n]: made | {"weight": weight} for weight, places in self.rungs for n in places}
         plain = {"kind": "plain"} | ({} if self.feed.cached else {"shares_backbone": True})
         return {model.head_ids[0]: plain} | diverse | model.added_origins
@@ -125,7 +133,7 @@ class DiversityTrainer(BaseTrainer):
         config, parts = self.feed.model.config, {name: getattr(self.args, name) for name in PARTS}
         return CardFacts(
             method="diverse",
-            settings={"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts},
+            settings={"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts} | self.args.regularising(),
             head=config.selected_head,
             choice=str(self.choice or ""),
         )

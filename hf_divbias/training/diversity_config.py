@@ -7,11 +7,12 @@ import numpy as np
 from hf_divbias.candidates.pool import Selecting
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.evaluation.selection import POSTERIOR, RULES
-from hf_divbias.objectives.diversity import SCORES
+from hf_divbias.objectives.gradients import SCORES
+from hf_divbias.objectives.regularisers import REGULARISERS
 from hf_divbias.objectives.similarities import SIMILARITIES
 from hf_divbias.training.config import FINE_TUNING_RATE, HEAD_DEFAULTS, BaseConfig, new_default, setting
 
-AUTO = "auto"
+AUTO, NONE = "auto", "none"
 PARTS = ("refit", "target_heads", "word_head", "label_heads", "average_heads")
 
 _LADDERS = ((1.0,), (1.0, 5.0), (0.5, 2.0, 8.0), (0.3, 1.0, 3.0, 10.0))
@@ -40,6 +41,9 @@ class DiversityConfig(BaseConfig):
     selection_rule: str | None = setting(
         None, f"{', '.join((POSTERIOR, *RULES))}. Default: {POSTERIOR} if diversity_weight is auto, or else accuracy."
     )
+    regulariser: str = setting(NONE, f"A further penalty on each diverse head: {', '.join(REGULARISERS)} or {NONE}.")
+    regulariser_weight: float = setting(0.1, "Its weight. Set diversity_weight to 0 to have it alone.")
+    head_dropout: float = setting(0.0, "The rate of dropout on the input of each layer of the diverse heads.")
 
     backbone_training: str = new_default("backbone_training", "frozen")
     backbone_learning_rate: float | None = new_default("backbone_learning_rate", FINE_TUNING_RATE)
@@ -53,6 +57,11 @@ class DiversityConfig(BaseConfig):
     def __post_init__(self) -> None:
         require_choice("diversity_score", self.diversity_score, SCORES)
         require_choice("diversity_similarity", self.diversity_similarity, SIMILARITIES)
+        self.regulariser = self.regulariser or NONE
+        require_choice("regulariser", self.regulariser, (NONE, *REGULARISERS))
+        self.require_at_least(0, "regulariser_weight")
+        if not 0 <= self.head_dropout < 1:
+            raise UserError(f"head_dropout is {self.head_dropout}, but must be at least 0 and below 1.")
         automatic = self.diversity_weight in (AUTO, None)
         try:
             self.diversity_weight = AUTO if automatic else float(str(self.diversity_weight))
@@ -70,6 +79,11 @@ class DiversityConfig(BaseConfig):
     def selecting(self, rule: str | None = None) -> Selecting:
         """Return how a head is chosen."""
         return Selecting(str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads))
+
+    def regularising(self) -> dict[str, str | float]:
+        """Return the settings of the baseline regularisers that are in use."""
+        names = ["regulariser", "regulariser_weight"] * (self.regulariser != NONE)
+        return {name: getattr(self, name) for name in names + ["head_dropout"] * bool(self.head_dropout)}
 
     def rungs(self, num_heads: int) -> list[tuple[float, range]]:
         """Return each weight, with the places in the bank of the heads that it pushes apart. The control has 0."""

@@ -12,6 +12,14 @@ PAIR = {
     "squared": lambda a, b: (a * b).sum(1) ** 2,
     "cosine": lambda a, b: ((a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1))) ** 2,
 }
+ALONE = {
+    "gradient_l1": lambda u, h, z: u.abs(),
+    "jacobian": lambda u, h, z: u**2,
+    "rectified": lambda u, h, z: u.clamp_min(0) ** 2,
+    "feature_gradient_l1": lambda u, h, z: (h * u).abs(),
+    "feature_gradient_l2": lambda u, h, z: (h * u) ** 2,
+    "spectral": lambda u, h, z: z**2,
+}
 
 
 def head_logits(layers, features):
@@ -35,6 +43,15 @@ def diversity(heads, features, score="margin", similarity="overlap"):
     gradients = [torch.autograd.grad(head_score(z, score).sum(), features, create_graph=True)[0] for z in logits]
     pairs = [PAIR[similarity](a, b).mean() for a, b in permutations(gradients, 2)]
     return sum(pairs) / len(pairs), logits
+
+
+def regulariser(heads, features, score, name):
+    features, values = features if features.requires_grad else features.detach().requires_grad_(), []
+    for layers in heads:
+        logits = head_logits(layers, features)
+        (gradient,) = torch.autograd.grad(head_score(logits, score).sum(), features, create_graph=True)
+        values.append(ALONE[name](gradient, features.detach(), logits).sum(1).mean())
+    return sum(values) / len(values)
 
 
 def irm(logits, labels, form="per_class"):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_divbias.models.bank import HeadBank
-from hf_divbias.objectives import diversity, diversity_penalty
+from hf_divbias.objectives import diversity_penalty, gradients as tiles, regulariser_penalty
 from tests.objectives import reference
 
 
@@ -19,20 +19,41 @@ def gradients(value, tensors):
 
 
 @pytest.mark.parametrize("hidden", [[], [5], [5, 4]])
-@pytest.mark.parametrize("similarity", reference.PAIR)
+@pytest.mark.parametrize("term", [*reference.PAIR, *reference.ALONE])
 @pytest.mark.parametrize("score", ["margin", "logit", "probability"])
-def test_value_and_gradients_match_autograd_across_chunks(score, similarity, hidden, monkeypatch):
-    monkeypatch.setattr(diversity, "_CPU_CHUNK", 1)
+def test_value_and_gradients_match_autograd_across_chunks(score, term, hidden, monkeypatch):
+    monkeypatch.setattr(tiles, "_CPU_CHUNK", 1)
     bank = random_bank(4, [7, *hidden, 3])
     features = torch.randn(37, 7, requires_grad=True)
     heads = [[(w[i].double(), b[i].double()) for w, b in zip(bank.weights, bank.biases, strict=True)] for i in range(4)]
-    expected, _ = reference.diversity(heads, features.double(), score, similarity)
-    found = diversity_penalty(list(bank.weights), bank(features), score, similarity)
+    if term in reference.PAIR:
+        expected, _ = reference.diversity(heads, features.double(), score, term)
+        found = diversity_penalty(list(bank.weights), bank(features), score, term)
+    else:
+        expected = reference.regulariser(heads, features.double(), score, term)
+        found = regulariser_penalty(list(bank.weights), bank(features), features, term, score)
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
     inputs = [features, *bank.parameters()]
     wanted = gradients(3 * expected, inputs)
     size = max(gradient.abs().max() for gradient in wanted)
     torch.testing.assert_close(gradients(3 * found, inputs), wanted, rtol=1e-3, atol=1e-4 * size)
+
+
+@pytest.mark.parametrize(
+    ("regulariser", "value"),
+    [
+        ("gradient_l1", (3 + 6) / 2),  # u = (1, -2) and (2, 4); h = (3, -1)
+        ("jacobian", (5 + 20) / 2),
+        ("rectified", (1 + 20) / 2),
+        ("feature_gradient_l1", (5 + 10) / 2),
+        ("feature_gradient_l2", (13 + 52) / 2),
+        ("spectral", (1 + 10) / 2),
+    ],
+)
+def test_hand_computed_regularisers(regulariser, value):
+    weight = torch.tensor([[[1.0, 0], [0, 2]], [[1, 0], [3, 4]]])
+    logits, features = torch.tensor([[[1.0, 0]], [[1, 3]]]), torch.tensor([[3.0, -1]])
+    assert regulariser_penalty([weight], [logits], features, regulariser).item() == pytest.approx(value)
 
 
 @pytest.mark.parametrize(
