@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import multiprocessing
 import os
 import pkgutil
@@ -10,8 +11,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import yaml
 
 KILLED = -signal.SIGKILL
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
@@ -46,6 +50,23 @@ def program(*words, cwd, status=0, **variables):
 def without_our_package(code, cwd):
     """Run Python code in a new process, in which importing hf_divbias fails."""
     return program(sys.executable, "-c", f"import sys; sys.modules['hf_divbias'] = None\n{code}", cwd=cwd)
+
+
+def quick_train(words):
+    """Take the command's place where a test is about how a sweep schedules and tabulates its cells."""
+    recipe, run = yaml.safe_load(Path(words[1]).read_text()), Path(words[3])
+    run.mkdir(exist_ok=True)
+    with Path("calls").open("a") as calls:
+        print(json.dumps([recipe["seed"], *words[4:]]), file=calls)
+    if os.environ.get("FAIL") == str(recipe["seed"]):
+        sys.exit("Out of luck")
+    if os.environ.get("HANG"):
+        Path("pid").write_text(str(os.getpid()))
+        os.kill(int(os.environ["HANG"]), signal.SIGTERM)
+        time.sleep(60)
+    splits = {"test": {"accuracy": recipe["seed"] / 10}, "test_b": {"accuracy": recipe["max_steps"] / 10}}
+    (run / "results.json").write_text(json.dumps({"splits": splits}))
+    return 0
 
 
 def start(words, log, processes=1, **trouble):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from hf_divbias import cli
 from hf_divbias.cli.flags import add_setting_flags, parse_flags
 from hf_divbias.errors import UserError
 from hf_divbias.reporting.sweep import console_table
@@ -20,7 +21,7 @@ def main(argv: list[str]) -> None:
     plan = read_plan(sweep_file, flags)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cells are stopped too.
     try:
-        outcome = run_sweep(plan, output_dir.expanduser(), jobs)
+        outcome = run_sweep(plan, output_dir.expanduser(), cli.main, jobs)
     finally:
         signal.signal(signal.SIGTERM, previous)
     Console().print(console_table(outcome.rows, outcome.figures))
@@ -38,7 +39,7 @@ def _parser() -> ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("sweep_file", type=Path, metavar="SWEEP.yaml", help="Its keys: recipe, settings, grid, seeds, report, plot.")
+    add("sweep_file", type=Path, metavar="SWEEP.yaml", help="The recipe, the settings to vary and the seeds.")
     add("--output_dir", type=Path, required=True, metavar="OUT", help="Give the same one again to go on.")
     add("--jobs", type=int, default=1, metavar="N", help="Cells to run at once, dividing the cores. Default: 1.")
     add_setting_flags(parser, leave_out=SET_PER_RUN)

@@ -1,4 +1,4 @@
-"""A sweep's results over seeds, as tables and a plot."""
+"""A sweep's results over seeds, as tables."""
 
 import csv
 import io
@@ -11,17 +11,13 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from rich.table import Table
 from rich.text import Text
 
 from hf_divbias.data.writing import guarded
-from hf_divbias.storage import staged, write_text
+from hf_divbias.storage import write_text
 
 _TEST_ACCURACY = re.compile(r"splits\.test(_[^.]*)?\.accuracy")
-_MARKERS = "osD^vPX"
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,31 @@ class Row:
         return (fmean(values), pstdev(values)) if values else None
 
 
-def read_figures(path: Path) -> dict[str, float]:
-    """Return the numbers in a results.json by their dotted paths."""
-    return dict(_numbers(json.loads(path.read_text(encoding="utf-8")), ()))
+def read_figures(path: Path, patterns: Sequence[str] = ()) -> dict[str, float]:
+    """Return the numbers in a results.json by their dotted paths, and for each pattern with a * the mean of its matches."""
+    numbers = dict(_numbers(json.loads(path.read_text(encoding="utf-8")), ()))
+    matches = {
+        pattern: [numbers[key] for key in numbers if re.fullmatch(re.escape(pattern).replace(r"\*", "[^.]*"), key)]
+        for pattern in patterns
+        if "*" in pattern
+    }
+    return numbers | {pattern: fmean(values) for pattern, values in matches.items() if values}
+
+
+def with_means(rows: Sequence[Row], key: str) -> list[Row]:
+    """Follow each set of rows that differ only in `key` with their mean, seed by seed, once all have finished."""
+    sets: dict[str, list[Row]] = {}
+    for row in rows:
+        sets.setdefault(label({**row.point, key: None}), []).append(row)
+    table, seeds = [], max(len(row.runs) for row in rows)
+    for members in sets.values():
+        together = zip(*(row.runs for row in members), strict=True) if all(len(r.runs) == seeds for r in members) else ()
+        runs = [
+            {path: fmean(run[path] for run in own) for path in own[0] if all(path in run for run in own)}
+            for own in together
+        ]
+        table += [*members, Row({**members[0].point, key: "mean"}, runs)]
+    return table
 
 
 def _numbers(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
@@ -71,8 +89,8 @@ def console_table(rows: Sequence[Row], figures: Sequence[str]) -> Table:
     """Return the table for a terminal."""
     header, *body = _lines(rows, figures)
     table = Table(caption="mean ± population standard deviation")
-    for title in header:
-        table.add_column(Text(title), overflow="fold")
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
     for line in body:
         table.add_row(*map(Text, line))
     return table
@@ -95,7 +113,7 @@ def write_tables(rows: Sequence[Row], figures: Sequence[str], folder: Path) -> N
 
 
 def _lines(rows: Sequence[Row], figures: Sequence[str]) -> list[list[str]]:
-    header = [*map(_title, [*rows[0].point, *figures]), "seeds"]
+    header = [*map(title, [*rows[0].point, *figures]), "seeds"]
     body = [
         [*map(label, row.point.values()), *(_spread_text(row.spread(path)) for path in figures), str(len(row.runs))]
         for row in rows
@@ -103,7 +121,8 @@ def _lines(rows: Sequence[Row], figures: Sequence[str]) -> list[list[str]]:
     return [header, *body]
 
 
-def _title(path: str) -> str:
+def title(path: str) -> str:
+    """Return the short name of a figure or a grid key."""
     return path.removeprefix("splits.").removeprefix("dataset_options.").replace(".", " ")
 
 
@@ -113,46 +132,3 @@ def _spread_text(spread: tuple[float, float] | None) -> str:
 
 def _csv_cell(value: Any) -> Any:
     return value if type(value) in (int, float) else guarded(label(value))
-
-
-def write_plot(rows: Sequence[Row], figures: Sequence[str], x: str, path: Path) -> None:
-    """Draw a panel for each figure against the grid key `x`, with a line for each combination of the other keys."""
-    columns = min(len(figures), 3)
-    lines = math.ceil(len(figures) / columns)
-    with rc_context({"text.parse_math": False}):
-        canvas = Figure(figsize=(max(5, 4 * columns), 3.2 * lines + 0.5), layout="constrained")
-        for number, figure in enumerate(figures, 1):
-            _draw_panel(canvas.add_subplot(lines, columns, number), rows, figure, x)
-        if len(rows[0].point) > 1:
-            handles, names = canvas.axes[0].get_legend_handles_labels()
-            canvas.legend(handles, names, loc="outside lower center", ncols=max(2, columns), frameon=False)
-        with staged(path) as draft:
-            canvas.savefig(draft, format="png", dpi=150, bbox_inches="tight")
-
-
-def _draw_panel(axes: Axes, rows: Sequence[Row], figure: str, x: str) -> None:
-    places = _set_x_axis(axes, list(dict.fromkeys(label(row.point[x]) for row in rows)))
-    series: dict[str, list[tuple[float, float, float]]] = {}
-    for row in rows:
-        name = ", ".join(f"{_title(key)} = {label(value)}" for key, value in row.point.items() if key != x)
-        mean, deviation = row.spread(figure) or (math.nan, math.nan)
-        series.setdefault(name, []).append((places[label(row.point[x])], mean, deviation))
-    for number, (name, points) in enumerate(series.items()):
-        where, means, deviations = zip(*sorted(points), strict=True)
-        axes.errorbar(where, means, deviations, label=name, marker=_MARKERS[number % len(_MARKERS)], capsize=3)
-    axes.set(xlabel=_title(x), title=_title(figure))
-    axes.grid(alpha=0.3)
-
-
-def _set_x_axis(axes: Axes, labels: Sequence[str]) -> dict[str, float]:
-    """Return each value's place: to scale if all are numbers, and otherwise evenly spaced."""
-    try:
-        places = [float(text) for text in labels]
-    except ValueError:
-        places = list(range(len(labels)))
-    if min(places) > 0 and max(places) >= 20 * min(places):
-        axes.set_xscale("log")
-        axes.minorticks_off()
-    crowded = sum(map(len, labels)) > 36
-    axes.set_xticks(places, labels, rotation=30 if crowded else 0, ha="right" if crowded else "center")
-    return dict(zip(labels, places, strict=True))

@@ -1,12 +1,13 @@
 """Run the cells of a sweep as child processes, and gather their results."""
 
 import logging
-import subprocess
+import shutil
 import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import IO
 
@@ -14,8 +15,10 @@ import yaml
 
 from hf_divbias.errors import UserError, suggestion
 from hf_divbias.processes import share_of_cores
-from hf_divbias.reporting.sweep import Row, default_figures, known_figures, read_figures, write_plot, write_tables
+from hf_divbias.reporting.plots import write_heat_map, write_plot
+from hf_divbias.reporting.sweep import Row, default_figures, known_figures, read_figures, with_means, write_tables
 from hf_divbias.storage import write_text
+from hf_divbias.workflows import children
 from hf_divbias.workflows.sweep_plan import Cell, Plan, folder_name
 
 logger = logging.getLogger(__name__)
@@ -46,25 +49,37 @@ class _Run:
         return self.folder / "train.log"
 
 
-def run_sweep(plan: Plan, output_dir: Path, jobs: int = 1) -> Outcome:
-    """Run the unfinished cells, `jobs` at a time, and write the tables and the plot of all that have finished."""
+def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int = 1) -> Outcome:
+    """Run the unfinished cells with `command`, `jobs` at a time, and write the tables and pictures of all that have finished."""
     if jobs < 1:
         raise UserError(f"jobs is {jobs}, but must be at least 1.")
     runs = {cell.key: _locate(cell, output_dir) for _, cells in plan.points for cell in cells}
     waiting = [run for run in runs.values() if not run.results.exists()]
     logger.info("%d of %d cells are finished already.", len(runs) - len(waiting), len(runs))
-    failures = _run_all(waiting, min(jobs, len(waiting)))
+    failures = _run_all(waiting, command, min(jobs, len(waiting)))
     rows = []
     for point, cells in plan.points:
         paths = [runs[cell.key].results for cell in cells]
-        rows.append(Row(point, [read_figures(path) for path in paths if path.exists()]))
+        rows.append(Row(point, [read_figures(path, plan.report) for path in paths if path.exists()]))
     figures, unknown = _choose_figures(plan, rows)
-    write_tables(rows, figures, output_dir)
+    table = with_means(rows, plan.mean_over) if plan.mean_over else rows
+    write_tables(table, figures, output_dir)
+    _draw(plan, rows, figures, output_dir)
+    for run in runs.values():
+        for picture in run.results.parent.glob("*.png"):
+            (output_dir / "heads").mkdir(exist_ok=True)
+            shutil.copyfile(picture, output_dir / "heads" / f"{folder_name(run.cell)}-{picture.name}")
+    return Outcome(table, figures, failures + unknown)
+
+
+def _draw(plan: Plan, rows: Sequence[Row], figures: Sequence[str], output_dir: Path) -> None:
+    plot, heat_map = output_dir / "plot.png", output_dir / "heat_map.png"
+    for path in (plot, heat_map):
+        path.unlink(missing_ok=True)
     if plan.x and figures:
-        write_plot(rows, figures, plan.x, output_dir / "plot.png")
-    else:
-        (output_dir / "plot.png").unlink(missing_ok=True)
-    return Outcome(rows, figures, failures + unknown)
+        write_plot(rows, figures, plan.x, plot)
+        if plan.y:
+            write_heat_map(rows, figures, plan.x, plan.y, heat_map)
 
 
 def _locate(cell: Cell, output_dir: Path) -> _Run:
@@ -81,29 +96,29 @@ def _choose_figures(plan: Plan, rows: Sequence[Row]) -> tuple[list[str], list[st
     return [path for path in asked if path in known], problems
 
 
-def _run_all(runs: Sequence[_Run], jobs: int) -> list[str]:
+def _run_all(runs: Sequence[_Run], command: children.Command, jobs: int) -> list[str]:
     """Return a sentence for each run that failed."""
     waiting, failures = deque(runs), []
-    running: dict[subprocess.Popen[bytes], _Run] = {}
+    running: dict[BaseProcess, _Run] = {}
     try:
         while waiting or running:
             if waiting and len(running) < jobs:
                 run = waiting.popleft()
-                if process := _start(run, jobs):
+                if process := _start(run, command, jobs):
                     running[process] = run
                 elif not run.results.exists():
                     waiting.append(run)
             time.sleep(0.1)
-            for process in [process for process in running if process.poll() is not None]:
-                failures += _conclude(running.pop(process), process.returncode)
+            for process in [process for process in running if not process.is_alive()]:
+                failures += _conclude(running.pop(process), process.exitcode)
     finally:
         for process in running:
             process.kill()  # A run goes on from its last checkpoint, however it was stopped.
-            process.wait()
+            process.join()
     return failures
 
 
-def _start(run: _Run, jobs: int) -> subprocess.Popen[bytes] | None:
+def _start(run: _Run, command: children.Command, jobs: int) -> BaseProcess | None:
     """Start the run, unless another sweep is at it or has finished it."""
     run.folder.mkdir(parents=True, exist_ok=True)
     with run.log.open("ab") as log:
@@ -111,13 +126,13 @@ def _start(run: _Run, jobs: int) -> subprocess.Popen[bytes] | None:
             return None
         recipe, output_dir = run.folder / "cell.yaml", run.results.parent
         write_text(recipe, yaml.safe_dump(dict(run.cell.values), sort_keys=False))
-        command = [sys.executable, "-m", "hf_divbias", "train", str(recipe), "--output_dir", str(output_dir)]
+        words = ["train", str(recipe), "--output_dir", str(output_dir)]
         if jobs > 1 and not run.cell.values.get("num_threads"):
-            command += ["--num_threads", str(share_of_cores(jobs))]
+            words += ["--num_threads", str(share_of_cores(jobs))]
         if output_dir.exists():
-            command.append("--resume_from_checkpoint")
+            words.append("--resume_from_checkpoint")
         logger.info("%s %s", "Resuming" if output_dir.exists() else "Starting", run.cell.title)
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
+        return children.start(command, words, log)
 
 
 def _claim(log: IO[bytes]) -> bool:
@@ -134,7 +149,7 @@ def _claim(log: IO[bytes]) -> bool:
     return True
 
 
-def _conclude(run: _Run, status: int) -> list[str]:
+def _conclude(run: _Run, status: int | None) -> list[str]:
     if run.results.exists():
         logger.info("Finished %s", run.cell.title)
         return []

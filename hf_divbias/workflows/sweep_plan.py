@@ -19,11 +19,14 @@ from hf_divbias.workflows.settings import merge, read_recipe, resolve
 _SECTIONS = {
     "recipe": str,
     "settings": dict,
+    "variants": dict,
     "grid": dict,
     "seeds": list[int],
     "report": list[str],
+    "mean_over": str,
     "plot": dict,
 }
+VARIANT = "variant"
 SET_PER_RUN = ("output_dir", "resume_from_checkpoint")
 
 
@@ -46,14 +49,18 @@ class Plan:
     """A checked sweep.
 
     Attributes:
-        points: Each combination of the grid's values, with its cell for each seed.
+        points: Each combination of a variant and the grid's values, with its cell for each seed.
         report: Dotted paths into results.json. Empty stands for every test split's accuracy.
-        x: The grid key to plot against, or None if there is no grid.
+        x: The key to plot against, or None if there is none.
+        y: The second key of the heat map, if one is asked for.
+        mean_over: The key over whose values the table gives a mean, if any.
     """
 
     points: list[tuple[dict[str, Any], list[Cell]]]
     report: list[str]
     x: str | None
+    y: str | None
+    mean_over: str | None
 
 
 def read_plan(path: Path, flags: Mapping[str, Any]) -> Plan:
@@ -64,10 +71,14 @@ def read_plan(path: Path, flags: Mapping[str, Any]) -> Plan:
     _check_axes(grid, seeds, merge(settings, flags), flags)
     recipe = read_recipe(path.parent / sweep["recipe"]) if "recipe" in sweep else {}
     shared = merge({key: value for key, value in recipe.items() if key not in SET_PER_RUN}, settings, flags)
-    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    variants = _variants(sweep.get("variants", {}), grid, seeds, flags)
+    axes = ({VARIANT: list(variants)} if variants else {}) | grid
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     seedings = [{"seed": seed} for seed in seeds] if seeds else [{}]
-    cells = [(point, [_cell(shared, point | seeding) for seeding in seedings]) for point in points]
-    return Plan(cells, sweep.get("report", []), _plot_key(sweep.get("plot", {}), grid))
+    cells = [(point, [_cell(shared, variants, point | seeding) for seeding in seedings]) for point in points]
+    if "mean_over" in sweep:
+        require_choice("mean_over", sweep["mean_over"], axes)
+    return Plan(cells, sweep.get("report", []), *_plot_keys(sweep.get("plot", {}), axes), sweep.get("mean_over"))
 
 
 def _read_sections(path: Path) -> dict[str, Any]:
@@ -104,12 +115,31 @@ def _is_set(values: Any, dotted: str) -> bool:
     return isinstance(values, Mapping) and key in values and (not rest or _is_set(values[key], rest))
 
 
-def _plot_key(plot: Mapping[str, Any], grid: Mapping[str, Any]) -> str | None:
-    for key in plot:
-        require_choice("A key of plot", key, ["x"])
-    if "x" in plot:
-        require_choice("plot.x", plot["x"], grid)
-    return plot.get("x", next(reversed(list(grid)), None))
+def _variants(
+    given: Mapping[Any, Any], grid: Mapping[str, Any], seeds: list[int] | None, flags: Mapping
+) -> dict[str, dict[str, Any]]:
+    variants = {str(name): _nested(coerce(f"The variant {name}", own or {}, dict)) for name, own in given.items()}
+    taken = [*grid, *SET_PER_RUN, *["seed"] * bool(seeds), *_dotted(flags)]
+    for name, own in variants.items():
+        if key := next((key for key in taken if _is_set(own, key)), None):
+            raise UserError(f"The variant {name} sets {key}, and so does the sweep or a flag. Leave one out.")
+    return variants
+
+
+def _dotted(values: Mapping[str, Any]) -> list[str]:
+    inner = {key: _dotted(value) if isinstance(value, Mapping) else [""] for key, value in values.items()}
+    return [f"{key}.{rest}".rstrip(".") for key, rests in inner.items() for rest in rests]
+
+
+def _plot_keys(plot: Mapping[str, Any], axes: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    for key, value in plot.items():
+        require_choice("A key of plot", key, ["x", "y"])
+        require_choice(f"plot.{key}", value, axes)
+    others = [key for key in axes if key != plot.get("y")]
+    x = plot.get("x", others[-1] if others else None)
+    if "y" in plot and x not in others:
+        raise UserError("A heat map needs two different keys of the grid, as plot.x and plot.y.")
+    return x, plot.get("y")
 
 
 def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,9 +152,12 @@ def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
     return merge(*parts)
 
 
-def _cell(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Cell:
+def _cell(shared: Mapping[str, Any], variants: Mapping[str, Mapping[str, Any]], own: Mapping[str, Any]) -> Cell:
     title = ", ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in own.items()) or "run"
     values = merge(shared, _nested(own))
+    if variants:
+        values = merge(values, variants[own[VARIANT]])
+        del values[VARIANT]
     values.pop("hub_token", None)  # It serves only to push, and would be written into cell.yaml.
     try:
         settings = resolve({**values, "output_dir": "unused"})

@@ -23,6 +23,7 @@ from hf_divbias.workflows.push import push
 from hf_divbias.workflows.run import FORMAT_VERSION, Run
 from hf_divbias.workflows.run_folder import RunFolder
 from hf_divbias.workflows.settings import Settings, merge, resolve
+from hf_divbias.workflows.tracking import HeadTracker
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     data = processes.on_main(lambda: survey(task, keys))
     logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
+    tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
     with folder.claimed(settings):
         try:
             output = trainer.train(settings.args.resume_from_checkpoint)
@@ -86,6 +88,8 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 "card": run_facts(trainer.card_facts(), settings, task),
                 "history": trainer.state.log_history,
             }
+            if tracker:
+                processes.on_main(lambda: tracker.draw(trainer.state.log_history, folder.path))
             run = Run(folder, trainer.bare_model(), trainer.processing_class, evidence, results)
             processes.on_main(lambda: _finish(run, began))
         except BaseException as error:

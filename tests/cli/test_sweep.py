@@ -3,7 +3,6 @@ import fcntl
 import json
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -11,25 +10,9 @@ import yaml
 
 from hf_divbias.cli.sweep import main
 from hf_divbias.errors import UserError
+from tests.children import quick_train
 
 TOY = {"dataset": "toy", "method": "irm", "max_steps": 2, "dataset_options": {"size": 200, "test_size": 10}}
-
-# Takes the interpreter's place where a test is about the scheduling, since each real cell imports torch.
-QUICK_TRAIN = """#!{python} -S
-import json, os, pathlib, re, signal, sys, time
-recipe, run = pathlib.Path(sys.argv[4]), pathlib.Path(sys.argv[6])
-seed = int(re.search(r"^seed: (.*)", recipe.read_text(), re.MULTILINE)[1])
-run.mkdir(exist_ok=True)
-with open("calls", "a") as calls:
-    print(json.dumps([seed, *sys.argv[7:]]), file=calls)
-if os.environ.get("FAIL") == str(seed):
-    sys.exit("Out of luck")
-if os.environ.get("HANG"):
-    pathlib.Path("pid").write_text(str(os.getpid()))
-    os.kill(os.getppid(), signal.SIGTERM)
-    time.sleep(60)
-(run / "results.json").write_text(json.dumps(dict(splits=dict(test=dict(accuracy=seed / 10)))))
-"""
 
 
 @pytest.fixture
@@ -48,10 +31,8 @@ def sweep(tmp_path, monkeypatch):
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
     """Return a function that gives the seed and further flags of each cell started since it was last called."""
-    program, record = tmp_path / "python", tmp_path / "calls"
-    program.write_text(QUICK_TRAIN.format(python=sys.executable))
-    program.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(program))
+    record = tmp_path / "calls"
+    monkeypatch.setattr("hf_divbias.cli.main", quick_train)
     record.touch()
 
     def take():
@@ -108,6 +89,20 @@ def test_cells_that_resolve_alike_share_a_run(sweep, calls, tmp_path):
     assert "hf_secret" not in "".join(path.read_text() for path in tmp_path.glob("out/cells/*/cell.yaml"))
 
 
+def test_variants_cross_the_grid_and_get_a_mean_and_a_heat_map(sweep, calls, tmp_path):
+    variants = {"plain": {"method": "erm"}, "usual": None}
+    report = ["splits.test.accuracy", "splits.test*.accuracy"]
+    sections = {"variants": variants, "grid": {"max_steps": [2, 6]}, "seeds": [1, 3], "report": report}
+    sweep(**sections, mean_over="max_steps", plot={"y": "variant"})
+    methods = [yaml.safe_load(path.read_text())["method"] for path in sorted(tmp_path.glob("out/cells/*/cell.yaml"))]
+    assert methods == ["erm"] * 4 + ["irm"] * 4
+    rows = table(tmp_path)
+    assert [(row["variant"], row["max_steps"]) for row in rows] == [(v, n) for v in variants for n in ("2", "6", "mean")]
+    assert [float(row[f"{report[1]} mean"]) for row in rows[:3]] == pytest.approx([0.2, 0.4, 0.3])
+    assert float(rows[2][f"{report[1]} std"]) == pytest.approx(0.05)
+    assert (tmp_path / "out" / "heat_map.png").is_file()
+
+
 def test_jobs_divide_the_cores(sweep, calls, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     sweep("--jobs", "2", seeds=[1, 2, 3])
@@ -115,7 +110,7 @@ def test_jobs_divide_the_cores(sweep, calls, monkeypatch):
 
 
 def test_a_stopped_sweep_stops_its_cell(sweep, calls, tmp_path, monkeypatch):
-    monkeypatch.setenv("HANG", "1")
+    monkeypatch.setenv("HANG", str(os.getpid()))
     with pytest.raises(KeyboardInterrupt):
         sweep(seeds=[1, 2])
     assert calls() == [[1]]
@@ -155,6 +150,11 @@ def test_a_mistyped_report_costs_no_runs(sweep, calls):
         ([], {"settings": {"max_stepz": 1}}, "max_stepz"),
         ([], {"settings": {"output_dir": "x"}}, "sets output_dir"),
         ([], {"grid": {"max_steps": [1]}, "plot": {"x": "steps"}}, "must be one of: max_steps"),
+        ([], {"grid": {"max_steps": [1]}, "plot": {"y": "max_steps"}}, "two different keys"),
+        ([], {"grid": {"max_steps": [1]}, "mean_over": "steps"}, "must be one of: max_steps"),
+        ([], {"grid": {"max_steps": [1]}, "variants": {"a": {"max_steps": 2}}}, "variant a sets max_steps"),
+        (["--dataset_options", "size=9"], {"variants": {"a": {"dataset_options.size": 2}}}, "variant a sets dataset_"),
+        ([], {"variants": {"a": "erm"}}, "The variant a"),
         (["--seed", "3"], {"seeds": [1]}, "varies seed"),
         (["--push_to_hub"], {}, "does not push"),
         (["--jobs", "0"], {}, "at least 1"),

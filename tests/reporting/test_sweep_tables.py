@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 from rich.console import Console
 
-from hf_divbias.reporting.sweep import Row, console_table, default_figures, read_figures, write_plot, write_tables
+from hf_divbias.reporting.plots import write_plot
+from hf_divbias.reporting.sweep import Row, console_table, default_figures, read_figures, write_tables
 
 
 def test_the_default_figures_are_the_test_accuracies(tmp_path):
