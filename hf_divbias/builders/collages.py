@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 from datasets import Dataset, DatasetDict, load_from_disk
+from safetensors.numpy import load_file, save_file
 
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.pictures import independent_bits, picture_rows
@@ -105,6 +106,17 @@ def _draw_splits(sources: dict[str, DatasetDict], options: CollageOptions, seed:
 
 
 def _pictures(rows: Dataset, block: Block) -> list[np.ndarray]:
+    """Return each class's pictures. They are decoded once for all seeds and options."""
+    path = cache_folder("collages") / f"{cache_key(_FORMAT, rows._fingerprint, block.ids)}.safetensors"
+    with lock(path):
+        if not path.exists():
+            with staged(path) as draft:
+                save_file(dict(zip(LABELS, _decode(rows, block), strict=True)), draft)
+    pools = load_file(path)
+    return [pools[label] for label in LABELS]
+
+
+def _decode(rows: Dataset, block: Block) -> list[np.ndarray]:
     labels, pools = np.array(rows["label"][:]), []
     for label, name in zip(block.ids, block.names, strict=True):
         chosen = rows.select(np.flatnonzero(labels == label), keep_in_memory=True)

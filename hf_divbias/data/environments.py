@@ -6,7 +6,7 @@ with Cochran's Q test, corrected for the number of tests.
 """
 
 import numpy as np
-from scipy.stats import chi2
+from scipy.special import chdtrc
 
 from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import fault_of, thumbnail
@@ -78,7 +78,7 @@ def _strongest_change(features: np.ndarray, labels: np.ndarray, codes: np.ndarra
             table = np.array(gaps)
             statistic = (np.array(weights) * (table - np.average(table, 0, weights)) ** 2).sum(0)
             feature = int(statistic.argmax())
-            chance = chi2.sf(statistic[feature], len(used) - 1) * features.shape[1] * len(classes)
+            chance = chdtrc(len(used) - 1, statistic[feature]) * features.shape[1] * len(classes)
             if chance < min(least, _LEVEL):
                 least, best = (
                     chance,

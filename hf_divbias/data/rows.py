@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
+from PIL.Image import Image
 from torch import Tensor
 
 from hf_divbias.data.augmentation import augmented
@@ -39,7 +40,7 @@ class Preprocessor:
         inputs = [values[name] for name in self.columns]
         if self.modality == "image":
             images = [to_rgb(image) for image in inputs[0]]
-            pixels = self.processor(augmented(images, seeds) if seeds else images, return_tensors="pt")["pixel_values"]
+            pixels = _pixels(self.processor, augmented(images, seeds) if seeds else images)
             # Convolutions follow their input's layout, and are quickest in this one.
             return {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}
         tokens = self.processor(*inputs, padding=True, truncation=True)
@@ -101,6 +102,10 @@ class Rows:
                 digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
+    def reuse_keys(self) -> tuple[Any, np.ndarray] | None:
+        """Return the processing and a number for each row, if a row's features do not depend on its batch."""
+        return None
+
     def _parts(self) -> Iterator[range]:
         return (range(start, min(start + _STRIDE, len(self))) for start in range(0, len(self), _STRIDE))
 
@@ -147,6 +152,11 @@ class RawRows(Rows):
                     digest.update(len(content).to_bytes(8, "little") + content)
         return digest.hexdigest()
 
+    def reuse_keys(self) -> tuple[Any, np.ndarray] | None:
+        if self.preprocessor.modality != "image":  # Texts are padded to their batch, which moves the last digits.
+            return None
+        return self.preprocessor.describe(), row_keys(self.raw, self.preprocessor.columns)
+
 
 def row_keys(dataset: Dataset, inputs: Sequence[str]) -> np.ndarray:
     """Return a number for each row that is the same for the same image file, or text up to letter case and spacing."""
@@ -169,6 +179,15 @@ def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] |
     """Return the inputs of some rows: texts, or images that are not yet decoded."""
     columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(place) for place in places]].to_pydict()
     return [list(row) for row in zip(*(columns[name] for name in inputs), strict=True)]
+
+
+def _pixels(processor: Any, images: list[Image]) -> Tensor:
+    """Run an image processor. If it would only rescale, skip its work on each picture, most of the time for tiny ones."""
+    if type(processor).__name__ == "ViTImageProcessor" and processor.do_rescale and not processor.do_normalize:
+        idle = not (processor.do_center_crop or processor.do_pad)
+        if idle and {image.size for image in images} == {(processor.size.get("width"), processor.size.get("height"))}:
+            return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) * processor.rescale_factor
+    return processor(images, return_tensors="pt")["pixel_values"]
 
 
 def _image_bytes(image: dict[str, Any]) -> bytes:

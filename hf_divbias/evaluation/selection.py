@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.stats import beta
+from scipy.special import betaincc
 from torch import Tensor
 
 from hf_divbias.errors import require_choice
@@ -123,7 +123,7 @@ def choose_head(
 def compare_with_control(head: str, logits: Tensor, control: Tensor, labels: np.ndarray) -> Choice:
     """Describe a choice by the rule `posterior`, given held-out logits and the control's, (rows, classes) each."""
     own, other = (values.argmax(-1).numpy() == labels for values in (logits, control))
-    chance = beta.sf(0.5, 1 + (own & ~other).sum(), 1 + (other & ~own).sum()) if head != "control" else 0.0
+    chance = betaincc(1 + (own & ~other).sum(), 1 + (other & ~own).sum(), 0.5) if head != "control" else 0.0
     return Choice(head, POSTERIOR, len(labels), head, int(own.sum()), int(other.sum()), float(chance))
 
 

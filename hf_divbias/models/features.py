@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hf_divbias.errors import UserError
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.inference import Inference, Source
+from hf_divbias.models.shelf import Shelf
 from hf_divbias.processes import on_main
 from hf_divbias.storage import cache_folder, cache_key, lock, require_shared
 
@@ -60,13 +61,16 @@ class FeatureStore:
         if start:
             logger.info(f"Going on with the features of {name} from row {start:,}.")
         self.model.eval()
-        for block in self.inference.blocks(source, f"Features of {name}", start):
+        shelf = None if self.model.backbone is None else Shelf.of(self.identity, source, self.width)
+        for block in self.inference.blocks(source, f"Features of {name}", start, shelf and shelf.known):
             if not block.isfinite().all():
                 raise UserError(f"The backbone gives non-finite features for {name}. Its weights may be broken.")
             on_main(lambda block=block: _append(partial, block))  # type: ignore[misc]
         on_main(lambda: partial.replace(path))
+        if shelf:
+            on_main(lambda: shelf.add(path))
         self.seconds += time.perf_counter() - began
-        self.rows_extracted += len(source) - start
+        self.rows_extracted += len(source) - start - (shelf.rows_reused if shelf else 0)
 
     def _keep_whole_blocks(self, partial: Path) -> int:
         """Cut off what a killed run left of its last block, and return the number of rows that remain."""

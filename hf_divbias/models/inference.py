@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -20,6 +21,11 @@ class Source(Protocol):
     def inputs(self, indices: Sequence[int]) -> dict[str, Tensor]: ...
     def lengths(self, indices: range) -> list[int] | None: ...
     def digest(self) -> str: ...
+    def reuse_keys(self) -> tuple[Any, np.ndarray] | None: ...
+
+
+Known = Callable[[range], tuple[np.ndarray, np.ndarray]]
+"""Takes a block of rows. Returns the places in it whose results need no computing, and those results."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Inference:
         """The number of rows that are sorted together, and handed on together."""
         return self.batch_size * _BATCHES_PER_BLOCK
 
-    def blocks(self, source: Source, description: str, start: int = 0) -> Iterator[Tensor]:
+    def blocks(self, source: Source, description: str, start: int = 0, known: Known | None = None) -> Iterator[Tensor]:
         """Yield float32 results on the CPU, in the rows' order, in every process.
 
         Each row is computed once, and in the same batch however many processes there are.
@@ -46,16 +52,21 @@ class Inference:
         hidden = self.quiet or processes.rank() != 0
         with tqdm(desc=description, total=len(source), initial=start, unit="row", disable=hidden) as progress:
             for first in range(start, len(source), self.block_size):
-                yield self._block(source, range(first, min(first + self.block_size, len(source))), progress)
+                yield self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
 
     @torch.no_grad()
-    def _block(self, source: Source, rows: range, progress: tqdm) -> Tensor:
+    def _block(self, source: Source, rows: range, progress: tqdm, known: Known | None) -> Tensor:
         lengths = source.lengths(rows)
         order = (
             torch.arange(len(rows)) if lengths is None else torch.tensor(lengths).argsort(descending=True, stable=True)
         )
         results = torch.zeros(len(rows), *self.shape, device=self.device)
-        for number, places in enumerate(order.split(self.batch_size)):
+        if known is not None:
+            done, values = map(torch.from_numpy, known(rows))
+            results[done] = values.to(self.device) * (processes.rank() == 0)
+            order = order[~torch.isin(order, done)]
+            progress.update(len(done))
+        for number, places in enumerate(order.split(self.batch_size) if len(order) else ()):
             if number % processes.world_size() == processes.rank():
                 inputs = source.inputs((places + rows.start).tolist())
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):

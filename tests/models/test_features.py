@@ -10,7 +10,7 @@ from hf_divbias import MultiHeadModel
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.models.backbones import load_processor, pixel_processor
 from hf_divbias.models.features import FeatureStore, feature_statistics
-from tests.tiny import CLASSES, text_rows
+from tests.tiny import CLASSES, image_rows, text_rows
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -87,3 +87,25 @@ def test_statistics_are_those_of_all_rows():
     mean, variance = feature_statistics(features)
     np.testing.assert_allclose(mean, features.mean(0, dtype=float))
     assert variance == pytest.approx(features.var(0, dtype=float).mean())
+
+
+def test_an_image_meets_a_backbone_once_whatever_the_split(models, cache):
+    model = MultiHeadModel.from_backbone(models("timm"), labels=CLASSES)
+    preprocessor, images = Preprocessor(load_processor(models("timm")), ("image",), "image"), image_rows(90)
+    extract(model, RawRows(images.select(range(0, 90, 3)), preprocessor))
+    rows = RawRows(images.select(range(89, -1, -1)), preprocessor)
+    features, extracted = extract(model, rows)
+    assert extracted == 60
+    np.testing.assert_allclose(features, model.encode(**rows.inputs(range(90))).detach(), atol=1e-5)
+    assert extract(model, RawRows(images, preprocessor))[1] == 0
+    assert extract(model, RawRows(images, preprocessor), "bfloat16")[1] == 90
+    for entry in cache.glob("features/*.f32"):
+        entry.unlink()
+    assert extract(model, rows)[1] == 90
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 12), (3, 6, 12)])
+def test_raw_pixels_are_what_the_exported_processor_gives(shape):
+    images, processor = image_rows(5)["image"][:], pixel_processor(shape)
+    found = Preprocessor(processor, ("image",), "image").encode({"image": images})["pixel_values"]
+    assert torch.equal(found, processor(images, return_tensors="pt")["pixel_values"])
