@@ -47,6 +47,13 @@ def program(*words, cwd, status=0, **variables):
     return done.stdout
 
 
+def commit_all(folder):
+    """Make a git repository of a folder."""
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        program("git", *words, cwd=folder)
+
+
 def without_our_package(code, cwd):
     """Run Python code in a new process, in which importing hf_divbias fails."""
     return program(sys.executable, "-c", f"import sys; sys.modules['hf_divbias'] = None\n{code}", cwd=cwd)

@@ -1,4 +1,4 @@
-"""Scores of predicted class indices against the true ones. All are fractions."""
+"""Scores of predictions against the true class indices. All are fractions."""
 
 from typing import Any
 
@@ -32,3 +32,10 @@ def macro_f1(predictions: np.ndarray, references: np.ndarray) -> float:
     _, codes = np.unique(np.concatenate([references, predictions]), return_inverse=True)
     hits = np.tile(predictions == references, 2)
     return float((np.bincount(codes, hits) / np.bincount(codes)).mean())
+
+
+def auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """Return the chance that a positive row scores above a negative one, with ties counted as half."""
+    others = np.sort(scores[~positive])
+    below, up_to = (np.searchsorted(others, scores[positive], side).mean() for side in ("left", "right"))
+    return float((below + up_to) / 2 / len(others))

@@ -60,6 +60,18 @@ def group_table(name: str, scores: Mapping[str, Any]) -> Table:
     return table
 
 
+def auc_table(name: str, scores: Mapping[str, Any]) -> Table:
+    """Return the AUC of each class that a file shares with the model."""
+    others = ", ".join(scores["other_classes"][:20])
+    caption = Text(f"Each class against all other rows.{f' The model lacks: {others}.' * bool(others)}")
+    table = Table("Shared class", title=Text(f"{name} (percent)"), caption=caption)
+    for title in ("Rows", "AUC"):
+        table.add_column(title, justify="right")
+    for own, cell in [("mean", scores), *scores["shared_classes"].items()]:
+        table.add_row(Text(own), f"{cell['rows']:,}", _percent(cell["auc"]), end_section=cell is scores)
+    return table
+
+
 def print_summary(results: Mapping[str, Any], folder: Path) -> None:
     """Print the table and the verdict."""
     Console().print(summary_table(results))

@@ -20,6 +20,7 @@ from hf_divbias import processes
 from hf_divbias.data.columns import column_names, find_column, read_categories, require_column
 from hf_divbias.errors import UserError
 from hf_divbias.evaluation.scoring import score_model
+from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.features import feature_statistics
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
@@ -211,7 +212,8 @@ class BaseTrainer(SavingTrainer):
         """Give a backbone that trains under heads its own learning rate."""
         fresh = self.optimizer is None
         optimizer, rate = super().create_optimizer(model), self.args.backbone_learning_rate
-        if fresh and rate is not None and isinstance(self.feed.model, MultiHeadModel) and not self.feed.cached:
+        under_heads = isinstance(self.feed.model, EncoderModel) and self.feed.model.backbone is not None
+        if fresh and rate is not None and under_heads and not self.feed.cached:
             slow = set(self.feed.model.get_submodule("backbone").parameters())
             for group in list(optimizer.param_groups):
                 weights = group["params"]

@@ -51,6 +51,9 @@ class BaseConfig(TrainingArguments):
     backbone_learning_rate: float | None = setting(
         None, "The backbone's own rate under first (5e-5 if unset) and, where heads sit on it, under joint."
     )
+    backbone_head_learning_rate: float | None = setting(
+        None, "The rate of the linear head that the fine-tuning under first throws away. Default: the backbone's."
+    )
     backbone_epochs: float = setting(3.0, "The length of the fine-tuning under first.")
     backbone_max_steps: int = setting(-1, "If positive, overrides backbone_epochs.")
     backbone_batch_size: int = setting(32, "Rows for each device in the fine-tuning under first.")
@@ -88,6 +91,7 @@ class BaseConfig(TrainingArguments):
         self.require_at_least(1, "per_device_train_batch_size", "per_device_eval_batch_size", "backbone_batch_size")
         self.require_at_least(1, "gradient_accumulation_steps")
         self.require_at_least(0, "learning_rate", "backbone_learning_rate", "backbone_epochs", "num_train_epochs")
+        self.require_at_least(0, "backbone_head_learning_rate")
         self.require_at_least(0, "seed", "data_seed", "weight_decay", "backbone_seed", "backbone_checkpoints")
         if self.train_sampling_strategy != "random":
             raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")

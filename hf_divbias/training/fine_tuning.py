@@ -59,7 +59,9 @@ def fine_tune_backbone(trainer: Any, plain_trainer: type, resume: bool) -> float
 def _plain_arguments(given: BaseConfig) -> BaseConfig:
     args = copy.copy(given)
     args.output_dir = str(Path(given.output_dir, FOLDER))
-    args.backbone_training, args.learning_rate = "joint", given.backbone_learning_rate or FINE_TUNING_RATE
+    rate, head_rate = given.backbone_learning_rate or FINE_TUNING_RATE, given.backbone_head_learning_rate
+    args.backbone_training, args.learning_rate = "joint", head_rate or rate
+    args.backbone_learning_rate = rate if head_rate else None
     args.num_train_epochs, args.max_steps = given.backbone_epochs, given.backbone_max_steps
     args.per_device_train_batch_size, args.max_grad_norm = given.backbone_batch_size, 1.0
     args.eval_strategy, args.load_best_model_at_end = IntervalStrategy.NO, False
@@ -92,7 +94,8 @@ def _key(plain: Any) -> str:
     splits = {"train": plain.train_dataset} | ({"validation": plain.eval_dataset} if args.backbone_checkpoints else {})
     for name, rows in splits.items():
         numbers.update(feed.labels(rows, name).astype("int64").tobytes() + feed.rows(rows).digest().encode())
-    names = ["backbone_checkpoints", *(one.name for one in fields(BaseConfig) if not one.name.startswith(_IDLE))]
+    names = [one.name for one in fields(BaseConfig) if not one.name.startswith(_IDLE)]
+    names += ["backbone_learning_rate", "backbone_checkpoints"]
     settings = {name: value for name, value in args.to_dict().items() if name in names}
     machine = processes.world_size(), args.device.type
     return cache_key(_FORMAT, backbone_identity(feed.model), feed.classes, numbers.hexdigest(), settings, machine)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hf_divbias import processes
-from hf_divbias.data.columns import column_names, require_column
+from hf_divbias.data.columns import column_names, find_column, require_column
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.objectives.group_dro import group_dro_step
 from hf_divbias.objectives.irm import two_sided
@@ -36,8 +36,8 @@ class GroupDROConfig(BaseConfig):
 class GroupDROTrainer(BaseTrainer):
     """A `Trainer` for any classification model that weights each group, label × `group_column`, by its risk.
 
-    Several processes pool their rows, so all hold the same weights. Under gradient accumulation the weights move with
-    each micro-batch.
+    The environment stands in for a missing group column. Several processes pool their rows, so all hold the same
+    weights. Under gradient accumulation the weights move with each micro-batch.
 
     Attributes:
         log_weights: One for each of `groups.names`.
@@ -51,7 +51,8 @@ class GroupDROTrainer(BaseTrainer):
 
     def strata(self) -> np.ndarray:
         rows = self.train_dataset
-        require_column("group", column_names(rows), self.args.group_column)
+        if self.args.group_column or not find_column("environment", column_names(rows), self.args.environment_column):
+            require_column("group", column_names(rows), self.args.group_column)
         self.groups = self.feed.groups(rows, self.feed.labels(rows, "train"))
         return super().strata()
 

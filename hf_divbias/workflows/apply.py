@@ -1,9 +1,11 @@
 """Put a trained classifier to work on a user's file."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,11 @@ from hf_divbias.data.columns import require_column
 from hf_divbias.data.files import FileReader, FileRows
 from hf_divbias.data.layout import ASKED, Layout, is_embedded
 from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
-from hf_divbias.data.spelling import cell_text
+from hf_divbias.data.spelling import cell_text, value_key
 from hf_divbias.data.writing import check_destination, write_table
 from hf_divbias.errors import UserError
 from hf_divbias.evaluation.evidence import Evidence
+from hf_divbias.evaluation.metrics import auc
 from hf_divbias.evaluation.scoring import score_model
 from hf_divbias.models.inference import Inference
 from hf_divbias.models.saved import load_trained
@@ -69,6 +72,33 @@ class Classifier:
             splits[name] = {"rows": len(labels), "left_out": len(read.table) - len(labels), **scores}
         return splits
 
+    def transfer(self, files: Sequence[str]) -> dict[str, Any]:
+        """Return, for files with classes of their own, the AUC of each class that the model knows by the same name."""
+        places = {value_key(name): place for place, name in enumerate(self.classes)}
+        plans = {}
+        for name in files:
+            reader = replace(self.reader, classes=None)
+            rows = reader.read(name).rows
+            self.reader.layout, theirs = reader.layout, list(reader.classes or ())
+            shared = {own: places[value_key(own)] for own in theirs if value_key(own) in places}
+            if not shared:
+                raise UserError(
+                    f"{name} has the classes {', '.join(theirs[:20])}, and the model {', '.join(self.classes[:20])}. "
+                    "None has the same name. Give the file's names for the model's classes with --class_names."
+                )
+            plans[name] = rows, np.array(theirs)[labels_and_groups(rows, reader)[0]], shared
+        splits = {}
+        for name, (rows, labels, shared) in plans.items():
+            odds = torch.cat([_log_odds(block, [*shared.values()]) for block in self._logit_blocks(rows, name)]).numpy()
+            classes = {
+                own: {"rows": int((labels == own).sum()), "auc": auc(column, labels == own)}
+                for own, column in zip(shared, odds.T, strict=True)
+            }
+            mean = fmean(found["auc"] for found in classes.values())
+            others = sorted({*labels.tolist()} - {*shared})
+            splits[name] = {"rows": len(labels), "auc": mean, "shared_classes": classes, "other_classes": others}
+        return splits
+
     def predict(self, file: str, output: Path, overwrite: bool) -> int:
         """Write the file's rows with a `prediction` and its `confidence`, which skipped rows lack. Count the others."""
         check_destination(output, overwrite)
@@ -100,14 +130,21 @@ class Classifier:
 
     def _decide(self, rows: Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's likeliest class, and the model's probability for it."""
+        chances, classes = zip(*(block.softmax(-1).max(-1) for block in self._logit_blocks(rows, name)), strict=True)
+        return torch.cat(classes).numpy(), torch.cat(chances).numpy()
+
+    def _logit_blocks(self, rows: Dataset, name: str) -> Iterator[torch.Tensor]:
         layout = self.reader.layout
         assert layout is not None
         source = RawRows(rows, Preprocessor(self.processor, layout.inputs, layout.modality))
         inference = Inference(partial(_logits, self.model), (len(self.classes),), self.model.device, BATCH_SIZE)
-        chances, classes = zip(
-            *(block.softmax(-1).max(-1) for block in inference.blocks(source, Path(name).name)), strict=True
-        )
-        return torch.cat(classes).numpy(), torch.cat(chances).numpy()
+        return inference.blocks(source, Path(name).name)
+
+
+def _log_odds(logits: torch.Tensor, places: Sequence[int]) -> torch.Tensor:
+    """Return a column for each of these classes. They rank rows as probabilities do, but never round to a tie at 1."""
+    others = {place: logits.index_fill(1, torch.tensor([place]), -torch.inf).logsumexp(1) for place in {*places}}
+    return torch.stack([logits[:, place] - others[place] for place in places], dim=1)
 
 
 def _logits(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:

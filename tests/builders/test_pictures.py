@@ -8,7 +8,7 @@ from PIL import Image
 from hf_divbias.builders.bar import ACTIONS
 from hf_divbias.errors import UserError
 from hf_divbias.workflows.build import build_dataset
-from tests.children import program
+from tests.children import commit_all
 
 # For each block: its folder, image column, side, the source's labels for 0 and 1, and its corner in a collage.
 BLOCKS = {
@@ -100,9 +100,7 @@ def test_bar_is_cloned_and_read_as_its_authors_lay_it_out(tmp_path, cache):
         (official / split).mkdir(parents=True)
         for number, action in enumerate(ACTIONS * 3):
             Image.new("RGB", (8, 8), number).save(official / split / f"{action}_{number}.jpg", "PNG")
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
-        program("git", *words, cwd=official)
+    commit_all(official)
     for options, root in (({"repository": official.as_uri()}, None), ({}, tmp_path)):
         splits = build_dataset("bar", options | {"selection_per_class": 1}, root, 0).splits
         assert sorted(splits["selection_shifted"]["label"]) == list(range(6))

@@ -186,3 +186,15 @@ def test_the_help_puts_our_flags_first(capsys):
         main(["train", "--help"])
     text = capsys.readouterr().out
     assert text.index("--diversity_weight") < text.index("--penalty_weight") < text.index("--adam_beta1")
+
+
+def test_head_figures_follow_every_head_and_change_nothing(train, images):
+    settings = {"dataset": images, "model_name_or_path": "none", "num_heads": 2, "max_steps": 6, "diversity_weight": 1}
+    plain, drawn = train(**settings), train(**settings, head_figures=True, out="drawn")
+    assert results(drawn)["splits"] == results(plain)["splits"]
+    points = [entry for entry in results(drawn)["history"] if "head_accuracy" in entry]
+    assert [entry["step"] for entry in points] == [1, 2, 3, 4, 5, 6]
+    each = results(drawn)["splits"]["test"]["heads"]["each"]
+    assert points[-1]["head_accuracy"]["test"] == pytest.approx(list(each.values()), abs=1e-4)
+    assert {path.name for path in drawn.glob("*.png")} == {"head_curves.png", "gradient_maps.png"}
+    train(**settings, method="erm", head_figures=True, out="refused", status=2)

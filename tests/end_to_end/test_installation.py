@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.children import program
+from tests.children import commit_all, program
 from tests.tiny import ROOT, results
 
 PIP = [sys.executable, "-m", "pip", "--no-cache-dir"]
@@ -45,9 +45,7 @@ def test_the_demo_runs_from_an_installed_copy(source, tmp_path, way):
         tops = {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
         assert {top for top in tops if not top.endswith(".dist-info")} == {"hf_divbias"}
     else:
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
-            program("git", *words, cwd=source)
+        commit_all(source)
         requirement = f"git+{source.as_uri()}"
     site = tmp_path / "site"
     program(*PIP, "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)

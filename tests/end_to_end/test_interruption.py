@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from datasets import DatasetDict
 
 from tests.children import KILLED
-from tests.tiny import curve, results, weights
+from tests.tiny import curve, image_rows, results, weights
 
 STEP = "hf_divbias.training.base.BaseTrainer._record"
 CHECKPOINT = (
@@ -85,6 +86,12 @@ def test_killed_in_the_export_and_again_before_the_results(broken):
 @pytest.mark.parametrize(("call", "updates"), [(5, 7 - 3 + STEPS), (9, STEPS), (12, STEPS - 3)])
 def test_killed_during_and_after_the_fine_tuning(broken, call, updates):
     assert broken(FIRST, 1, (STEP, call))[1] == updates
+
+
+def test_killed_in_an_augmented_fine_tuning_that_keeps_its_best_checkpoint(broken, models, tmp_path):
+    DatasetDict(train=image_rows(24), validation=image_rows(8, 1)).save_to_disk(tmp_path / "rows")
+    pictures = {"dataset": tmp_path / "rows", "model_name_or_path": models("timm"), "diversity_weight": 1}
+    broken(FIRST | pictures | {"augment": True, "backbone_checkpoints": 3, "head_figures": True}, 1, (STEP, 5))
 
 
 @pytest.mark.parametrize("processes", [1, 2])

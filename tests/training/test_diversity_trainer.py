@@ -30,21 +30,28 @@ def make(models, tmp_path):
 
 
 def test_the_logged_terms_are_those_of_the_literal_loss_on_standardised_features(make):
-    trainer = make(hidden=[5], max_steps=1, learning_rate=0, per_device_train_batch_size=24, diversity_weight=7)
+    terms = {"diversity_weight": 7, "regulariser": "feature_gradient_l2", "regulariser_weight": 3}
+    trainer = make(hidden=[5], max_steps=1, learning_rate=0, per_device_train_batch_size=24, **terms)
     trainer.train()
     rows, bank = trainer.train_dataset, trainer.model.bank
     features = trainer.model.encode(**trainer.processing_class(rows["text"][:], padding=True, return_tensors="pt"))
     features = features - features.mean(0)
     heads = [[(w[i], b[i]) for w, b in zip(bank.weights, bank.biases, strict=True)] for i in (1, 2, 3)]
-    penalty, logits = reference.diversity(heads, features / features.square().mean().sqrt())
+    features = features / features.square().mean().sqrt()
+    penalty, logits = reference.diversity(heads, features)
+    further = reference.regulariser(heads, features, "margin", "feature_gradient_l2")
     risk = sum(torch.nn.functional.cross_entropy(z, torch.tensor(rows["label"][:])) for z in logits) / 3
     logged = trainer.state.log_history[0]
     assert (logged["risk"], logged["penalty"]) == pytest.approx((risk.item(), penalty.item()), rel=1e-4)
-    assert logged["loss"] == pytest.approx((risk + 7 * penalty).item() + logged["control_risk"] / 3, rel=1e-4)
+    assert logged["loss"] == pytest.approx((risk + 7 * penalty + 3 * further).item() + logged["control_risk"] / 3, rel=1e-4)
+    assert logged["regulariser"] == pytest.approx(further.item(), rel=1e-4)
 
 
-def test_the_penalty_moves_the_diverse_heads_and_never_the_control(make):
-    plain, pushed = (make(diversity_weight=weight) for weight in (0, 50))
+@pytest.mark.parametrize(
+    "term", [{"diversity_weight": 50}, {"regulariser": "gradient_l1", "regulariser_weight": 50}, {"head_dropout": 0.5}]
+)
+def test_a_penalty_moves_the_diverse_heads_and_never_the_control(make, term):
+    plain, pushed = make(diversity_weight=0), make(**{"diversity_weight": 0} | term)
     plain.train()
     pushed.train()
     first, second = (trainer.model.bank.weights[0] for trainer in (plain, pushed))

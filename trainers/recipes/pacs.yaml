@@ -5,12 +5,15 @@ dataset_options: {test_domain: art_painting}
 method: diverse
 model_name_or_path: timm/resnet18.tv_in1k
 bf16: true  # Set it to false where the hardware has no bfloat16.
+lr_scheduler_type: linear
+warmup_steps: 0.1
 
 backbone_training: first
-backbone_learning_rate: 5.0e-5
-backbone_batch_size: 32
-backbone_max_steps: 500
-backbone_checkpoints: 4  # The best on the training styles' validation rows is kept.
+backbone_learning_rate: 1.0e-4
+backbone_head_learning_rate: 1.0e-3
+backbone_batch_size: 16
+backbone_max_steps: 1000
+backbone_checkpoints: 3  # The best on the training styles' validation rows is kept.
 backbone_sampling: shuffled
 backbone_seed: 0  # All seeds of the heads share one backbone.
 augment: true
@@ -19,6 +22,5 @@ freeze_batch_norm: true
 num_heads: 64
 diversity_weight: 1.0
 learning_rate: 1.0e-3
-lr_scheduler_type: linear
 per_device_train_batch_size: 64
 max_steps: 1000
