@@ -30,7 +30,9 @@ def build(options: BarOptions, context: Context) -> Built:
     """Return the official splits, and the test images once more, divided into selection and test rows."""
     folder = BAR.local_copy(context.data_root) if context.data_root else _clone(options.repository)
     if folder is None:
-        raise UserError(f"{context.data_root} holds no bar/. Clone {BarOptions.repository} into it, or leave data_root unset.")
+        raise UserError(
+            f"{context.data_root} holds no bar/. Clone {BarOptions.repository} into it, or leave data_root unset."
+        )
     source = _read_official(folder) if (folder / "train").is_dir() else open_dataset(str(folder))
     return Built(DatasetDict(train=source["train"], **shifted_splits(source["test"], options, context.seed)))
 

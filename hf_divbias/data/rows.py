@@ -182,7 +182,7 @@ def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] |
 
 
 def _pixels(processor: Any, images: list[Image]) -> Tensor:
-    """Run an image processor. If it would only rescale, skip its work on each picture, most of the time for tiny ones."""
+    """Run an image processor. If it would only rescale, skip its work on each picture, which is slow for tiny ones."""
     if type(processor).__name__ == "ViTImageProcessor" and processor.do_rescale and not processor.do_normalize:
         idle = not (processor.do_center_crop or processor.do_pad)
         if idle and {image.size for image in images} == {(processor.size.get("width"), processor.size.get("height"))}:

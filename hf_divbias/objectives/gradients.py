@@ -21,7 +21,9 @@ Term = Callable[[Tensor, tuple[slice, slice]], tuple[Tensor, Tensor | None]]
 S itself unless that is homogeneous of degree two in u. The odd factor saves passes over the step's largest tensor."""
 
 
-def first_layer_slopes(weights: Sequence[Tensor], outputs: Sequence[Tensor], score: str, negative_slope: float) -> Tensor:
+def first_layer_slopes(
+    weights: Sequence[Tensor], outputs: Sequence[Tensor], score: str, negative_slope: float
+) -> Tensor:
     """Return the derivative of each head's score with respect to its first layer's output, (heads, rows, outputs)."""
     logits = outputs[-1].float()
     top = logits.detach().max(-1, keepdim=True).indices

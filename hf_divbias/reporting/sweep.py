@@ -36,7 +36,7 @@ class Row:
 
 
 def read_figures(path: Path, patterns: Sequence[str] = ()) -> dict[str, float]:
-    """Return the numbers in a results.json by their dotted paths, and for each pattern with a * the mean of its matches."""
+    """Return the numbers in a results.json by dotted path, and for each pattern with a * the mean of its matches."""
     numbers = dict(_numbers(json.loads(path.read_text(encoding="utf-8")), ()))
     matches = {
         pattern: [numbers[key] for key in numbers if re.fullmatch(re.escape(pattern).replace(r"\*", "[^.]*"), key)]
@@ -53,7 +53,9 @@ def with_means(rows: Sequence[Row], key: str) -> list[Row]:
         sets.setdefault(label({**row.point, key: None}), []).append(row)
     table, seeds = [], max(len(row.runs) for row in rows)
     for members in sets.values():
-        together = zip(*(row.runs for row in members), strict=True) if all(len(r.runs) == seeds for r in members) else ()
+        together = (
+            zip(*(row.runs for row in members), strict=True) if all(len(r.runs) == seeds for r in members) else ()
+        )
         runs = [
             {path: fmean(run[path] for run in own) for path in own[0] if all(path in run for run in own)}
             for own in together

@@ -131,9 +131,5 @@ class DiversityTrainer(BaseTrainer):
 
     def card_facts(self) -> CardFacts:
         config, parts = self.feed.model.config, {name: getattr(self.args, name) for name in PARTS}
-        return CardFacts(
-            method="diverse",
-            settings={"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts} | self.args.regularising(),
-            head=config.selected_head,
-            choice=str(self.choice or ""),
-        )
+        own = {"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts, **self.args.regularising()}
+        return CardFacts(method="diverse", settings=own, head=config.selected_head, choice=str(self.choice or ""))

@@ -71,7 +71,7 @@ def _plain_arguments(given: BaseConfig) -> BaseConfig:
         args.seed, args.data_seed = given.backbone_seed, None
     if given.backbone_checkpoints:
         args.eval_strategy, args.save_strategy = IntervalStrategy.STEPS, SaveStrategy.STEPS
-        args.eval_steps = args.save_steps = 1 / given.backbone_checkpoints - 1e-9  # Below 1, it is a share of all steps.
+        args.eval_steps = args.save_steps = 1 / given.backbone_checkpoints - 1e-9  # Below 1, a share of all steps.
         args.load_best_model_at_end, args.metric_for_best_model, args.greater_is_better = True, "accuracy", True
         args.save_total_limit, args.eval_delay, args.eval_on_start = 2, 0, False
     return args

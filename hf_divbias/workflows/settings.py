@@ -87,7 +87,9 @@ class RunSettings:
     image_size: int | None = setting(None, "For raw pixels, the side of the square that images are resized to.")
     max_scored_train_rows: int = setting(20_000, "Under joint, train is scored on a sample of at most this size.")
     num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.")
-    head_figures: bool = setting(False, "Draw each head's accuracy during training and, on raw pixels, its gradient map.")
+    head_figures: bool = setting(
+        False, "Draw each head's accuracy during training and, on raw pixels, its gradient map."
+    )
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
     def __post_init__(self) -> None:

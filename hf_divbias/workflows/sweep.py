@@ -50,7 +50,7 @@ class _Run:
 
 
 def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int = 1) -> Outcome:
-    """Run the unfinished cells with `command`, `jobs` at a time, and write the tables and pictures of all that have finished."""
+    """Run the unfinished cells with `command`, `jobs` at a time, and write tables and pictures of all finished ones."""
     if jobs < 1:
         raise UserError(f"jobs is {jobs}, but must be at least 1.")
     runs = {cell.key: _locate(cell, output_dir) for _, cells in plan.points for cell in cells}

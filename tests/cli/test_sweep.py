@@ -97,7 +97,9 @@ def test_variants_cross_the_grid_and_get_a_mean_and_a_heat_map(sweep, calls, tmp
     methods = [yaml.safe_load(path.read_text())["method"] for path in sorted(tmp_path.glob("out/cells/*/cell.yaml"))]
     assert methods == ["erm"] * 4 + ["irm"] * 4
     rows = table(tmp_path)
-    assert [(row["variant"], row["max_steps"]) for row in rows] == [(v, n) for v in variants for n in ("2", "6", "mean")]
+    assert [(row["variant"], row["max_steps"]) for row in rows] == [
+        (v, n) for v in variants for n in ("2", "6", "mean")
+    ]
     assert [float(row[f"{report[1]} mean"]) for row in rows[:3]] == pytest.approx([0.2, 0.4, 0.3])
     assert float(rows[2][f"{report[1]} std"]) == pytest.approx(0.05)
     assert (tmp_path / "out" / "heat_map.png").is_file()

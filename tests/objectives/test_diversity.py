@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from hf_divbias.models.bank import HeadBank
-from hf_divbias.objectives import diversity_penalty, gradients as tiles, regulariser_penalty
+from hf_divbias.objectives import diversity_penalty, regulariser_penalty
+from hf_divbias.objectives import gradients as tiles
 from tests.objectives import reference
 
 

@@ -43,7 +43,9 @@ def test_the_logged_terms_are_those_of_the_literal_loss_on_standardised_features
     risk = sum(torch.nn.functional.cross_entropy(z, torch.tensor(rows["label"][:])) for z in logits) / 3
     logged = trainer.state.log_history[0]
     assert (logged["risk"], logged["penalty"]) == pytest.approx((risk.item(), penalty.item()), rel=1e-4)
-    assert logged["loss"] == pytest.approx((risk + 7 * penalty + 3 * further).item() + logged["control_risk"] / 3, rel=1e-4)
+    assert logged["loss"] == pytest.approx(
+        (risk + 7 * penalty + 3 * further).item() + logged["control_risk"] / 3, rel=1e-4
+    )
     assert logged["regulariser"] == pytest.approx(further.item(), rel=1e-4)
 
 

@@ -1,6 +1,10 @@
 # The weights in ../bar.yaml, on selection rows of a seed that no table reports.
 recipe: ../../recipes/bar.yaml
-settings: {num_heads: 8, diversity_weight: 0, dataset_options.selection_per_class: 20}
+settings:
+  model_name_or_path: timm/resnet50.tv_in1k
+  num_heads: 8
+  diversity_weight: 0
+  dataset_options.selection_per_class: 20
 variants:
   plain: {}
   jacobian 0.1: {regulariser: jacobian, regulariser_weight: 0.1}
