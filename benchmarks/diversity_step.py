@@ -1,8 +1,13 @@
-"""The cost of the diversity penalty, and of DiversityTrainer around it: 256 features, width 16, batch 256."""
+"""The cost of the diversity penalty, and of DiversityTrainer around it: 256 features, width 16, batch 256.
 
+With --compile it also times the step under torch.compile, which takes minutes and needs a C++ compiler.
+"""
+
+import argparse
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
 
@@ -18,8 +23,8 @@ from hf_divbias.objectives import diversity_penalty
 FEATURES, WIDTH, BATCH, ROWS, STEPS = 256, 16, 256, 8192, 60
 
 
-def new_bank(heads: int) -> HeadBank:
-    bank = HeadBank(heads, [FEATURES, WIDTH, 2], negative_slope=0.01)
+def new_bank(heads: int, sizes: Sequence[int] = (FEATURES, WIDTH, 2)) -> HeadBank:
+    bank = HeadBank(heads, list(sizes), negative_slope=0.01)
     bank.reset_parameters()
     return bank.to(DEVICE)
 
@@ -52,18 +57,39 @@ def literal_loss(heads: nn.ModuleList, features: Tensor, labels: Tensor) -> Tens
     return torch.stack(risks).mean() + torch.stack(pairs).mean() / len(labels)
 
 
-def compare_penalties(heads: int, verdicts: Verdicts, least: float) -> None:
-    bank, batch = new_bank(heads), (torch.randn(BATCH, FEATURES).to(DEVICE), torch.randint(2, (BATCH,)).to(DEVICE))
+def new_batch(features: int = FEATURES, classes: int = 2, rows: int = BATCH) -> tuple[Tensor, Tensor]:
+    return torch.randn(rows, features).to(DEVICE), torch.randint(classes, (rows,)).to(DEVICE)
+
+
+def step_timer(loss: Callable[..., Tensor], heads: nn.Module, *inputs: object, calls: int = 20) -> Callable[[], float]:
+    """Return a timer of the forward and backward passes, in milliseconds."""
+    return lambda: 1000 * seconds(lambda: (heads.zero_grad(), loss(heads, *inputs).backward()), calls)
+
+
+def compare_penalties(heads: int, verdicts: Verdicts, least: float, compiled: bool) -> None:
+    bank, batch = new_bank(heads), new_batch()
     separate = separate_heads(bank)
     torch.testing.assert_close(stacked_loss(bank, *batch), literal_loss(separate, *batch), atol=1e-4, rtol=1e-3)
     timers = {
-        "literal": partial(seconds, lambda: (separate.zero_grad(), literal_loss(separate, *batch).backward()), 3),
-        "ours": partial(seconds, lambda: (bank.zero_grad(), stacked_loss(bank, *batch).backward()), 20),
-        "plain": partial(seconds, lambda: (bank.zero_grad(), stacked_loss(bank, *batch, False).backward()), 20),
+        "literal": step_timer(literal_loss, separate, *batch, calls=3),
+        "ours": step_timer(stacked_loss, bank, *batch),
+        "plain": step_timer(stacked_loss, bank, *batch, False),
     }
-    ms = {name: 1000 * value for name, value in side_by_side(timers, 5).items()}
+    if compiled:
+        timers["compiled"] = step_timer(torch.compile(stacked_loss, dynamic=False), bank, *batch)
+    ms = side_by_side(timers, 5)
     verdicts.add(f"{heads} heads: literal autograd / ours", ms["literal"], ms["ours"], "ms", least=least)
-    verdicts.add(f"{heads} heads: ours / no penalty", ms["ours"], ms["plain"], "ms", most=5)
+    verdicts.add(f"{heads} heads: ours / no penalty", ms["ours"], ms["plain"], "ms", most=3)
+    if compiled:
+        verdicts.add(f"{heads} heads: compiled / no penalty", ms["compiled"], ms["plain"], "ms", most=3)
+
+
+def compare_linear(features: int, classes: int, verdicts: Verdicts) -> None:
+    """The default on a backbone: 64 linear heads, and batches of 64."""
+    bank, batch = new_bank(64, (features, classes)), new_batch(features, classes, 64)
+    timers = {"ours": step_timer(stacked_loss, bank, *batch), "plain": step_timer(stacked_loss, bank, *batch, False)}
+    ms = side_by_side(timers, 5)
+    verdicts.add(f"Linear heads, {features} × {classes}: ours / no penalty", ms["ours"], ms["plain"], "ms", most=3)
 
 
 def bare_step_seconds(features: Tensor, labels: Tensor) -> float:
@@ -89,10 +115,14 @@ def our_step_seconds(features: Tensor, labels: Tensor, folder: str) -> float:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true")
+    compiled, verdicts = parser.parse_args().compile, Verdicts()
     torch.manual_seed(0)
-    verdicts = Verdicts()
-    compare_penalties(32, verdicts, least=6)
-    compare_penalties(96, verdicts, least=12)
+    compare_penalties(32, verdicts, 6, compiled)
+    compare_penalties(96, verdicts, 12, compiled)
+    compare_linear(768, 2, verdicts)
+    compare_linear(2048, 6, verdicts)
     data = torch.randn(ROWS, FEATURES), torch.randint(2, (ROWS,))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DIVBIAS_CACHE"] = folder

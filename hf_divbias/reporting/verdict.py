@@ -38,7 +38,8 @@ def origin(candidate: Mapping[str, Any]) -> str:
     """Say how a candidate was made."""
     shares = candidate["of"] if candidate["kind"] == "average" else {}
     members = ", ".join(f"{name} ({share:.0%})" for name, share in shares.items())
-    return _ORIGINS["offset" if candidate.get("parts") == 1 else candidate["kind"]].format(**candidate, members=members)
+    kind = "offset" if candidate.get("parts") == 1 else candidate["kind"]
+    return _ORIGINS.get(kind, "trained with {kind}").format(**candidate, members=members)
 
 
 def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:

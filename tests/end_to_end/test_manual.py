@@ -3,11 +3,15 @@
 import csv
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
+from hf_divbias import builders
 from hf_divbias.cli import main
+from hf_divbias.workflows import build, settings
 from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
@@ -87,6 +91,36 @@ def test_the_python_examples(backbones, page):
     names["target"] = text_rows(20, 2, True).remove_columns("label")
     exec(code.replace("distilbert/distilbert-base-uncased", DEFAULT_BACKBONES["text"]), names)
     assert names["trainer"].state.global_step > 0
+
+
+def example_module(monkeypatch, name, place):
+    module = ModuleType(name)
+    monkeypatch.setitem(sys.modules, name, module)
+    exec(blocks("extending.md", "python")[place][1], vars(module))
+    return module
+
+
+def test_adding_a_method(backbones, monkeypatch, request, train, texts):
+    trainer = example_module(monkeypatch, "hf_divbias.training.vrex", 0).VRExTrainer
+    monkeypatch.setitem(settings.METHODS, "vrex", settings.Method(trainer))
+    settings.all_fields.cache_clear()
+    request.addfinalizer(settings.all_fields.cache_clear)
+    run = train(dataset=texts, method="vrex", variance_weight=3, max_steps=2, logging_steps=1)
+    first = results(run)["history"][0]
+    assert first["penalty"] > 0
+    assert first["loss"] == pytest.approx(first["risk"] + 3 * first["penalty"], abs=1e-3)
+    card = (run / "model/README.md").read_text()
+    assert "trained with `vrex`" in card and "`variance_weight` | 3" in card and "Plain training" not in card
+
+
+def test_adding_a_data_set(backbones, monkeypatch, train):
+    example_module(monkeypatch, "hf_divbias.builders.tagged", 1)
+    monkeypatch.setitem(builders._MODULES, "tagged", "tagged")
+    for module in (builders, build):
+        monkeypatch.setattr(module, "NAMES", tuple(builders._MODULES))
+    found = results(train(dataset="tagged", dataset_options=["size=40"], num_heads=2, max_steps=5))
+    assert found["data"]["rows"] == {"train": 40, "selection": 40, "test": 40}
+    assert len(found["splits"]["test"]["groups"]) == 4
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
