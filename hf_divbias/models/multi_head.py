@@ -1,7 +1,8 @@
 """A control head and many diverse heads on one encoder."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -64,6 +65,7 @@ class MultiHeadModel(EncoderModel):
     """Heads on a text or image backbone, or on raw pixels. Make one with `from_backbone`."""
 
     config_class = MultiHeadConfig
+    _resting = False
 
     def __init__(self, config: MultiHeadConfig, backbone: nn.Module | None = None) -> None:
         super().__init__(config, backbone)
@@ -156,6 +158,25 @@ class MultiHeadModel(EncoderModel):
         ] or None
         if self.config.selected_head not in self.head_ids:
             self.config.selected_head = CONTROL
+
+    @contextmanager
+    def resting_backbone(self) -> Iterator[None]:
+        """Keep `train` and `zero_grad` off the backbone. Visiting its layers can cost more than the heads' own step."""
+        self.eval()._resting = True
+        try:
+            yield
+        finally:
+            self._resting = False
+
+    def train(self, mode: bool = True) -> "MultiHeadModel":
+        if not self._resting:
+            return super().train(mode)
+        self.training = mode
+        self.bank.train(mode)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        (self.bank if self._resting else super()).zero_grad(set_to_none)
 
     def forward(
         self,

@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ class BaseTrainer(SavingTrainer):
         if "labels" not in inputs:
             raise UserError("The batch has no labels. Give the rows a column called label.")
         labels, strata = inputs.pop("labels").reshape(-1).long(), inputs.pop(STRATA, None)
-        if model.training and self.args.freeze_batch_norm:
+        if model.training and self.args.freeze_batch_norm and "features" not in inputs:
             for module in model.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.eval()
@@ -128,7 +129,8 @@ class BaseTrainer(SavingTrainer):
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
         """Do the method's own part of `train`."""
-        return super().train(checkpoint, *rest, **named)
+        with self.feed.model.resting_backbone() if self.feed.cached else nullcontext():
+            return super().train(checkpoint, *rest, **named)
 
     def strata(self) -> np.ndarray:
         """Return, for each training row, the stratum that sampling balances, after checking the columns."""

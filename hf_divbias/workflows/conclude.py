@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 from PIL import Image
 
@@ -27,9 +28,12 @@ def conclude(run: Run, selections: list[str]) -> None:
     head = results["selections"][main] if main else run.ids[0]
     views = look_inside(run.model, run.evidence, results, run.ids, head, example)
     page = report_page(results, views, folder.path)
-    for place, selection in ({folder.model(name): name for name in selections} | {folder.model(): main}).items():
+    for selection in dict.fromkeys([*selections, main]):
         facts = model_facts(results, selection)
-        ExportedModel.of(run.model, run.processor, facts, example, facts.head).write(place)
+        ExportedModel.of(run.model, run.processor, facts, example, facts.head).write(folder.model(selection))
+    if folder.model(main) != folder.model():
+        with staged(folder.model()) as draft:
+            shutil.copytree(folder.model(main), draft)
     if run.num_diverse:
         run.model.config.selected_head = head if main else CONTROL
         with staged(folder.heads) as draft:

@@ -14,6 +14,7 @@ from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD, word_table
 from hf_divbias.evaluation.evidence import Evidence, Examples, Split, WordProbes
 from hf_divbias.evaluation.scoring import Predictions
+from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.training.feed import Feed
 
@@ -23,8 +24,10 @@ _PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
 
 def gather(feed: Feed, task: Task, keys: Mapping[str, np.ndarray], most_train_rows: int) -> Evidence:
     """Return the evidence. Every process must call this."""
-    splits = {}
+    splits, several_heads = {}, isinstance(feed.model, MultiHeadModel) and feed.model.config.num_heads > 0
     for name, rows in task.splits.items():
+        if name == "target" and not several_heads:  # Unlabelled rows serve only to compare heads.
+            continue
         facts: dict[str, Any] = {"left_out": task.left_out[name]} if name in task.left_out else {}
         facts |= {"disputed": True} if name in task.asked else {}
         own_keys = keys[name]

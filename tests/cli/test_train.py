@@ -88,6 +88,17 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     assert "plain control" in (run / "model/README.md").read_text()
 
 
+def test_a_lone_selection_split_gives_the_model(quick, tmp_path):
+    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), selection_a=text_rows(21, 1, True)))
+    files = [{path.name: data for path, data in contents(run / name).items()} for name in ("model", "model_a")]
+    assert files[0] == files[1] and "model.safetensors" in files[0]
+
+
+def test_a_method_with_one_model_spends_no_time_on_the_target(quick, cache):
+    found = results(quick(method="erm", backbone_training="frozen"))
+    assert found["rows_extracted"] == sum(found["data"]["rows"].values()) - found["data"]["rows"]["target"]
+
+
 @pytest.mark.parametrize("method", ["diverse", "irm"])
 def test_run_yaml_repeats_the_run(quick, train, method):
     first = quick(method=method, seed=7, learning_rate=0.02, head_hidden_sizes=[4, 3])

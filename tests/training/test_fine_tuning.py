@@ -20,13 +20,14 @@ USUAL |= {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learn
 @pytest.fixture
 def trained(models, tmp_path, cache):
     def run(kind="timm", rows=None, validation=None, heads=2, **settings):
+        folder = models(kind)  # Its first call draws random numbers.
         set_seed(0)
         trainer = DiversityTrainer(
-            MultiHeadModel.from_backbone(models(kind), labels=CLASSES, num_heads=heads),
+            MultiHeadModel.from_backbone(folder, labels=CLASSES, num_heads=heads),
             DiversityConfig(tmp_path / "out", backbone_batch_size=8, **USUAL | settings),
             train_dataset=image_rows(16) if rows is None else rows,
             eval_dataset=validation,
-            processing_class=load_processor(models(kind)),
+            processing_class=load_processor(folder),
         )
         trainer.train()
         return trainer
@@ -39,6 +40,20 @@ def test_a_cached_backbone_gives_the_same_run(trained):
     assert first.fine_tuning_seconds > 0 == again.fine_tuning_seconds
     torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
     assert not trained(augment=True, heads=3, learning_rate=1, seed=5, backbone_seed=42).fine_tuning_seconds
+
+
+def test_a_frozen_backbone_rests_while_the_heads_train_and_no_longer(trained, monkeypatch):
+    modes, usual = [], DiversityTrainer.compute_terms
+
+    def noting(trainer, *arguments):
+        modes.append((trainer.model.training, trainer.model.backbone.training))
+        return usual(trainer, *arguments)
+
+    monkeypatch.setattr(DiversityTrainer, "compute_terms", noting)
+    model = trained().model
+    assert modes == [(True, False)] * 2
+    assert all(weight.grad is None for weight in model.parameters())
+    assert all(module.training for module in model.train().modules())
 
 
 def test_all_that_shapes_the_backbone_makes_another(trained):
