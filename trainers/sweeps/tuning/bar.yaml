@@ -23,5 +23,10 @@ variants:
   diverse 0.3: {diversity_weight: 0.3}
   diverse 1: {diversity_weight: 1}
   diverse 3: {diversity_weight: 3}
+  dot 0.01: {diversity_similarity: dot, diversity_score: logit, diversity_weight: 0.01}
+  dot 1: {diversity_similarity: dot, diversity_score: logit, diversity_weight: 1}
+  squared 1: {diversity_similarity: squared, diversity_weight: 1}
+  cosine 1: {diversity_similarity: cosine, diversity_weight: 1}
+  probability 10: {diversity_score: probability, diversity_weight: 10}
 seeds: [100]
 report: [splits.selection_shifted.heads.mean, splits.selection_shifted.heads.oracle]
