@@ -186,7 +186,7 @@ def _pixels(processor: Any, images: list[Image]) -> Tensor:
     if type(processor).__name__ == "ViTImageProcessor" and processor.do_rescale and not processor.do_normalize:
         idle = not (processor.do_center_crop or processor.do_pad)
         if idle and {image.size for image in images} == {(processor.size.get("width"), processor.size.get("height"))}:
-            return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) * processor.rescale_factor
+            return torch.from_numpy(np.stack([*map(np.asarray, images)])).permute(0, 3, 1, 2) * processor.rescale_factor
     return processor(images, return_tensors="pt")["pixel_values"]
 
 

@@ -62,7 +62,7 @@ class FeatureStore:
             logger.info(f"Going on with the features of {name} from row {start:,}.")
         self.model.eval()
         shelf = None if self.model.backbone is None else Shelf.of(self.identity, source, self.width)
-        for block in self.inference.blocks(source, f"Features of {name}", start, shelf and shelf.known):
+        for block in self.inference.blocks(source, f"Features of {name}", start, shelf.known if shelf else None):
             if not block.isfinite().all():
                 raise UserError(f"The backbone gives non-finite features for {name}. Its weights may be broken.")
             on_main(lambda block=block: _append(partial, block))  # type: ignore[misc]

@@ -176,7 +176,7 @@ class MultiHeadModel(EncoderModel):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        (self.bank if self._resting else super()).zero_grad(set_to_none)
+        nn.Module.zero_grad(self.bank if self._resting else self, set_to_none)
 
     def forward(
         self,

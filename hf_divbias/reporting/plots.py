@@ -52,7 +52,7 @@ def write_heat_map(rows: Sequence[Row], figures: Sequence[str], x: str, y: str, 
         for axes, (name, table) in zip(every, tables.items(), strict=True):
             image = axes.imshow(table, origin="lower", aspect="auto")
             for line, column in np.argwhere(np.isfinite(table)):
-                colour = "black" if image.norm(table[line, column]) > 0.6 else "white"
+                colour = "black" if np.asarray(image.norm(table[line, column])) > 0.6 else "white"
                 axes.text(column, line, f"{table[line, column]:.3f}", ha="center", va="center", color=colour, size=8)
             axes.set_xticks(range(len(across)), across)
             axes.set_yticks(range(len(down)), down)

@@ -73,7 +73,7 @@ class DiversityTrainer(BaseTrainer):
             terms["penalty"] = torch.stack(penalties).detach().sum()
             loss = sum((weight * penalty for (weight, _), penalty in zip(self.rungs, penalties, strict=True)), loss)
         if args.regulariser != NONE:
-            diverse = [[one[1:] for one in layers] for layers in (bank.weights, outputs)]
+            diverse = [one[1:] for one in bank.weights], [one[1:] for one in outputs]
             how = args.regulariser, args.diversity_score, bank.negative_slope
             terms["regulariser"] = regulariser_penalty(*diverse, bank.standardise(output["features"]), *how)
             loss = loss + args.regulariser_weight * terms["regulariser"]

@@ -128,4 +128,5 @@ def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / (name or page.name)
         assert target.exists()
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", target.read_text()), anchor
+        heading = rf"(?im)^#+ {anchor.replace('-', '[ -]')}$"
+        assert not anchor or re.search(heading, target.read_text().replace("`", "")), anchor

@@ -8,8 +8,8 @@ variants:
   Jacobian 1: {regulariser: jacobian, regulariser_weight: 1}
   spectral 0.01: {regulariser: spectral, regulariser_weight: 0.01}
   spectral 0.3: {regulariser: spectral, regulariser_weight: 0.3}
-  dot 0.01: &dot {num_heads: 32, diversity_similarity: dot, diversity_score: logit, diversity_weight: 0.01}
-  dot 0.001: {<<: *dot, diversity_weight: 0.001}
+  dot 0.001: &dot {num_heads: 32, diversity_similarity: dot, diversity_score: logit, diversity_weight: 0.001}
+  dot 0.01: {<<: *dot, diversity_weight: 0.01}
   dot 0.1: {<<: *dot, diversity_weight: 0.1}
   dot 1: {<<: *dot, diversity_weight: 1}
   dot 10: {<<: *dot, diversity_weight: 10}
