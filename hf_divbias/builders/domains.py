@@ -51,11 +51,15 @@ def require_domain(name: str, spellings: Spellings) -> str:
 
 
 def domain_folders(folder: Path, spellings: Spellings) -> dict[str, Path]:
-    """Return the folders in `folder` that are named after a domain."""
+    """Return the folders that are named after a domain. Archives unpack them up to two levels further down."""
     found: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_dir() and (domain := find_domain(path.name, spellings)) and found.setdefault(domain, path) != path:
-            raise UserError(f"{found[domain]} and {path} are both the domain {domain}. Move one away.")
+    for pattern in ("*", "*/*", "*/*/*"):
+        for path in sorted(folder.glob(pattern)):
+            domain = find_domain(path.name, spellings) if "__MACOSX" not in path.parts and path.is_dir() else None
+            if domain and found.setdefault(domain, path) != path:
+                raise UserError(f"{found[domain]} and {path} are both the domain {domain}. Move one away.")
+        if found:
+            break
     return found
 
 

@@ -26,6 +26,8 @@ from hf_divbias.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
 
+UNKNOWN_LABEL = "is not among the training classes"
+
 _LISTED = 10
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!)")
 
@@ -154,7 +156,7 @@ class FileReader:
         unknown = [text for text in ids if ids[text] < 0]
         hints = {text: suggestion(text, self.classes) for text in unknown[:_LISTED]}
         for place in (place for place, text in enumerate(texts) if ids[text] < 0 and place not in unlabelled):
-            lacking = f"the label {texts[place]!r} is not among the training classes ({', '.join(self.classes[:20])})"
+            lacking = f"the label {texts[place]!r} {UNKNOWN_LABEL} ({', '.join(self.classes[:20])})"
             faults.setdefault(place, f"{lacking}.{hints.get(texts[place], '')}")
         return [ids[text] for text in texts], unlabelled
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from hf_divbias.reporting.sweep import Row, label, title
@@ -39,24 +40,29 @@ def write_plot(rows: Sequence[Row], figures: Sequence[str], x: str, path: Path) 
 
 
 def write_heat_map(rows: Sequence[Row], figures: Sequence[str], x: str, y: str, path: Path) -> None:
-    """Draw the means over the grid keys `x` and `y`: a panel for each figure and combination of the other keys."""
+    """Draw the means over the grid keys `x` and `y`: a panel for each figure and combination of the other keys.
+
+    A figure's panels share one scale of colours.
+    """
     across, down = (_values(rows, key) for key in (x, y))
-    tables: dict[str, np.ndarray] = {}
+    tables: dict[tuple[str, str], np.ndarray] = {}
+    scales = {figure: Normalize() for figure in figures}
     for figure in figures:
-        for row in rows:
-            name = "\n".join(filter(None, [title(figure), _others(row, x, y)]))
-            table = tables.setdefault(name, np.full((len(down), len(across)), math.nan))
-            place = down.index(label(row.point[y])), across.index(label(row.point[x]))
-            table[place] = (row.spread(figure) or (math.nan,))[0]
-    with panels(path, len(tables), 3, (1.2 + 0.6 * len(across), 1.2 + 0.45 * len(down))) as every:
-        for axes, (name, table) in zip(every, tables.items(), strict=True):
-            image = axes.imshow(table, origin="lower", aspect="auto")
+        means = [(row.spread(figure) or (math.nan,))[0] for row in rows]
+        scales[figure].autoscale([mean for mean in means if math.isfinite(mean)] or [0])
+        for row, mean in zip(rows, means, strict=True):
+            table = tables.setdefault((figure, _others(row, x, y)), np.full((len(down), len(across)), math.nan))
+            table[down.index(label(row.point[y])), across.index(label(row.point[x]))] = mean
+    columns = min(len(tables) // len(figures), 4) if len(tables) > len(figures) else 3
+    with panels(path, len(tables), columns, (1.2 + 0.6 * len(across), 1.2 + 0.45 * len(down))) as every:
+        for axes, ((figure, others), table) in zip(every, tables.items(), strict=True):
+            image = axes.imshow(table, norm=scales[figure], origin="lower", aspect="auto")
             for line, column in np.argwhere(np.isfinite(table)):
                 colour = "black" if np.asarray(image.norm(table[line, column])) > 0.6 else "white"
                 axes.text(column, line, f"{table[line, column]:.3f}", ha="center", va="center", color=colour, size=8)
             axes.set_xticks(range(len(across)), across)
             axes.set_yticks(range(len(down)), down)
-            axes.set(xlabel=title(x), ylabel=title(y), title=name)
+            axes.set(xlabel=title(x), ylabel=title(y), title=f"{title(figure)}\n{others}".strip())
 
 
 def _values(rows: Sequence[Row], key: str) -> list[str]:

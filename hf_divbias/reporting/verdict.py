@@ -61,6 +61,12 @@ def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
         made = [f"How it was made: {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
         if choice.head != "control" and choice.rule != BY_ID and choice.chance_better < NEEDED_CHANCE:
             made.append("More labels would make this surer. select --head control goes back to the plain model.")
+        if choice.head != "control":
+            made += [
+                f"{name} is not paired with {main}, so its score is not that of the head in model/."
+                for name, scores in tests.items()
+                if scores["heads"]["selected_head"] != choice.head
+            ]
         return Verdict(_headline(choice.head, judged), [*sentences, str(choice), *made], [])
     if results["selections"]:
         choices = [f"{name}: {Choice(**choice)}" for name, choice in results["choices"].items()]

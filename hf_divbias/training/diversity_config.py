@@ -25,7 +25,7 @@ class DiversityConfig(BaseConfig):
     """The arguments of `DiversityTrainer`: those of `TrainingArguments`, with defaults that suit heads, and more.
 
     If neither `max_steps` nor `num_train_epochs` is set, training takes 20 epochs within 600 to 3,000 updates, or 3
-    epochs under `joint`. A number as `diversity_weight` gives the method as published, without the further parts.
+    epochs under `joint`. A number as `diversity_weight` gives the gradient penalty alone, without the further parts.
     """
 
     diversity_weight: float | str | None = setting(

@@ -13,7 +13,7 @@ import torch
 from datasets import Dataset
 
 from hf_divbias.data.columns import require_column
-from hf_divbias.data.files import FileReader, FileRows
+from hf_divbias.data.files import UNKNOWN_LABEL, FileReader, FileRows
 from hf_divbias.data.layout import ASKED, Layout, is_embedded
 from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
 from hf_divbias.data.spelling import cell_text, value_key
@@ -60,7 +60,12 @@ class Classifier:
 
     def evaluate(self, files: Sequence[str]) -> dict[str, Any]:
         """Return the scores on each file, in the form that results.json has for a split."""
-        found = {name: self.reader.read(name) for name in files}
+        try:
+            found = {name: self.reader.read(name) for name in files}
+        except UserError as error:
+            if UNKNOWN_LABEL in str(error):
+                error.__notes__ = ["For other names see --class_names, and for other classes --shared_classes."]
+            raise
         if self.reader.given.get("group"):
             for read in found.values():
                 require_column("group", list(read.table.columns), self.reader.given["group"])

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from enum import Enum
 from functools import cache
@@ -88,7 +88,7 @@ class RunSettings:
     max_scored_train_rows: int = setting(20_000, "Under joint, train is scored on a sample of at most this size.")
     num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.")
     head_figures: bool = setting(
-        False, "Draw each head's accuracy during training and, on raw pixels, its gradient map."
+        False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
@@ -163,8 +163,7 @@ def resolve(values: Mapping[str, Any]) -> Settings:
     require_choice("method", method_name, METHODS)
     method, config_class = METHODS[method_name], METHODS[method_name].trainer.config_class
     known = _fields(RunSettings) | _fields(config_class)
-    if unused := [name for name in given if name not in known]:
-        logger.warning(f"The method {method_name} does not use: {', '.join(unused)}.")
+    _warn_of_idle(given, known, method_name)
     defaults = {name: _default(found) for name, found in known.items()}
     if merge(defaults, given)["backbone_training"] == "joint":
         preset = merge(preset, preset.get("joint", {}))
@@ -205,6 +204,17 @@ def _typed(name: str, value: Any) -> Any:
     if name == "hub_token":  # Never quoted in a message.
         return value and str(value)
     return coerce(f"The setting {name}", value, kind)
+
+
+def _warn_of_idle(given: Mapping[str, Any], known: Collection[str], method: str) -> None:
+    if unused := [name for name in given if name not in known]:
+        logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
+    # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
+    changed = {name for name, value in given.items() if value != _default(all_fields()[name])}
+    if "num_heads" in changed and method != "diverse":
+        logger.warning(f"The method {method} trains one head, whatever num_heads is.")
+    if "regulariser_weight" in changed and "regulariser" not in changed and method == "diverse":
+        logger.warning("regulariser_weight has no effect, since no regulariser is named.")
 
 
 def _check_source(given: Mapping[str, Any]) -> None:

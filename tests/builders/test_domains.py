@@ -49,6 +49,20 @@ def test_both_layouts_of_vlcs_give_the_same_splits(tmp_path):
     assert sorted(found["selection_shifted"] + found["test_shifted"]) == found["test"]
 
 
+@pytest.mark.parametrize("inner", ["kfold", "Raw images/kfold"])
+def test_an_archive_may_be_unpacked_with_its_own_folders(tmp_path, inner):
+    for place in ("a/PACS", f"b/PACS/{inner}", "b/PACS/__MACOSX/kfold"):
+        lay_out(tmp_path / place, pacs.STYLES, pacs.CLASSES, 2)
+    plain, nested = (colours(build_dataset("pacs", ONE, tmp_path / name, 0).splits) for name in "ab")
+    assert nested == plain and len(plain["test"]) == 14
+
+
+def test_a_pacs_folder_without_styles_is_refused(tmp_path):
+    lay_out(tmp_path / "pacs", ["all"], pacs.CLASSES, 1)
+    with pytest.raises(UserError, match="neither the folders art_painting"):
+        build_dataset("pacs", ONE, tmp_path, 0)
+
+
 def test_the_seed_draws_the_selection_rows_alone(tmp_path):
     lay_out(tmp_path / "PACS", pacs.STYLES, pacs.CLASSES)
     first, second = (colours(build_dataset("pacs", ONE, tmp_path, seed).splits) for seed in (0, 1))
@@ -88,7 +102,7 @@ def test_the_methods_share_one_backbone_under_the_recipe(train, models, tmp_path
 
 
 @pytest.mark.real_data
-def test_a_model_of_pacs_is_scored_on_the_classes_that_a_vlcs_folder_shares(train, models, data_root, tmp_path):
+def test_a_model_of_pacs_is_scored_on_the_classes_that_a_vlcs_folder_shares(train, models, data_root, tmp_path, capsys):
     splits = build_dataset("pacs", {"test_domain": "photo"}, data_root, 0).splits
     assert [len(splits["train"]) + len(splits["validation"]), len(splits["test"])] == [9991 - 1670, 1670]
     photos = splits["selection_shifted"]
@@ -104,7 +118,7 @@ def test_a_model_of_pacs_is_scored_on_the_classes_that_a_vlcs_folder_shares(trai
     assert script("vlcs", built) == 0
     files = [*map(str, tmp_path.glob("built/**/test-*.parquet")), str(tmp_path / "VLCS")]
     words = ["evaluate", str(run), "--test_file", *files, "--output_file", str(tmp_path / "auc.json")]
-    assert main(words) == 2
+    assert main(words) == 2 and "--shared_classes" in capsys.readouterr().err
     assert main([*words, "--shared_classes"]) == 0
 
     paths = sorted((tmp_path / "VLCS/VOC2007").rglob("*.png"))

@@ -6,6 +6,7 @@ import yaml
 from datasets import DatasetDict
 
 from hf_divbias.cli import main
+from hf_divbias.workflows.settings import resolve
 from tests.tiny import results, text_rows, text_splits, weights
 
 
@@ -88,10 +89,26 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     assert "plain control" in (run / "model/README.md").read_text()
 
 
-def test_a_lone_selection_split_gives_the_model(quick, tmp_path):
-    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), selection_a=text_rows(21, 1, True)))
+def test_a_lone_selection_split_gives_the_model(quick, tmp_path, capsys):
+    rows = {"train": text_rows(60), "selection_a": text_rows(21, 1, True), "test": text_rows(21, 2, True)}
+    run = quick(dataset=saved(tmp_path / "data", **rows))
+    assert "test is not paired with selection_a" in capsys.readouterr().out
     files = [{path.name: data for path, data in contents(run / name).items()} for name in ("model", "model_a")]
     assert files[0] == files[1] and "model.safetensors" in files[0]
+
+
+@pytest.mark.parametrize(
+    ("given", "warning"),
+    [
+        ({"regulariser_weight": 5}, "no regulariser is named"),
+        ({"method": "irm", "num_heads": 3}, "one head"),
+        ({"method": "irm", "refit": True}, "does not use: refit"),
+        ({"regulariser_weight": 5, "regulariser": "jacobian", "num_heads": 3}, None),
+    ],
+)
+def test_a_setting_without_effect_gives_a_warning(given, warning, caplog, tmp_path):
+    resolve({"dataset": "digits", "output_dir": str(tmp_path), **given})
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
 def test_a_method_with_one_model_spends_no_time_on_the_target(quick, cache):
