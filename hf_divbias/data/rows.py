@@ -182,7 +182,17 @@ def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] |
 
 
 def _pixels(processor: Any, images: list[Image]) -> Tensor:
-    """Run an image processor. If it would only rescale, skip its work on each picture, which is slow for tiny ones."""
+    """Run an image processor, with short cuts that give the same values."""
+    if type(processor).__name__ == "TimmWrapperImageProcessor":
+        # It treats each picture alone. Filling one batch as they come spares two more copies of that size.
+        batch = torch.empty(0)
+        for place, image in enumerate(images):
+            (pixels,) = processor([image], return_tensors="pt")["pixel_values"]
+            if not place:
+                batch = torch.empty(len(images), *pixels.shape, memory_format=torch.channels_last)
+            batch[place] = pixels
+        return batch
+    # One that would only rescale is slow for tiny pictures.
     if type(processor).__name__ == "ViTImageProcessor" and processor.do_rescale and not processor.do_normalize:
         idle = not (processor.do_center_crop or processor.do_pad)
         if idle and {image.size for image in images} == {(processor.size.get("width"), processor.size.get("height"))}:
