@@ -67,6 +67,9 @@ def quick_train(words):
         print(json.dumps([recipe["seed"], *words[4:]]), file=calls)
     if os.environ.get("FAIL") == str(recipe["seed"]):
         sys.exit("Out of luck")
+    if os.environ.get("FULL"):
+        print("\r 50%|#####| loss=1]error: The disk is full.\nTo go on:", file=sys.stderr)
+        return 2
     if os.environ.get("HANG"):
         Path("pid").write_text(str(os.getpid()))
         os.kill(int(os.environ["HANG"]), signal.SIGTERM)

@@ -154,6 +154,8 @@ def _conclude(run: _Run, status: int | None) -> list[str]:
         logger.info("Finished %s", run.cell.title)
         return []
     lines = run.log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
-    reason = next((line for line in reversed(lines) if line.startswith("error: ")), "") if status == 2 else lines[-1]
+    # A progress bar may have left its line open.
+    errors = [line[line.index("error: ") :] for line in lines if "error: " in line]
+    reason = "".join(errors[-1:]) if status == 2 else lines[-1]
     logger.warning("Failed %s", run.cell.title)
     return [f"The cell {run.cell.title} failed with status {status} (see {run.log}). {reason}".strip()]

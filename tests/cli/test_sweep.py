@@ -105,6 +105,12 @@ def test_variants_cross_the_grid_and_get_a_mean_and_a_heat_map(sweep, calls, tmp
     assert (tmp_path / "out" / "heat_map.png").is_file()
 
 
+def test_a_failure_is_named_even_on_the_line_of_a_progress_bar(sweep, calls, monkeypatch):
+    monkeypatch.setenv("FULL", "1")
+    with pytest.raises(UserError, match=r"\)\. error: The disk is full\."):
+        sweep(seeds=[1])
+
+
 def test_jobs_divide_the_cores(sweep, calls, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     sweep("--jobs", "2", seeds=[1, 2, 3])

@@ -109,3 +109,11 @@ def test_raw_pixels_are_what_the_exported_processor_gives(shape):
     images, processor = image_rows(5)["image"][:], pixel_processor(shape)
     found = Preprocessor(processor, ("image",), "image").encode({"image": images})["pixel_values"]
     assert torch.equal(found, processor(images, return_tensors="pt")["pixel_values"])
+
+
+@pytest.mark.parametrize("kind", ["timm", "vit"])
+def test_a_backbones_pixels_are_what_its_processor_gives(models, kind):
+    processor, images = load_processor(models(kind)), [row["image"] for row in image_rows(3)]
+    images[1] = images[1].resize((40, 17))
+    ours = Preprocessor(processor, ("image",), "image").encode({"image": images})["pixel_values"]
+    assert torch.equal(ours, processor(images, return_tensors="pt")["pixel_values"])
