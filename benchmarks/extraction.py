@@ -23,7 +23,7 @@ from hf_divbias.models.features import FeatureStore
 from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
 from hf_divbias.workflows.build import build_dataset
 
-BATCH, ROUNDS = 32, 5
+BATCH = 32
 
 
 def elapsed(job: Callable[[], object]) -> float:
@@ -49,7 +49,7 @@ def compare(modality: str, dataset: datasets.Dataset, verdicts: Verdicts) -> Non
     order = torch.tensor(rows.lengths(range(len(rows))) or [0] * len(rows)).argsort(descending=True, stable=True)
     batches = [{k: v.to(DEVICE) for k, v in rows.inputs(part.tolist()).items()} for part in order.split(BATCH)]
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def bare() -> None:
         with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
             for batch in batches:
@@ -57,18 +57,17 @@ def compare(modality: str, dataset: datasets.Dataset, verdicts: Verdicts) -> Non
 
     classify = transformers.pipeline(f"{modality}-classification", name, dtype=torch.float32, device=DEVICE)
     options = {"truncation": True} if modality == "text" else {}
-    jobs = {
-        "ours": partial(extract, store, rows),
-        "bare": bare,
-        "pipeline": lambda: [classify(row[modality], **options) for row in dataset],
+    # A gap of a tenth needs many more rounds to stand out from the noise than one of a factor of two.
+    rivals = {
+        "bare backbone": (bare, 15, 0.9),
+        "pipeline": (lambda: [classify(row[modality], **options) for row in dataset], 3, 1 + (dtype != torch.float32)),
     }
     bare()
-    times = side_by_side({key: partial(elapsed, job) for key, job in jobs.items()}, ROUNDS)
-    rates = {key: len(rows) / value for key, value in times.items()}
-    title = f"{name.partition('/')[2]}, {str(dtype).removeprefix('torch.')}: ours"
-    verdicts.add(f"{title} / bare backbone", rates["ours"], rates["bare"], "rows/s", least=0.9)
-    least = 2 if dtype == torch.bfloat16 else 1
-    verdicts.add(f"{title} / pipeline", rates["ours"], rates["pipeline"], "rows/s", least=least)
+    for rival, (job, rounds, least) in rivals.items():
+        timers = {"ours": partial(elapsed, partial(extract, store, rows)), rival: partial(elapsed, job)}
+        rates = [len(rows) / value for value in side_by_side(timers, rounds).values()]
+        title = f"{name.partition('/')[2]}, {str(dtype).removeprefix('torch.')}: ours / {rival}"
+        verdicts.add(title, *rates, "rows/s", least=least)
 
 
 def main() -> int:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from PIL.Image import Image
 from torch import Tensor
 
 from hf_divbias.data.augmentation import augmented
 from hf_divbias.data.columns import arrow_column, column_names, require_column
 from hf_divbias.data.images import to_rgb
 from hf_divbias.data.labels import label_ids
+from hf_divbias.data.pixels import pixel_batch
 from hf_divbias.errors import UserError, first_line
 
 Batch = dict[str, Tensor]
@@ -40,7 +40,7 @@ class Preprocessor:
         inputs = [values[name] for name in self.columns]
         if self.modality == "image":
             images = [to_rgb(image) for image in inputs[0]]
-            pixels = _pixels(self.processor, augmented(images, seeds) if seeds else images)
+            pixels = pixel_batch(self.processor, augmented(images, seeds) if seeds else images)
             # Convolutions follow their input's layout, and are quickest in this one.
             return {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}
         tokens = self.processor(*inputs, padding=True, truncation=True)
@@ -179,25 +179,6 @@ def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] |
     """Return the inputs of some rows: texts, or images that are not yet decoded."""
     columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(place) for place in places]].to_pydict()
     return [list(row) for row in zip(*(columns[name] for name in inputs), strict=True)]
-
-
-def _pixels(processor: Any, images: list[Image]) -> Tensor:
-    """Run an image processor, with short cuts that give the same values."""
-    if type(processor).__name__ == "TimmWrapperImageProcessor":
-        # It treats each picture alone. Filling one batch as they come spares two more copies of that size.
-        batch = torch.empty(0)
-        for place, image in enumerate(images):
-            (pixels,) = processor([image], return_tensors="pt")["pixel_values"]
-            if not place:
-                batch = torch.empty(len(images), *pixels.shape, memory_format=torch.channels_last)
-            batch[place] = pixels
-        return batch
-    # One that would only rescale is slow for tiny pictures.
-    if type(processor).__name__ == "ViTImageProcessor" and processor.do_rescale and not processor.do_normalize:
-        idle = not (processor.do_center_crop or processor.do_pad)
-        if idle and {image.size for image in images} == {(processor.size.get("width"), processor.size.get("height"))}:
-            return torch.from_numpy(np.stack([*map(np.asarray, images)])).permute(0, 3, 1, 2) * processor.rescale_factor
-    return processor(images, return_tensors="pt")["pixel_values"]
 
 
 def _image_bytes(image: dict[str, Any]) -> bytes:

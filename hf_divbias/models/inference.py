@@ -66,11 +66,13 @@ class Inference:
             results[done] = values.to(self.device) * (processes.rank() == 0)
             order = order[~torch.isin(order, done)]
             progress.update(len(done))
-        for number, places in enumerate(order.split(self.batch_size) if len(order) else ()):
-            if number % processes.world_size() == processes.rank():
-                inputs = source.inputs((places + rows.start).tolist())
-                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    result = self.function(**{name: value.to(self.device) for name, value in inputs.items()})
-                results[places] = result.float()
-            progress.update(len(places))
+        with torch.autocast(self.device.type, enabled=False):  # Weights stay cast until the outermost one is left.
+            for number, places in enumerate(order.split(self.batch_size) if len(order) else ()):
+                if number % processes.world_size() == processes.rank():
+                    results[places] = self._batch(source.inputs((places + rows.start).tolist()))
+                progress.update(len(places))
         return processes.summed(results).cpu()
+
+    def _batch(self, inputs: dict[str, Tensor]) -> Tensor:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.function(**{name: value.to(self.device) for name, value in inputs.items()}).float()
