@@ -3,17 +3,16 @@
 python benchmarks/extraction.py --data_root DATA
 """
 
-import argparse
 import os
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import datasets
 import torch
 import transformers
+from runs import data_flags
 from timing import DEVICE, Verdicts, now, side_by_side
 
 from hf_divbias import MultiHeadModel
@@ -71,11 +70,7 @@ def compare(modality: str, dataset: datasets.Dataset, verdicts: Verdicts) -> Non
 
 
 def main() -> int:
-    parser, root = argparse.ArgumentParser(description=__doc__), os.environ.get("HF_DIVBIAS_DATA")
-    parser.add_argument("--data_root", type=Path, default=root, required=not root)
-    root, verdicts = parser.parse_args().data_root, Verdicts()
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
+    root, verdicts = data_flags(__doc__).parse_args().data_root, Verdicts()
     transformers.logging.set_verbosity_error()
     pictures = build_dataset("bar", {}, root, 0).splits["train"]
     sentences = datasets.load_dataset(str(root / "snli"))["validation"].rename_column("premise", "text")

@@ -24,12 +24,18 @@ SENTENCES = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "ma
 RESNET = {"model_name_or_path": "timm/resnet18.a1_in1k"}
 
 
-def flags(description: str | None) -> argparse.ArgumentParser:
-    """Return a parser with the usual flags, and quieten the libraries."""
+def data_flags(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with --data_root, and quieten the libraries."""
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     parser, root = argparse.ArgumentParser(description=description), os.environ.get("HF_DIVBIAS_DATA")
     parser.add_argument("--data_root", type=Path, default=root, required=not root)
+    return parser
+
+
+def flags(description: str | None) -> argparse.ArgumentParser:
+    """Like `data_flags`, with the flags of a benchmark that trains."""
+    parser = data_flags(description)
     parser.add_argument("--output_dir", type=Path, required=True, help="Finished runs in it are kept.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     return parser
