@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from runs import accuracy, bare_pool, print_table, spread
 
-from hf_divbias.candidates.moments import Moments
-from hf_divbias.candidates.pool import Selecting, choose_from_pool
-from hf_divbias.evaluation.posterior import prior_weights
-from hf_divbias.evaluation.questions import telling_rows
+from hf_divbias.builders.build import build_dataset
+from hf_divbias.heads.moments import Moments
 from hf_divbias.models.values import all_logits
-from hf_divbias.workflows.build import build_dataset
-from hf_divbias.workflows.run import Run
+from hf_divbias.run.run import Run
+from hf_divbias.selection.choose import Selecting, choose_from_pool
+from hf_divbias.selection.posterior import prior_weights
+from hf_divbias.selection.queries import query_rows
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=20)
     given = parser.parse_args()
     run = Run.open(given.run)
-    stored, splits, how = run.folder.stored_settings(), run.evidence.splits, Selecting(**run.results["selecting"])
+    stored, splits, how = run.folder.stored_settings(), run.stored.splits, Selecting(**run.results["selecting"])
     root = stored["data_root"] and Path(stored["data_root"])
     target = build_dataset("collages", stored["dataset_options"], root, stored["seed"]).splits["target"]
     labels = {name: np.array(target[name.removeprefix("selection_")][:]) for name in run.results["selections"]}
@@ -38,14 +38,14 @@ def main() -> None:
     for draw in range(given.draws):
         pool = np.random.default_rng(draw).permutation(len(features))[: len(features) // 2]
         ways = {
-            "32 by ask": pool[telling_rows(logits[pool], prior, 32)],
+            "32 by ask": pool[query_rows(logits[pool], prior, 32)],
             "32 random": pool[:32],
             "128 random": pool[:128],
         }
-        for way, places in ways.items():
+        for way, indices in ways.items():
             scores = []
             for name, truth in labels.items():
-                rows = features[places], truth[places], truth[places]
+                rows = features[indices], truth[indices], truth[indices]
                 choice = choose_from_pool(model, "selection", *rows, lambda: train, how)
                 scores.append(accuracy(model.head(choice.head), splits[name.replace("selection", "test")]))
             found[way].append(np.mean(scores))

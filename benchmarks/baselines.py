@@ -6,8 +6,8 @@ python benchmarks/baselines.py --data_root DATA --output_dir runs/baselines
 import planted
 from runs import SENTENCES, finished, flags, print_table, spread
 
-from hf_divbias.workflows.run import read_results
-from hf_divbias.workflows.run_folder import RunFolder
+from hf_divbias.run.folder import RunFolder
+from hf_divbias.run.run import read_results
 
 METHODS = {
     "erm": {"method": "erm"},

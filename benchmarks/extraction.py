@@ -16,11 +16,11 @@ from runs import data_flags
 from timing import DEVICE, Verdicts, now, side_by_side
 
 from hf_divbias import MultiHeadModel
+from hf_divbias.builders.build import build_dataset
 from hf_divbias.data.rows import Preprocessor, RawRows
+from hf_divbias.features.store import FeatureStore
 from hf_divbias.models.backbones import load_processor
-from hf_divbias.models.features import FeatureStore
-from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
-from hf_divbias.workflows.build import build_dataset
+from hf_divbias.run.assembly import DEFAULT_BACKBONES
 
 BATCH = 32
 

@@ -42,7 +42,7 @@ def pictures(root: Path, styles: Sequence[str] = ("photo", "art_painting")) -> D
     names = feature.int2str(rows["domain"][:]) if isinstance(feature, ClassLabel) else rows["domain"][:]
     order = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(names, styles)))
     parts = zip(("target", "test", "train"), np.split(order, [700, 1700]), strict=True)
-    return DatasetDict({name: rows.select_columns(["image", "label"]).select(places) for name, places in parts})
+    return DatasetDict({name: rows.select_columns(["image", "label"]).select(indices) for name, indices in parts})
 
 
 def planted(splits: DatasetDict, plant: Plant | None, seed: int = 0, strength: float = 1.0) -> DatasetDict:
@@ -64,8 +64,8 @@ def planted(splits: DatasetDict, plant: Plant | None, seed: int = 0, strength: f
 
 def with_selection(splits: DatasetDict, seed: int) -> DatasetDict:
     """Label a few target rows, drawn at random."""
-    places = np.random.default_rng(seed).choice(len(splits["target"]), LABELLED, replace=False)
-    return DatasetDict(splits | {"selection": splits["target"].select(places)})
+    indices = np.random.default_rng(seed).choice(len(splits["target"]), LABELLED, replace=False)
+    return DatasetDict(splits | {"selection": splits["target"].select(indices)})
 
 
 def _stored(value: Any) -> Any:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_divbias.candidates.moments import Moments, Spectrum
-from hf_divbias.candidates.target import SHRINKAGE, blind_discriminant
+from hf_divbias.heads.moments import Moments, Spectrum
+from hf_divbias.heads.target import SHRINKAGE, blind_discriminant
 from hf_divbias.models.bank import Head
 
 
@@ -25,9 +25,9 @@ def divdis(train: Moments, target: np.ndarray, strength: float, seed: int) -> li
     layer, rows = nn.Linear(target.shape[1], 2 * classes), scale * train.space(target)
     optimizer = torch.optim.Adam(layer.parameters(), 3e-3)
     for step in range(1000):
-        places = torch.randint(len(train.rows), (128,))
-        logits = layer(scale * train.rows[places]).view(-1, 2, classes)
-        risk = nn.functional.cross_entropy(logits.mT, train.labels[places, None].expand(-1, 2))
+        indices = torch.randint(len(train.rows), (128,))
+        logits = layer(scale * train.rows[indices]).view(-1, 2, classes)
+        risk = nn.functional.cross_entropy(logits.mT, train.labels[indices, None].expand(-1, 2))
         first, second = layer(rows).view(-1, 2, classes).softmax(-1).unbind(1)
         joint = (first.T @ second / len(rows)).clamp_min(1e-9)
         information = (joint * (joint / joint.sum(1).outer(joint.sum(0))).log()).sum()

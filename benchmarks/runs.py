@@ -13,12 +13,12 @@ import numpy as np
 import torch
 import transformers
 
-from hf_divbias.evaluation.evidence import Split
+from hf_divbias.features.stored import Split
 from hf_divbias.models.bank import Head, apply_head
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.objectives.diversity import NEGATIVE_SLOPE
-from hf_divbias.workflows.run import Run
-from hf_divbias.workflows.train import train
+from hf_divbias.run.run import Run
+from hf_divbias.run.train import train
 
 SENTENCES = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
 RESNET = {"model_name_or_path": "timm/resnet18.a1_in1k"}
@@ -53,13 +53,15 @@ def finished(folder: Path, splits: Callable[[], datasets.DatasetDict] | None, **
     return folder
 
 
-def bare_pool(run: Run, keep: Callable[[Mapping[str, Any]], bool] = lambda made: True) -> MultiHeadModel:
+def bare_pool(run: Run, keep: Callable[[Mapping[str, Any]], bool] = lambda provenance: True) -> MultiHeadModel:
     """Return the control, and those of a run's candidates that pass `keep` and saw no selection label."""
     config, candidates = run.model.config, list(run.results["candidates"].items())[1:]
     shape = {name: getattr(config, name) for name in ("num_features", "head_hidden_sizes", "id2label")}
     model = MultiHeadModel(MultiHeadConfig(num_heads=0, pixel_shape=[1, 1, config.num_features], **shape))
     model.bank = type(model.bank).of([run.model.head("control")], config.negative_slope, torch.device("cpu"))
-    origins = {name: made for name, made in candidates if "fitted_on" not in made and keep(made)}
+    origins = {
+        name: provenance for name, provenance in candidates if "fitted_on" not in provenance and keep(provenance)
+    }
     model.set_added_heads({name: run.model.head(name) for name in origins}, origins)
     return model
 

@@ -16,12 +16,12 @@ import torch
 from datasets import DatasetDict
 from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, print_table, spread
 
-from hf_divbias.candidates.dfr import STRENGTH
-from hf_divbias.candidates.linear import fit_logistic
-from hf_divbias.candidates.moments import Moments
-from hf_divbias.candidates.pool import Selecting, choose_from_pool
+from hf_divbias.heads.dfr import STRENGTH
+from hf_divbias.heads.linear import fit_logistic
+from hf_divbias.heads.moments import Moments
 from hf_divbias.models.values import all_logits
-from hf_divbias.workflows.run import Run
+from hf_divbias.run.run import Run
+from hf_divbias.selection.choose import Selecting, choose_from_pool
 
 Splits = Callable[[Path, int], DatasetDict]
 
@@ -47,24 +47,24 @@ TASKS: dict[str, tuple[Splits | None, dict[str, Any]]] = {
 def ablations(run: Run) -> dict[str, tuple[Callable[[Mapping[str, Any]], bool], Selecting]]:
     """Rungs of the ladder train independently, so leaving heads out gives the run that never had them."""
 
-    def at_weight_one(made: Mapping[str, Any]) -> bool:
-        return run.results["candidates"].get(made.get("of"), made).get("weight", 1) == 1
+    def at_weight_one(provenance: Mapping[str, Any]) -> bool:
+        return run.results["candidates"].get(provenance.get("of"), provenance).get("weight", 1) == 1
 
     usual = Selecting("posterior", True, True)
     return {
         "One weight": (at_weight_one, usual),
-        "No refit": (lambda made: made["kind"] != "refit", usual),
-        "No target heads": (lambda made: made["kind"] != "target", usual),
-        "No word head": (lambda made: made["kind"] != "words", usual),
-        "No label heads": (lambda made: True, Selecting("posterior", False, True)),
-        "No averaging": (lambda made: True, Selecting("posterior", True, False)),
-        "By accuracy": (lambda made: True, Selecting("accuracy", True, False)),
+        "No refit": (lambda provenance: provenance["kind"] != "refit", usual),
+        "No target heads": (lambda provenance: provenance["kind"] != "target", usual),
+        "No word head": (lambda provenance: provenance["kind"] != "words", usual),
+        "No label heads": (lambda provenance: True, Selecting("posterior", False, True)),
+        "No averaging": (lambda provenance: True, Selecting("posterior", True, False)),
+        "By accuracy": (lambda provenance: True, Selecting("accuracy", True, False)),
     }
 
 
 def measure(run: Run) -> dict[str, float]:
     """Return every column for one run, as the mean over its test splits that have selection rows."""
-    splits, found, classes = run.evidence.splits, defaultdict(list), len(run.results["classes"])
+    splits, found, classes = run.stored.splits, defaultdict(list), len(run.results["classes"])
     train = Moments.of(splits["train"].values, splits["train"].labels, classes)
     for name in run.results["selections"]:
         rows, test = splits[name], splits[name.replace("selection", "test")]

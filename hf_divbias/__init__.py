@@ -18,7 +18,7 @@ _HOMES = {
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
     "inject_bias": "builders.injection",
-    "load_metric": "evaluation.modules",
+    "load_metric": "diagnostics.modules",
 }
 
 __all__ = [

@@ -148,10 +148,10 @@ def _tile(
     table = np.stack(list(classes.values()), axis=1)
     for part in np.array_split(table, 1 + len(table) // _ROWS_AT_ONCE):
         blocks = np.empty((*part.shape, SIDE, SIDE), dtype=np.uint8)
-        for place, pair in enumerate(pools.values()):
+        for index, pair in enumerate(pools.values()):
             for label, pool in enumerate(pair):
-                rows = np.flatnonzero(part[:, place] == label)
-                blocks[rows, place] = pool[rng.integers(len(pool), size=len(rows))]
+                rows = np.flatnonzero(part[:, index] == label)
+                blocks[rows, index] = pool[rng.integers(len(pool), size=len(rows))]
         if options.shuffle_blocks:
             blocks = blocks[np.arange(len(part))[:, None], rng.random(part.shape).argsort(1)]
         sides = blocks.reshape(len(part), -1, 2 * SIDE, SIDE)

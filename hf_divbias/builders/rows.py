@@ -50,11 +50,11 @@ def generator(seed: int, purpose: str) -> np.random.Generator:
 
 def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return a random order in which every stretch of rows has the labels in the same shares as the whole."""
-    place = np.zeros(len(labels))
+    index = np.zeros(len(labels))
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
-        place[members] = (rng.permutation(len(members)) + 0.5) / len(members)
-    return np.argsort(place, kind="stable")
+        index[members] = (rng.permutation(len(members)) + 0.5) / len(members)
+    return np.argsort(index, kind="stable")
 
 
 def sample(rows: Rows, limit: int | None, rng: np.random.Generator) -> Rows:

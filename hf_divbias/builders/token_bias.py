@@ -115,15 +115,15 @@ class TokenBias:
         return join_environments(marked, strengths, rng)
 
     def _uninformative(self, validation: Rows) -> dict[str, Rows]:
-        chance = 1 / len(self.tokens)
+        probability = 1 / len(self.tokens)
         order = stratified_order(validation["label"], generator(self.seed, "cut selection"))
         selection, target = np.split(order, [min(self.options.selection_rows, len(order) // 2)])
         sources = {
-            f"validation_{strength_name(chance)}": self._capped(validation, "validation"),
+            f"validation_{strength_name(probability)}": self._capped(validation, "validation"),
             "target": take(validation, np.sort(target)),
             "selection": take(validation, np.sort(selection)),
         }
-        return {name: self._whole(rows, chance, name) for name, rows in sources.items()}
+        return {name: self._whole(rows, probability, name) for name, rows in sources.items()}
 
     def _capped(self, rows: Rows, split: str) -> Rows:
         return sample(rows, self.options.max_test_rows, generator(self.seed, f"cap {split}"))

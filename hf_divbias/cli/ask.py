@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from hf_divbias.cli.reading import FILE, parse_with_reading
-from hf_divbias.workflows.ask import ask
+from hf_divbias.run.questions import ask
 
 
 def main(argv: list[str]) -> None:

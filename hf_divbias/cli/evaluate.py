@@ -9,8 +9,8 @@ from rich.console import Console
 from hf_divbias.cli.reading import FILE, add_model_arguments, parse_with_reading
 from hf_divbias.errors import UserError
 from hf_divbias.reporting.summary import auc_table, group_table
+from hf_divbias.run.classifier import Classifier
 from hf_divbias.storage import write_text
-from hf_divbias.workflows.apply import Classifier
 
 
 def main(argv: list[str]) -> None:

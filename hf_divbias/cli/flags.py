@@ -8,9 +8,9 @@ from typing import Any, get_args
 import yaml
 from transformers import TrainingArguments
 
+from hf_divbias.coercion import is_list
 from hf_divbias.errors import UserError, suggestion
-from hf_divbias.workflows.coercion import is_list
-from hf_divbias.workflows.settings import all_fields, merge
+from hf_divbias.run.settings import all_fields, merge
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, leave_out: Sequence[str] = ()) -> None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hf_divbias.cli.reading import FILE, add_model_arguments, parse_with_reading
-from hf_divbias.workflows.apply import Classifier
+from hf_divbias.run.classifier import Classifier
 
 
 def main(argv: list[str]) -> None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hf_divbias.hub.upload import Destination
-from hf_divbias.workflows.push import push
+from hf_divbias.run.push import push
 
 
 def main(argv: list[str]) -> None:

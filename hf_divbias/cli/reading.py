@@ -5,7 +5,7 @@ import argparse
 import transformers
 
 from hf_divbias.data.layout import ROLES
-from hf_divbias.workflows.reading import Reading
+from hf_divbias.run.reading import Reading
 
 FILE = "CSV, TSV, xlsx, JSON, JSON Lines, Parquet or a folder of images"
 

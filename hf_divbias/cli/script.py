@@ -11,13 +11,13 @@ from typing import Any
 from datasets import disable_progress_bars
 
 from hf_divbias.builders.base import Builder
+from hf_divbias.builders.build import find_builder, option_types
+from hf_divbias.builders.publish import Publication, publish_dataset
 from hf_divbias.cli.guard import run_guarded
+from hf_divbias.coercion import is_list
 from hf_divbias.errors import UserError
 from hf_divbias.hub.dataset_card import DEFAULT_CONFIG
 from hf_divbias.hub.upload import Destination, HubError
-from hf_divbias.workflows.build import find_builder, option_types
-from hf_divbias.workflows.coercion import is_list
-from hf_divbias.workflows.publish_dataset import Publication, publish_dataset
 
 _OPTION = "option."
 

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from hf_divbias.cli.reading import FILE, parse_with_reading
-from hf_divbias.evaluation.selection import POSTERIOR, RULES
+from hf_divbias.coercion import coerce
 from hf_divbias.reporting.summary import print_summary
-from hf_divbias.workflows.coercion import coerce
-from hf_divbias.workflows.select import select
+from hf_divbias.run.select import select
+from hf_divbias.selection.rules import POSTERIOR, RULES
 
 _PARTS = {"label_heads": "Add heads that are fitted with the labels.", "average_heads": "Average the best few heads."}
 

@@ -9,9 +9,9 @@ from rich.console import Console
 from hf_divbias import cli
 from hf_divbias.cli.flags import add_setting_flags, parse_flags
 from hf_divbias.errors import UserError
-from hf_divbias.reporting.sweep import console_table
-from hf_divbias.workflows.sweep import run_sweep
-from hf_divbias.workflows.sweep_plan import SET_PER_RUN, read_plan
+from hf_divbias.sweeps.plan import SET_PER_RUN, read_plan
+from hf_divbias.sweeps.sweep import run_sweep
+from hf_divbias.sweeps.tables import console_table
 
 
 def main(argv: list[str]) -> None:

@@ -7,9 +7,9 @@ import transformers
 from hf_divbias import processes
 from hf_divbias.cli.flags import add_setting_flags, parse_flags
 from hf_divbias.reporting.summary import print_summary
-from hf_divbias.workflows.run import read_results
-from hf_divbias.workflows.settings import merge, read_recipe
-from hf_divbias.workflows.train import train
+from hf_divbias.run.run import read_results
+from hf_divbias.run.settings import merge, read_recipe
+from hf_divbias.run.train import train
 
 
 def main(argv: list[str]) -> None:

@@ -106,7 +106,7 @@ class Categories:
     """A column of words or numbers.
 
     Attributes:
-        codes: For each row, its place in `names`, or -1 where it has no value.
+        codes: For each row, its index in `names`, or -1 where it has no value.
     """
 
     codes: np.ndarray
@@ -144,9 +144,9 @@ def read_categories(dataset: Any, column: str) -> Categories:
     distinct = encoded.dictionary.to_pylist()
     spelled = [_spell(value, feature) for value in distinct]
     known = sorted((value, name) for value, name in zip(distinct, spelled, strict=True) if name)
-    places = {name: place for place, name in enumerate(dict.fromkeys(name for _, name in known))}
-    lookup = np.array([places.get(name, -1) for name in spelled], dtype=np.int64)
-    return Categories(lookup[encoded.indices.to_numpy()], tuple(places))
+    indices = {name: index for index, name in enumerate(dict.fromkeys(name for _, name in known))}
+    lookup = np.array([indices.get(name, -1) for name in spelled], dtype=np.int64)
+    return Categories(lookup[encoded.indices.to_numpy()], tuple(indices))
 
 
 def _spell(value: Any, feature: Any) -> str:

@@ -51,10 +51,10 @@ def _add_labels(table: Table, folders: list[tuple[str, ...]]) -> None:
         _check_environments(table.path, {(value_key(parts[0]), value_key(parts[1])) for parts in folders if parts[1:]})
     for name, level in (("label", -1), ("environment", 0))[:depth]:
         table.columns[name] = [parts[level] if len(parts) == depth else None for parts in folders]
-    for place, parts in enumerate(folders):
+    for index, parts in enumerate(folders):
         if len(parts) != depth:
-            table.faults[place] = (
-                f"{table.columns['image'][place]} lies {len(parts)} folders deep, and most lie {depth}"
+            table.faults[index] = (
+                f"{table.columns['image'][index]} lies {len(parts)} folders deep, and most lie {depth}"
             )
 
 

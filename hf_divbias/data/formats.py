@@ -13,35 +13,27 @@ import pyarrow as pa
 from datasets import Dataset
 
 from hf_divbias.data.delimited import read_delimited
+from hf_divbias.data.paths import WORKBOOKS, existing_path
 from hf_divbias.data.spelling import cell_text, column_key
 from hf_divbias.data.table import HEAD_ROWS, Table, filled, known_names
-from hf_divbias.errors import UserError, first_line, suggestion
+from hf_divbias.errors import UserError, first_line
 
 MOST_TABLE_BYTES = 2 * 2**30
 
 _DELIMITED, _JSON = (".csv", ".tsv", ".tab", ".txt"), (".json", ".jsonl", ".ndjson")
-_WORKBOOKS, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
-
-
-def file_and_sheet(name: str | Path) -> tuple[Path, str | None]:
-    """Split `book.xlsx#Sheet`."""
-    file, _, sheet = str(name).rpartition("#")
-    return (Path(file).expanduser(), sheet) if file.lower().endswith(_WORKBOOKS) else (Path(name).expanduser(), None)
+_PARQUET = (".parquet", ".pq")
 
 
 def read_table(name: str | Path, known: Collection[str], encoding: str) -> Table:
     """Read a table into memory. `known` holds the keys of the column names to expect."""
-    path, sheet = file_and_sheet(name)
-    if not path.is_file():
-        neighbours = (other.name for other in path.parent.glob("*"))
-        raise UserError(f"There is no file or folder {path}.{suggestion(path.name, neighbours)}")
+    path, sheet = existing_path(name)
     _refuse_oversize(path, path.stat().st_size)
     ending = path.suffix.lower()
     if ending in _DELIMITED:
         return read_delimited(path, _text(path, encoding), known)
     if ending in _JSON:
         return _read_json(path, _text(path, encoding))
-    if ending in _WORKBOOKS:
+    if ending in WORKBOOKS:
         return _read_workbook(path, sheet, known)
     if ending in _PARQUET:
         return _read_parquet(path)
@@ -102,14 +94,14 @@ def _records(whole: Any) -> list[Any]:
 def _from_records(path: Path, numbered: Iterable[tuple[int, Any]]) -> Table:
     names: dict[str, str] = {}
     records = {}
-    for place, (number, record) in enumerate(numbered):
+    for index, (number, record) in enumerate(numbered):
         if not isinstance(record, dict | None):
             raise UserError(f'{path}, row {number}, is not a record such as {{"text": "...", "label": "..."}}.')
         if record and filled(list(record.values())):
             cells = {names.setdefault(column_key(name), cell_text(name)): value for name, value in record.items()}
             if len(cells) < len(record):
                 raise UserError(f"{path}, row {number}, spells one key in two ways: {', '.join(record)}. Rename one.")
-            records[place] = number, cells
+            records[index] = number, cells
     columns = {name: [cells.get(name) for _, cells in records.values()] for name in names.values()}
     return Table(path, columns, [number for number, _ in records.values()])
 

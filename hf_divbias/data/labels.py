@@ -1,6 +1,8 @@
 """Class names, and labels matched to them."""
 
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,43 +10,62 @@ import pyarrow as pa
 from datasets import ClassLabel, Dataset
 
 from hf_divbias.data.columns import arrow_column, read_categories
+from hf_divbias.data.spelling import usual_spellings, value_key
 from hf_divbias.errors import UserError, suggestion
+
+logger = logging.getLogger(__name__)
 
 UNLABELLED = -1
 MOST_CLASSES = 25_000
 
 
-def class_names(train: Dataset, column: str) -> list[str]:
-    """Return the declared classes of the training labels, or else their sorted values."""
-    feature = train.features[column]
-    declared = feature.names if isinstance(feature, ClassLabel) else ()
-    names = [name for name in read_categories(train, column).names if name != str(UNLABELLED) or name in declared]
-    if len(names) < 2:
+def find_classes(labels: Iterable[str], column: str, where: object) -> list[str]:
+    """Return the classes of the training labels. -1 is one of them only on a scale such as -1, 0, 1."""
+    spellings = usual_spellings(labels)
+    if not ({*spellings} <= {"-1", "0", "1"} or "-2" in spellings):
+        spellings.pop(str(UNLABELLED), None)
+    elif "-1" in spellings:
+        logger.info(f"{where}: -1 is read as a class. If it stands for no label, remove those rows.")
+    fractions = sum(bool(re.fullmatch(r"-?\d*[.,]\d+", key)) for key in spellings)
+    if len(spellings) > MOST_CLASSES or fractions > 20:
         raise UserError(
-            f"The column {column!r} of train holds {'a single class, ' + repr(names[0]) if names else 'no class'}. "
-            "A classifier needs two or more: add rows of another, or name another column with --label_column. "
-            "(The label -1 means that a row has none.)"
-        )
-    fractional = "float" in getattr(feature, "dtype", "") and any("." in name for name in names)
-    if fractional or len(names) > MOST_CLASSES:
-        raise UserError(
-            f"The column {column!r} holds {len(names):,} values such as {names[-1]!r}, which do not look like classes "
+            f"{where}: the column {column!r} holds {len(spellings):,} values, which do not look like classes "
             f"(whole numbers or words, {MOST_CLASSES:,} at most). Name the right column with --label_column."
         )
-    return list(declared or names)
+    if len(spellings) < 2:
+        held = f"a single class, {next(iter(spellings.values()))!r}" if spellings else "no label"
+        raise UserError(f"{where}: the column {column!r} holds {held}. A classifier needs two or more classes.")
+    return list(spellings.values())
+
+
+def class_names(train: Dataset, column: str) -> list[str]:
+    """Return the classes that a data set declares, or else those that its labels give."""
+    found, feature = read_categories(train, column), train.features[column]
+    labels = [found.names[code] for code in found.codes if code >= 0]
+    if isinstance(feature, ClassLabel) and len({*labels} - {str(UNLABELLED)}) > 1:
+        return list(feature.names)
+    return find_classes(labels, column, "train")
+
+
+def match_labels(labels: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """Return the class index of each label that is a class in some spelling."""
+    by_key = {value_key(name): index for index, name in enumerate(classes)}
+    by_key |= {str(index): index for index, name in enumerate(classes) if name == f"LABEL_{index}"}
+    exact = {name: index for index, name in enumerate(classes)}
+    return {text: exact.get(text, by_key[value_key(text)]) for text in labels if value_key(text) in by_key}
 
 
 def label_ids(dataset: Any, column: str, classes: Sequence[str], where: str) -> np.ndarray:
-    """Return each row's place in `classes`, or -1 for a row labelled -1.
+    """Return each row's index in `classes`, or -1 for a row labelled -1.
 
-    Labels are matched by name. Integers whose names do not match are taken for the places themselves, as `Trainer`
+    Labels are matched by name. Integers whose names do not match are taken for the indices themselves, as `Trainer`
     takes them, unless the classes are numbers too.
     """
     found = read_categories(dataset, column).complete(column, where)
-    places = {str(UNLABELLED): UNLABELLED} | {name: place for place, name in enumerate(classes)}
-    unknown = [name for name in found.names if name not in places]
+    indices = {str(UNLABELLED): UNLABELLED} | match_labels(found.names, classes)
+    unknown = [name for name in found.names if name not in indices]
     if not unknown:
-        return np.array([places[name] for name in found.names], dtype=np.int64)[found.codes]
+        return np.array([indices[name] for name in found.names], dtype=np.int64)[found.codes]
     values = arrow_column(dataset, column)
     named = isinstance(dataset, Dataset) and isinstance(dataset.features[column], ClassLabel)
     comparable = classes[0] != "LABEL_0" if named else classes[0].lstrip("-").isdigit()

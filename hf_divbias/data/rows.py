@@ -162,22 +162,22 @@ def row_keys(dataset: Dataset, inputs: Sequence[str]) -> np.ndarray:
     """Return a number for each row that is the same for the same image file, or text up to letter case and spacing."""
     columns, keys = [arrow_column(dataset, name) for name in inputs], np.empty(len(dataset), dtype=np.int64)
     for start in range(0, len(dataset), _STRIDE):
-        for place, row in enumerate(
+        for index, row in enumerate(
             zip(*(c[start : start + _STRIDE].to_pylist() for c in columns), strict=True), start
         ):
             parts = (" ".join(v.casefold().split()).encode() if isinstance(v, str) else _image_bytes(v) for v in row)
-            keys[place] = int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little", signed=True)
+            keys[index] = int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little", signed=True)
     return keys
 
 
-def sample_places(rows: int, most: int) -> np.ndarray:
-    """Return the sorted places of a fixed random sample."""
+def sample_indices(rows: int, most: int) -> np.ndarray:
+    """Return the sorted indices of a fixed random sample."""
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 
-def stored_rows(dataset: Dataset, inputs: Sequence[str], places: Sequence[int] | np.ndarray) -> list[list[Any]]:
+def stored_rows(dataset: Dataset, inputs: Sequence[str], indices: Sequence[int] | np.ndarray) -> list[list[Any]]:
     """Return the inputs of some rows: texts, or images that are not yet decoded."""
-    columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(place) for place in places]].to_pydict()
+    columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(index) for index in indices]].to_pydict()
     return [list(row) for row in zip(*(columns[name] for name in inputs), strict=True)]
 
 

@@ -9,7 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from datasets import ClassLabel, Dataset
+from datasets import ClassLabel, Dataset, Image
+from pandas import DataFrame
+from PIL.Image import Image as Picture
 
 from hf_divbias.data.spelling import cell_text, column_key
 from hf_divbias.errors import UserError
@@ -29,7 +31,7 @@ class Table:
 
     Attributes:
         numbers: For each row, the number under which a spreadsheet or editor shows it.
-        faults: By place, what is wrong with a row whichever columns are read.
+        faults: By index, what is wrong with a row whichever columns are read.
     """
 
     path: Path
@@ -40,9 +42,9 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def where(self, place: int) -> str:
+    def where(self, index: int) -> str:
         """Name a row so that the user can find it."""
-        return str(self.path) if self.path.is_dir() else f"{self.path}, row {self.numbers[place]}"
+        return str(self.path) if self.path.is_dir() else f"{self.path}, row {self.numbers[index]}"
 
     @classmethod
     def from_dataset(cls, path: Path, rows: Dataset) -> "Table":
@@ -53,6 +55,16 @@ class Table:
                 names = dict(enumerate(feature.names))
                 columns[name] = [names.get(value, value) for value in columns[name]]
         return cls(path, columns, range(1, len(rows) + 1))
+
+    @classmethod
+    def from_frame(cls, path: Path, frame: DataFrame) -> "Table":
+        """Take a frame's rows, with any PIL images as `datasets` stores them."""
+        cells = frame.astype(object).where(frame.notna(), None)
+        columns = {
+            name: [Image().encode_example(cell) if isinstance(cell, Picture) else cell for cell in cells.iloc[:, index]]
+            for name, index in _column_indices(path, list(frame), {*map(column_key, frame)}).items()
+        }
+        return cls(path, columns, range(1, len(frame) + 1))
 
     @classmethod
     def from_grid(cls, path: Path, grid: Iterable[NumberedRow], known: Collection[str], ragged: bool) -> "Table":
@@ -70,9 +82,9 @@ class Table:
         if start:
             logger.info(f"{path}: the header is in row {head[start][0]}. What stands above it is passed over.")
         header = head[start][1]
-        keys, places = _keys(header), _column_places(path, header, known)
+        keys, indices = _keys(header), _column_indices(path, header, known)
         numbers: list[int] = []
-        table = cls(path, {name: [] for name in places}, numbers)
+        table = cls(path, {name: [] for name in indices}, numbers)
         for number, cells in chain(head[start + 1 :], rows):
             if len(keys) > 1 and column_key(cells[0]) == keys[0] and _keys(cells) == keys:
                 logger.info(f"{path}: row {number} repeats the header, and is passed over.")
@@ -82,8 +94,8 @@ class Table:
                     f"it has {len(cells)} cells and the header {len(header)}; put quotes around text with a separator"
                 )
             numbers.append(number)
-            for name, place in places.items():
-                table.columns[name].append(cells[place] if place < len(cells) else None)
+            for name, index in indices.items():
+                table.columns[name].append(cells[index] if index < len(cells) else None)
         if numbers and any(_TOTAL.fullmatch(cell_text(cell)) for cell in cells[:1]):
             table.faults[len(numbers) - 1] = "it looks like a row of totals"
         return table
@@ -100,25 +112,25 @@ def known_names(cells: Sequence[Any], known: Collection[str]) -> int:
 
 
 def find_header(rows: Sequence[Sequence[Any]], known: Collection[str]) -> int:
-    """Return the place of the row that names the columns: by the names in it, or else the first of full width."""
+    """Return the index of the row that names the columns: by the names in it, or else the first of full width."""
     counts, widths = [known_names(row, known) for row in rows], list(map(filled, rows))
     best = counts.index(max(counts))
     # One name alone may be a value, unless all above it look like titles.
     if counts[best] > 1 or (counts[best] and all(width < max(2, widths[best]) for width in widths[:best])):
         return best
     usual = Counter(reversed(widths)).most_common(1)[0][0]
-    return next(place for place, width in enumerate(widths) if width >= usual)
+    return next(index for index, width in enumerate(widths) if width >= usual)
 
 
 def _keys(cells: Sequence[Any]) -> list[str]:
     return "\0".join(map(column_key, cells)).rstrip("\0").split("\0")
 
 
-def _column_places(path: Path, header: Sequence[Any], known: Collection[str]) -> dict[str, int]:
+def _column_indices(path: Path, header: Sequence[Any], known: Collection[str]) -> dict[str, int]:
     """Leave out columns with no name, such as a data frame's index. Of unused ones with one name, the first stands."""
-    places: dict[str, int] = {}
-    for place, key in enumerate(map(column_key, header)):
-        if key in places and key in known:
-            raise UserError(f"{path} has two columns called {cell_text(header[place])!r}. Rename or remove one.")
-        places.setdefault(key, place)
-    return {cell_text(header[place]): place for key, place in places.items() if key}
+    indices: dict[str, int] = {}
+    for index, key in enumerate(map(column_key, header)):
+        if key in indices and key in known:
+            raise UserError(f"{path} has two columns called {cell_text(header[index])!r}. Rename or remove one.")
+        indices.setdefault(key, index)
+    return {cell_text(header[index]): index for key, index in indices.items() if key}

@@ -60,7 +60,7 @@ def configs_in(card: str | None) -> dict[str, str | None]:
 
 
 def with_variant(card: str | None, variant: Variant, location: str) -> str:
-    """Return `card`, or a new one, with `variant` added or put in the place of its namesake. All else is kept.
+    """Return `card`, or a new one, with `variant` added or put in the index of its namesake. All else is kept.
 
     Args:
         location: What the usage example gives to `load_dataset`.

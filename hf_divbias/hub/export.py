@@ -17,8 +17,7 @@ from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
 from hf_divbias.errors import UserError
 from hf_divbias.hub.model_card import CardFacts, hub_id, model_card
-from hf_divbias.hub.names import HEADS_FOLDER
-from hf_divbias.hub.upload import CARD, Destination, upload
+from hf_divbias.hub.upload import CARD, HEADS_FOLDER, Destination, upload
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
 from hf_divbias.models.toy import ToyModel

@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
 from hf_divbias.hub.markdown import escaped
-from hf_divbias.hub.names import UNPUBLISHED
+from hf_divbias.hub.upload import UNPUBLISHED
 
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
 _METRICS = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "worst_group_accuracy": "Worst-group accuracy"}

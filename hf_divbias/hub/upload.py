@@ -13,7 +13,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from hf_divbias.errors import UserError, first_line, require_choice
 
-CARD = "README.md"
+CARD, HEADS_FOLDER = "README.md", "heads"
+UNPUBLISHED = "PATH_OR_HUB_ID"  # In a card's usage snippet, until the upload puts the repository's id there.
 
 # Loaders pick these up by name, so one that an earlier push left would be mixed into the new model.
 _MODEL_FILES = (

@@ -1,1 +1,1 @@
-"""Backbones, heads, and the cache of frozen features."""
+"""Backbones, the bank of heads, and the exported classes."""

@@ -125,7 +125,9 @@ class MultiHeadModel(EncoderModel):
     def added_origins(self) -> dict[str, dict[str, Any]]:
         """How each added head was made, by its id."""
         parts = self.config.added_heads or ()
-        return {name: made for part in parts for name, made in zip(part["ids"], part["origins"], strict=True)}
+        return {
+            name: provenance for part in parts for name, provenance in zip(part["ids"], part["origins"], strict=True)
+        }
 
     @property
     def origins(self) -> dict[str, dict[str, Any]]:
@@ -134,15 +136,15 @@ class MultiHeadModel(EncoderModel):
         return trained | self.added_origins
 
     def head_index(self, head: str) -> int:
-        """Return the place of a head in `head_ids`."""
+        """Return the index of a head in `head_ids`."""
         if head not in self.head_ids:
             raise UserError(f"There is no head {head!r}. The ids are: {', '.join(self.head_ids)}.")
         return self.head_ids.index(head)
 
     def head(self, head: str) -> Head:
         """Return a copy of one head's layers."""
-        places = [(bank, index) for bank in (self.bank, *self.added) for index in range(len(bank.weights[0]))]
-        bank, index = places[self.head_index(head)]
+        indices = [(bank, index) for bank in (self.bank, *self.added) for index in range(len(bank.weights[0]))]
+        bank, index = indices[self.head_index(head)]
         return bank.head(index)
 
     def set_added_heads(self, heads: Mapping[str, Head], origins: Mapping[str, dict[str, Any]]) -> None:

@@ -82,11 +82,11 @@ class TiledMean(torch.autograd.Function):
         for features in feature_tiles:
             block, transposed = weight[..., features].contiguous(), weight[..., features].mT.contiguous()
             weight_descents.append(torch.zeros_like(block))
-            for place, (rows, part) in enumerate(zip(row_tiles, parts, strict=True)):
+            for index, (rows, part) in enumerate(zip(row_tiles, parts, strict=True)):
                 descent, value = term(torch.bmm(part, block), (rows, features))
                 weight_descents[-1].baddbmm_(part.mT, descent)
                 if slope_descents:
-                    slope_descents[place].baddbmm_(descent, transposed)
+                    slope_descents[index].baddbmm_(descent, transposed)
                 if value is not None:
                     values.append(value)
         weight_descent = torch.cat(weight_descents, dim=2)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_divbias.evaluation.intervals import accuracy_interval
+from hf_divbias.diagnostics.intervals import accuracy_interval
 from hf_divbias.reporting.understood import count_columns
 from hf_divbias.reporting.verdict import origin, verdict
 from hf_divbias.reporting.views import Views

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hf_divbias.evaluation.intervals import accuracy_interval
+from hf_divbias.diagnostics.intervals import accuracy_interval
 from hf_divbias.reporting.verdict import verdict
 
 _SINGLE = {

@@ -24,8 +24,8 @@ def understood(data: Mapping[str, Any], classes: Sequence[str]) -> str:
     table = Table("Rows" if across else "Class")
     for title in titles[:_MOST_COLUMNS]:
         table.add_column(Text(title), justify="right")
-    for place, line in enumerate(lines[:_MOST_LINES]):
-        cells = counts[line] if across else [column[place] for column in counts.values()]
+    for index, line in enumerate(lines[:_MOST_LINES]):
+        cells = counts[line] if across else [column[index] for column in counts.values()]
         table.add_row(Text(line), *(f"{cell:,}" for cell in cells[:_MOST_COLUMNS]))
     if len(lines) > _MOST_LINES or len(titles) > _MOST_COLUMNS:
         table.caption = "More counts are in results.json."

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_divbias.evaluation.intervals import accuracy_interval, gain_interval
-from hf_divbias.evaluation.selection import BY_ID, NEEDED_CHANCE, Choice, main_selection
+from hf_divbias.diagnostics.intervals import accuracy_interval, gain_interval
+from hf_divbias.selection.rules import BY_ID, NEEDED_PROBABILITY, Choice, main_selection
 
 _ORIGINS = {
     "plain": "trained plainly",
@@ -48,26 +48,26 @@ def verdict(results: Mapping[str, Any], folder: Path) -> Verdict:
     sentences = [_test_sentence(name, scores) for name, scores in tests.items()]
     sentences = sentences or ["No test rows were given, so accuracy in use is not known."]
     if len(results["candidates"]) == 1:
-        (made,) = results["candidates"].values()
+        (provenance,) = results["candidates"].values()
         sentences += ["This run has no control. Repeat it with --method erm to see what the method changed."] * (
-            made["kind"] != "plain"
+            provenance["kind"] != "plain"
         )
-        return Verdict(f"One model, {origin(made)}.", sentences, [])
+        return Verdict(f"One model, {origin(provenance)}.", sentences, [])
     if results["candidates"]["control"].get("shares_backbone"):
         sentences.append("The control shared its backbone with the other heads. --method erm gives an independent one.")
     if main := main_selection(results["selections"]):
         choice = Choice(**results["choices"][main])
         judged = [scores for scores in tests.values() if scores["heads"]["selected_on"] == main]
-        made = [f"How it was made: {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
-        if choice.head != "control" and choice.rule != BY_ID and choice.chance_better < NEEDED_CHANCE:
-            made.append("More labels would make this surer. select --head control goes back to the plain model.")
+        provenance = [f"How it was made: {origin(results['candidates'][choice.head])}."] * (choice.head != "control")
+        if choice.head != "control" and choice.rule != BY_ID and choice.chance_better < NEEDED_PROBABILITY:
+            provenance.append("More labels would make this surer. select --head control goes back to the plain model.")
         if choice.head != "control":
-            made += [
+            provenance += [
                 f"{name} is not paired with {main}, so its score is not that of the head in model/."
                 for name, scores in tests.items()
                 if scores["heads"]["selected_head"] != choice.head
             ]
-        return Verdict(_headline(choice.head, judged), [*sentences, str(choice), *made], [])
+        return Verdict(_headline(choice.head, judged), [*sentences, str(choice), *provenance], [])
     if results["selections"]:
         choices = [f"{name}: {Choice(**choice)}" for name, choice in results["choices"].items()]
         headline = "Each selection_X chose the head in model_X; model holds the plain control."

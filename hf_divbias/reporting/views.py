@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hf_divbias.data.images import encoded
-from hf_divbias.data.rows import sample_places
-from hf_divbias.evaluation.evidence import Evidence
-from hf_divbias.evaluation.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
-from hf_divbias.evaluation.scoring import Predictions
+from hf_divbias.data.rows import sample_indices
+from hf_divbias.diagnostics.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
+from hf_divbias.diagnostics.scores import Predictions
+from hf_divbias.features.stored import StoredRows
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
 
@@ -75,49 +75,49 @@ class Views:
 
 def look_inside(
     model: nn.Module,
-    evidence: Evidence,
+    stored: StoredRows,
     results: Mapping[str, Any],
     ids: Sequence[str],
     head: str,
     example: Mapping[str, Tensor],
 ) -> Views:
     """Explain the heads `ids`, of which `head` is selected. `example` holds the inputs of the first stored examples."""
-    rows, selected = evidence.splits[evidence.examples.split], ids.index(head)
-    values = rows.values[sample_places(len(rows.values), _COMPARED_ROWS)]
+    rows, selected = stored.splits[stored.examples.split], ids.index(head)
+    values = rows.values[sample_indices(len(rows.values), _COMPARED_ROWS)]
     distances = disagreements(Predictions.from_logits(logit_blocks(model, values), 0).heads)
     groups = group_heads(distances)
-    leaders = [[place for place in dict.fromkeys([0, selected]) if place in group] or group[:1] for group in groups]
-    shown = [place for group in leaders for place in group]
+    leaders = [[index for index in dict.fromkeys([0, selected]) if index in group] or group[:1] for group in groups]
+    shown = [index for group in leaders for index in group]
     words: dict[int, list[tuple[str, str, float]]] = {}
     pictures: dict[int, list[str]] = {}
     originals: list[str] = []
-    if evidence.probes.words:
-        names, effects = word_effects(model, evidence.probes)
-        words = {place: _strongest_words(names, effects[:, place], results["classes"]) for place in shown}
+    if stored.probes.words:
+        names, effects = word_effects(model, stored.probes)
+        words = {index: _strongest_words(names, effects[:, index], results["classes"]) for index in shown}
     elif isinstance(model, MultiHeadModel) and model.backbone is None:
         pictures = {
-            place: [_uri(_heat(pixel_map(model, model.head_ids[place], values[:_MAPPED_ROWS])))] for place in shown
+            index: [_uri(_heat(pixel_map(model, model.head_ids[index], values[:_MAPPED_ROWS])))] for index in shown
         }
-        originals = [_file_uri(row[0]) for row in evidence.examples.inputs[:_MAPPED_IMAGES]]
+        originals = [_file_uri(row[0]) for row in stored.examples.inputs[:_MAPPED_IMAGES]]
     elif "pixel_values" in example:
         pixels = example["pixel_values"][:_MAPPED_IMAGES].clone()
         plain = [_stretched(image) for image in pixels.permute(0, 2, 3, 1).numpy()]
         originals = list(map(_uri, plain))
-        for place, maps in zip(shown, image_maps(model, shown, pixels), strict=True):
+        for index, maps in zip(shown, image_maps(model, shown, pixels), strict=True):
             blends = (
                 0.7 * _heat(one) + 0.3 * image.mean(2, keepdims=True) for one, image in zip(maps, plain, strict=True)
             )
-            pictures[place] = list(map(_uri, blends))
+            pictures[index] = list(map(_uri, blends))
     found = [
         HeadGroup(
-            [ids[place] for place in sorted(group)],
+            [ids[index] for index in sorted(group)],
             float(1 - distances[0, group].mean()),
-            [Look(ids[place], words.get(place, []), pictures.get(place, [])) for place in leading],
+            [Look(ids[index], words.get(index, []), pictures.get(index, [])) for index in leading],
         )
         for group, leading in zip(groups, leaders, strict=True)
     ]
-    disputes = _disputes(model, evidence, results["classes"], selected)
-    return Views(evidence.examples.split, head, found, originals, float(distances[0, selected]), disputes)
+    disputes = _disputes(model, stored, results["classes"], selected)
+    return Views(stored.examples.split, head, found, originals, float(distances[0, selected]), disputes)
 
 
 def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[str]) -> list[tuple[str, str, float]]:
@@ -127,18 +127,18 @@ def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[st
     ]
 
 
-def _disputes(model: nn.Module, evidence: Evidence, classes: Sequence[str], selected: int) -> list[Dispute]:
-    examples, rows = evidence.examples, evidence.splits[evidence.examples.split]
-    said = Predictions.from_logits(logit_blocks(model, rows.values[examples.places]), 0).heads
+def _disputes(model: nn.Module, stored: StoredRows, classes: Sequence[str], selected: int) -> list[Dispute]:
+    examples, rows = stored.examples, stored.splits[stored.examples.split]
+    predicted = Predictions.from_logits(logit_blocks(model, rows.values[examples.indices]), 0).heads
     return [
         Dispute(
             texts=[value for value in examples.inputs[n] if isinstance(value, str)],
             picture=next((_file_uri(value) for value in examples.inputs[n] if isinstance(value, bytes)), None),
-            control=classes[said[0, n]],
-            selected=classes[said[selected, n]],
-            label=None if rows.labels is None else classes[rows.labels[examples.places[n]]],
+            control=classes[predicted[0, n]],
+            selected=classes[predicted[selected, n]],
+            label=None if rows.labels is None else classes[rows.labels[examples.indices[n]]],
         )
-        for n in np.flatnonzero(said[0] != said[selected])[:_DISPUTES]
+        for n in np.flatnonzero(predicted[0] != predicted[selected])[:_DISPUTES]
     ]
 
 

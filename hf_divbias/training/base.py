@@ -19,16 +19,16 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, seed_worker
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, find_column, read_categories, require_column
+from hf_divbias.diagnostics.scores import score_model
 from hf_divbias.errors import UserError
-from hf_divbias.evaluation.scoring import score_model
+from hf_divbias.features.store import feature_statistics
 from hf_divbias.models.encoder import EncoderModel
-from hf_divbias.models.features import feature_statistics
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training import fine_tuning
 from hf_divbias.training.checkpoints import find_checkpoint
 from hf_divbias.training.config import BaseConfig, head_updates
-from hf_divbias.training.feed import Batches, Feed, as_it_is
+from hf_divbias.training.data import Batches, TrainerData, as_it_is
 from hf_divbias.training.sampler import StreamSampler
 from hf_divbias.training.saving import SavingTrainer
 
@@ -59,9 +59,9 @@ class BaseTrainer(SavingTrainer):
             raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")
         # Our losses are means, whatever the model's own signature suggests.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = False
-        self.feed = Feed(self, own_collator=data_collator is not None)
+        self.data = TrainerData(self, own_collator=data_collator is not None)
         self._check_model()
-        self.train_dataset = self.feed.labelled(self.train_dataset, "train")
+        self.train_dataset = self.data.labelled(self.train_dataset, "train")
         self.eval_dataset = self._labelled(self.eval_dataset)
         self._term_sums: Counter[str] = Counter()
         self._term_batches = 0
@@ -71,8 +71,8 @@ class BaseTrainer(SavingTrainer):
         if self.train_dataset is not None:
             self.strata()
             if args.augment:
-                self.feed.require_augmentable(self.train_dataset)
-            if args.length_is_open and args.max_steps < 0 and self.feed.cached:
+                self.data.require_augmentable(self.train_dataset)
+            if args.length_is_open and args.max_steps < 0 and self.data.cached:
                 self.args = copy.copy(args)
                 batch_size = self.pooled_batch_size * args.gradient_accumulation_steps
                 self.args.max_steps = head_updates(len(self.train_dataset), batch_size)
@@ -119,7 +119,7 @@ class BaseTrainer(SavingTrainer):
             logger.info(f"Going on from {checkpoint}.")
         elif self.args.backbone_training == "first":
             self.fine_tuning_seconds = fine_tuning.fine_tune_backbone(self, BaseTrainer, bool(resume_from_checkpoint))
-        self.feed.forget_features()
+        self.data.forget_features()
         output = self.fit(checkpoint, *rest, **named)
         if self.args.backbone_training == "first":
             processes.on_main(lambda: shutil.rmtree(folder / fine_tuning.FOLDER, ignore_errors=True))
@@ -129,18 +129,18 @@ class BaseTrainer(SavingTrainer):
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
         """Do the method's own part of `train`."""
-        with self.feed.model.resting_backbone() if self.feed.cached else nullcontext():
+        with self.data.model.resting_backbone() if self.data.cached else nullcontext():
             return super().train(checkpoint, *rest, **named)
 
     def strata(self) -> np.ndarray:
         """Return, for each training row, the stratum that sampling balances, after checking the columns."""
         args, rows = self.args, self.train_dataset
-        self.feed.rows(rows)
+        self.data.rows(rows)
         if args.sampling == "shuffled":
             return np.zeros(len(rows), dtype=np.int8)
         if args.sampling == "groups":
             find_column("group", column_names(rows), args.group_column)
-            return self.feed.groups(rows, self.feed.labels(rows, "train")).codes
+            return self.data.groups(rows, self.data.labels(rows, "train")).codes
         column = require_column("environment", column_names(rows), args.environment_column)
         self.environments = read_categories(rows, column).complete(column, "train")
         return self.environments.codes
@@ -158,15 +158,15 @@ class BaseTrainer(SavingTrainer):
         if self.train_dataset is None:
             raise UserError("Training needs a train_dataset.")
         args, strata = self.args, self.strata()
-        batches = self.feed.batches(self.train_dataset, "train")
+        batches = self.data.batches(self.train_dataset, "train")
         if (carried := self.batch_strata(strata)) is not None:
             batches.arrays[STRATA] = carried
-        if self.feed.cached:
+        if self.data.cached:
             self._ready_heads(batches.arrays["features"])
         seed = args.seed if args.data_seed is None else args.data_seed
         sampler = StreamSampler(strata, self.pooled_batch_size * args.gradient_accumulation_steps, seed)
         self._epoch_keeper.sampler = sampler
-        if args.augment and not self.feed.cached:
+        if args.augment and not self.data.cached:
             batches.augment_by = sampler
         return self._loader(batches, self._train_batch_size, sampler)
 
@@ -179,7 +179,7 @@ class BaseTrainer(SavingTrainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         labelled = find_column("label", column_names(test_dataset)) is not None
-        labelled = labelled and int(self.feed.rows(test_dataset).labels(self.feed.classes, "test").min()) >= 0
+        labelled = labelled and int(self.data.rows(test_dataset).labels(self.data.classes, "test").min()) >= 0
         return self._loader_for_scoring(test_dataset, "test", labelled)
 
     def evaluation_loop(
@@ -202,7 +202,7 @@ class BaseTrainer(SavingTrainer):
 
     def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
         """Return the metrics that every evaluation reports."""
-        scores = score_model(logits.argmax(-1).numpy(), labels, self.feed.groups(rows, labels))
+        scores = score_model(logits.argmax(-1).numpy(), labels, self.data.groups(rows, labels))
         return {name: value for name, value in scores.items() if name != "groups"}
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
@@ -214,9 +214,9 @@ class BaseTrainer(SavingTrainer):
         """Give a backbone that trains under heads its own learning rate."""
         fresh = self.optimizer is None
         optimizer, rate = super().create_optimizer(model), self.args.backbone_learning_rate
-        under_heads = isinstance(self.feed.model, EncoderModel) and self.feed.model.backbone is not None
-        if fresh and rate is not None and under_heads and not self.feed.cached:
-            slow = set(self.feed.model.get_submodule("backbone").parameters())
+        under_heads = isinstance(self.data.model, EncoderModel) and self.data.model.backbone is not None
+        if fresh and rate is not None and under_heads and not self.data.cached:
+            slow = set(self.data.model.get_submodule("backbone").parameters())
             for group in list(optimizer.param_groups):
                 weights = group["params"]
                 group["params"] = [weight for weight in weights if weight not in slow]
@@ -251,7 +251,7 @@ class BaseTrainer(SavingTrainer):
         self._term_batches += 1
 
     def _check_model(self) -> None:
-        model = self.feed.model
+        model = self.data.model
         if self.args.backbone_training != "joint" and not isinstance(model, MultiHeadModel):
             raise UserError("backbone_training must be joint, unless the model is a MultiHeadModel.")
         if self.args.backbone_training == "first" and model.backbone is None:
@@ -261,17 +261,17 @@ class BaseTrainer(SavingTrainer):
                 f"The model's problem_type is {model.config.problem_type}, but rows must have one class each."
             )
         adapted = isinstance(model, MultiHeadModel) and model is not self.model
-        if adapted and (self.feed.cached or not any(weight.requires_grad for weight in model.bank.parameters())):
+        if adapted and (self.data.cached or not any(weight.requires_grad for weight in model.bank.parameters())):
             raise UserError("PEFT on a MultiHeadModel needs backbone_training='joint' and modules_to_save=['bank'].")
 
     def _labelled(self, rows: Any) -> Any:
         if isinstance(rows, dict):
-            return {name: self.feed.labelled(part, name) for name, part in rows.items()}
-        return self.feed.labelled(rows, "validation")
+            return {name: self.data.labelled(part, name) for name, part in rows.items()}
+        return self.data.labelled(rows, "validation")
 
     def _ready_heads(self, features: np.ndarray) -> None:
         """Freeze the backbone, and centre its features. Pixels share a scale already, so theirs stays."""
-        model = self.feed.model
+        model = self.data.model
         mean, variance = feature_statistics(features)
         if model.backbone is not None:
             model.backbone.requires_grad_(False)
@@ -279,7 +279,7 @@ class BaseTrainer(SavingTrainer):
 
     def _loader_for_scoring(self, rows: Any, name: str, with_labels: bool) -> DataLoader:
         self._scored_rows = rows
-        return self._loader(self.feed.batches(rows, name, with_labels), self.args.eval_batch_size)
+        return self._loader(self.data.batches(rows, name, with_labels), self.args.eval_batch_size)
 
     def _loader(self, batches: Batches, batch_size: int, sampler: StreamSampler | None = None) -> DataLoader:
         args = self.args

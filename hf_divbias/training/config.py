@@ -8,8 +8,8 @@ import torch
 from transformers import TrainingArguments
 
 from hf_divbias.errors import UserError, require_choice
+from hf_divbias.features.store import PRECISIONS
 from hf_divbias.hub.upload import Destination
-from hf_divbias.models.features import PRECISIONS
 
 BACKBONE_TRAINING = ("frozen", "first", "joint")
 SAMPLINGS = ("shuffled", "environments", "groups")

@@ -9,10 +9,10 @@ import numpy as np
 from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
-from hf_divbias.candidates.dfr import STRENGTH, fit_dfr
-from hf_divbias.candidates.linear import Space
 from hf_divbias.data.columns import Categories
 from hf_divbias.errors import UserError
+from hf_divbias.heads.dfr import STRENGTH, fit_dfr
+from hf_divbias.heads.linear import Space
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.bank import HeadBank
 from hf_divbias.training.base import BaseTrainer
@@ -47,26 +47,26 @@ class DFRTrainer(BaseTrainer):
     def __init__(self, *arguments: Any, balancing_dataset: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         rows, name = balancing_dataset, self.args.dfr_split
-        self.rows, self.labels = rows, self.feed.labels(rows, name)
-        if missing := np.setdiff1d(self.feed.labels(self.train_dataset, "train"), self.labels).tolist():
+        self.rows, self.labels = rows, self.data.labels(rows, name)
+        if missing := np.setdiff1d(self.data.labels(self.train_dataset, "train"), self.labels).tolist():
             raise UserError(
-                f"DFR is to fit on {name}, which has no row of the class {self.feed.classes[missing[0]]!r}. Add some, "
+                f"DFR is to fit on {name}, which has no row of the class {self.data.classes[missing[0]]!r}. Add some, "
                 "or name other rows with dfr_split."
             )
-        if name == "train" and self.feed.categories(rows, "group") is None:
+        if name == "train" and self.data.categories(rows, "group") is None:
             raise UserError(
                 "DFR needs rows in which the shortcut fails: name a column of the training rows that marks it with "
                 "group_column, or give a few labelled rows from where the model will be used as selection_file."
             )
-        self.groups: Categories = self.feed.groups(rows, self.labels)
+        self.groups: Categories = self.data.groups(rows, self.labels)
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
-        args, model, sizes = self.args, self.feed.model, np.unique(self.groups.codes, return_counts=True)[1]
+        args, model, sizes = self.args, self.data.model, np.unique(self.groups.codes, return_counts=True)[1]
         logger.info(
             f"DFR fits on {args.dfr_split}: {len(sizes)} groups, of which the smallest has {sizes.min():,} rows."
         )
-        features, began = self.feed.features(self.rows, args.dfr_split), time.perf_counter()
-        data = features, self.labels, self.groups.codes, len(self.feed.classes)
+        features, began = self.data.features(self.rows, args.dfr_split), time.perf_counter()
+        data = features, self.labels, self.groups.codes, len(self.data.classes)
         head = processes.on_main(lambda: fit_dfr(Space.of(features), *data, args.dfr_strength, args.seed))
         model.bank = HeadBank.of([head], model.config.negative_slope, args.device)
         return TrainOutput(0, 0.0, {"train_runtime": time.perf_counter() - began})

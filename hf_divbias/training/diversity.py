@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
-from hf_divbias.candidates.moments import Moments
-from hf_divbias.candidates.pool import add_candidates, choose_from_pool
+from hf_divbias.diagnostics.scores import Predictions, agreement_with_control, only_class
 from hf_divbias.errors import UserError
-from hf_divbias.evaluation.scoring import Predictions, agreement_with_control, only_class
-from hf_divbias.evaluation.selection import Choice
+from hf_divbias.heads.moments import Moments
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty
+from hf_divbias.selection.choose import add_candidates, choose_from_pool
+from hf_divbias.selection.rules import Choice
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.diversity_config import NONE, PARTS, DiversityConfig
 from hf_divbias.training.further import further_heads
@@ -40,17 +40,17 @@ class DiversityTrainer(BaseTrainer):
 
     def __init__(self, *arguments: Any, target_dataset: Any = None, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        if not isinstance(self.feed.model, MultiHeadModel) or self.feed.model.config.num_heads < 1:
+        if not isinstance(self.data.model, MultiHeadModel) or self.data.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
         self.target_dataset = target_dataset
-        self.rungs = self.args.rungs(self.feed.model.config.num_heads)
+        self.rungs = self.args.rungs(self.data.model.config.num_heads)
         self.choice: Choice | None = None
 
     def compute_terms(
         self, output: Any, labels: Tensor, environments: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Average the risk over the diverse heads and add the penalty. The control has one head's share of the loss."""
-        args, bank, outputs = self.args, self.feed.model.bank, output["layer_outputs"]
+        args, bank, outputs = self.args, self.data.model.bank, output["layer_outputs"]
         heads, logits = len(outputs[-1]), outputs[-1]
         if args.head_dropout:  # It enters the risk alone: the penalties see whole heads, and the control stays plain.
             logits = torch.cat([logits[:1], bank(output["features"], args.head_dropout)[-1][1:]])
@@ -60,7 +60,7 @@ class DiversityTrainer(BaseTrainer):
         loss = risks.sum() / (heads - 1)
         terms = {"risk": risks.detach()[1:].mean(), "control_risk": risks.detach()[0]}
         if args.diversity_weight:
-            sizes = [1, *(len(places) for _, places in self.rungs)]
+            sizes = [1, *(len(indices) for _, indices in self.rungs)]
             weights, values = (
                 zip(*(one.split(sizes)[1:] for one in layers), strict=True) for layers in (bank.weights, outputs)
             )
@@ -81,9 +81,9 @@ class DiversityTrainer(BaseTrainer):
 
     def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
         """Train the bank, and then add the heads that need no selection label."""
-        self.feed.model.set_added_heads({}, {})
+        self.data.model.set_added_heads({}, {})
         output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
-        add_candidates(self.feed.model, further_heads(self))
+        add_candidates(self.data.model, further_heads(self))
         output.metrics["train_runtime"] += time.perf_counter() - began
         return output
 
@@ -94,21 +94,21 @@ class DiversityTrainer(BaseTrainer):
         From then on the chosen head gives the model's `logits`, and `choice` says how sure it is. The result has
         `model`, `head`, `save_pretrained` and `push_to_hub`. Every process must call this.
         """
-        feed, how = self.feed, self.args.selecting(rule)
-        model, rows = feed.model, feed.labelled(selection_dataset, "selection")
-        labels, features = feed.labels(rows, "selection"), feed.values(rows, "selection")
+        data, how = self.data, self.args.selecting(rule)
+        model, rows = data.model, data.labelled(selection_dataset, "selection")
+        labels, features = data.labels(rows, "selection"), data.values(rows, "selection")
 
         def train() -> Moments:
             if (rows := self.train_dataset) is None:
                 raise UserError(
                     "Selection compares the heads with the training rows. Give the trainer its train_dataset."
                 )
-            return Moments.of(feed.values(rows, "train"), feed.labels(rows, "train"), len(feed.classes))
+            return Moments.of(data.values(rows, "train"), data.labels(rows, "train"), len(data.classes))
 
-        groups = feed.groups(rows, labels).codes
+        groups = data.groups(rows, labels).codes
         self.choice = choose_from_pool(model, "selection", features, labels, groups, train, how)
-        said = Predictions.from_logits(logit_blocks(model, features), 0).heads[model.head_index(self.choice.head)]
-        if only_class(said, labels) is not None:
+        predicted = Predictions.from_logits(logit_blocks(model, features), 0).heads[model.head_index(self.choice.head)]
+        if only_class(predicted, labels) is not None:
             logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
         model.config.selected_head, self._scored_rows = self.choice.head, rows
         return self.export()
@@ -117,19 +117,21 @@ class DiversityTrainer(BaseTrainer):
         """Return, for each head, the share of `target_dataset` on which it agrees with the control."""
         if self.target_dataset is None:
             raise UserError("target_agreement needs the trainer to have a target_dataset.")
-        model = self.feed.model
-        blocks = logit_blocks(model, self.feed.values(self.target_dataset, "target"))
+        model = self.data.model
+        blocks = logit_blocks(model, self.data.values(self.target_dataset, "target"))
         return agreement_with_control(Predictions.from_logits(blocks, model.config.num_heads), model.head_ids)
 
     def candidates(self) -> dict[str, dict[str, Any]]:
-        args, model = self.args, self.feed.model
-        made = {"kind": "diverse", "score": args.diversity_score, "similarity": args.diversity_similarity}
-        made |= args.regularising()
-        diverse = {model.head_ids[n]: made | {"weight": weight} for weight, places in self.rungs for n in places}
-        plain = {"kind": "plain"} | ({} if self.feed.cached else {"shares_backbone": True})
+        args, model = self.args, self.data.model
+        provenance = {"kind": "diverse", "score": args.diversity_score, "similarity": args.diversity_similarity}
+        provenance |= args.regularising()
+        diverse = {
+            model.head_ids[n]: provenance | {"weight": weight} for weight, indices in self.rungs for n in indices
+        }
+        plain = {"kind": "plain"} | ({} if self.data.cached else {"shares_backbone": True})
         return {model.head_ids[0]: plain} | diverse | model.added_origins
 
     def card_facts(self) -> CardFacts:
-        config, parts = self.feed.model.config, {name: getattr(self.args, name) for name in PARTS}
+        config, parts = self.data.model.config, {name: getattr(self.args, name) for name in PARTS}
         own = {"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts, **self.args.regularising()}
         return CardFacts(method="diverse", settings=own, head=config.selected_head, choice=str(self.choice or ""))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_divbias.candidates.pool import Selecting
 from hf_divbias.errors import UserError, require_choice
-from hf_divbias.evaluation.selection import POSTERIOR, RULES
 from hf_divbias.objectives.gradients import SCORES
 from hf_divbias.objectives.regularisers import REGULARISERS
 from hf_divbias.objectives.similarities import SIMILARITIES
+from hf_divbias.selection.choose import Selecting
+from hf_divbias.selection.rules import POSTERIOR, RULES
 from hf_divbias.training.config import FINE_TUNING_RATE, HEAD_DEFAULTS, BaseConfig, new_default, setting
 
 AUTO, NONE = "auto", "none"
@@ -86,8 +86,8 @@ class DiversityConfig(BaseConfig):
         return {name: getattr(self, name) for name in names + ["head_dropout"] * bool(self.head_dropout)}
 
     def rungs(self, num_heads: int) -> list[tuple[float, range]]:
-        """Return each weight, with the places in the bank of the heads that it pushes apart. The control has 0."""
+        """Return each weight, with the indices in the bank of the heads that it pushes apart. The control has 0."""
         ladder = _LADDERS[min(max(num_heads // _FEWEST_FELLOWS, 1), len(_LADDERS)) - 1]
         weights = ladder if self.diversity_weight == AUTO else (float(self.diversity_weight or 0),)
         edges = np.linspace(1, 1 + num_heads, len(weights) + 1).round().astype(int).tolist()
-        return [(weight, range(*edges[place : place + 2])) for place, weight in enumerate(weights)]
+        return [(weight, range(*edges[index : index + 2])) for index, weight in enumerate(weights)]

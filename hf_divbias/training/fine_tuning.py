@@ -14,7 +14,7 @@ from transformers.trainer_utils import SaveStrategy
 
 from hf_divbias import processes
 from hf_divbias.errors import UserError
-from hf_divbias.models.features import backbone_identity
+from hf_divbias.features.store import backbone_identity
 from hf_divbias.storage import cache_folder, cache_key, lock, require_shared, staged
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
 
@@ -33,9 +33,9 @@ _IDLE = (
 
 def fine_tune_backbone(trainer: Any, plain_trainer: type, resume: bool) -> float:
     """Train the backbone under a linear head that is then thrown away, and return the seconds that this took."""
-    args, model, seconds = _plain_arguments(trainer.args), trainer.feed.model, 0.0
+    args, model, seconds = _plain_arguments(trainer.args), trainer.data.model, 0.0
     validation = _validation(trainer) if args.backbone_checkpoints else None
-    collator = trainer.data_collator if trainer.feed.own_collator else None
+    collator = trainer.data_collator if trainer.data.own_collator else None
     set_seed(args.seed)
     probe = model.with_plain_head().requires_grad_()
     plain = plain_trainer(probe, args, collator, trainer.train_dataset, validation, trainer.processing_class)
@@ -89,16 +89,16 @@ def _validation(trainer: Any) -> Any:
 
 
 def _key(plain: Any) -> str:
-    feed, args = plain.feed, plain.args
+    data, args = plain.data, plain.args
     numbers = hashlib.sha256(plain.strata().astype("int64").tobytes())
     splits = {"train": plain.train_dataset} | ({"validation": plain.eval_dataset} if args.backbone_checkpoints else {})
     for name, rows in splits.items():
-        numbers.update(feed.labels(rows, name).astype("int64").tobytes() + feed.rows(rows).digest().encode())
+        numbers.update(data.labels(rows, name).astype("int64").tobytes() + data.rows(rows).digest().encode())
     names = [one.name for one in fields(BaseConfig) if not one.name.startswith(_IDLE)]
     names += ["backbone_learning_rate", "backbone_checkpoints"]
     settings = {name: value for name, value in args.to_dict().items() if name in names}
     machine = processes.world_size(), args.device.type
-    return cache_key(_FORMAT, backbone_identity(feed.model), feed.classes, numbers.hexdigest(), settings, machine)
+    return cache_key(_FORMAT, backbone_identity(data.model), data.classes, numbers.hexdigest(), settings, machine)
 
 
 def _save(backbone: Any, path: Path) -> None:

@@ -53,7 +53,7 @@ class GroupDROTrainer(BaseTrainer):
         rows = self.train_dataset
         if self.args.group_column or not find_column("environment", column_names(rows), self.args.environment_column):
             require_column("group", column_names(rows), self.args.group_column)
-        self.groups = self.feed.groups(rows, self.feed.labels(rows, "train"))
+        self.groups = self.data.groups(rows, self.data.labels(rows, "train"))
         return super().strata()
 
     def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:

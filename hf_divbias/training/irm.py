@@ -136,7 +136,7 @@ class IRMTrainer(BaseTrainer):
     def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
         """Add each environment's accuracy, and the objective, which is taken on batches as large as training's."""
         scores, truth = super().score(logits, labels, rows), torch.tensor(labels)
-        found = self.feed.categories(rows, "environment")
+        found = self.data.categories(rows, "environment")
         codes = np.zeros_like(labels) if found is None else found.codes
         size = max(2, self.pooled_batch_size // max(1, codes.max() + 1))
         means = []
@@ -190,8 +190,10 @@ class IRMTrainer(BaseTrainer):
             self.stopper.load(checkpoint)
 
     def candidates(self) -> dict[str, dict[str, Any]]:
-        made = {"weight": self.args.penalty_weight, "form": self.args.penalty_form} if self.args.penalty_weight else {}
-        return {name: kind | made for name, kind in super().candidates().items()}
+        provenance = (
+            {"weight": self.args.penalty_weight, "form": self.args.penalty_form} if self.args.penalty_weight else {}
+        )
+        return {name: kind | provenance for name, kind in super().candidates().items()}
 
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:

@@ -42,7 +42,7 @@ class SavingTrainer(Trainer):
 
     def export(self) -> ExportedModel:
         """Return the trained classifier in the form that is shared."""
-        rows = self.feed.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
+        rows = self.data.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
         example = rows.inputs(range(min(_CHECKED_ROWS, len(rows))))
         return ExportedModel.of(self.bare_model(), self.processing_class, self.card_facts(), example)
 
@@ -112,7 +112,7 @@ class SavingTrainer(Trainer):
             model.save_pretrained(folder, state_dict=state_dict, save_original_format=original)
         else:
             safetensors.torch.save_model(model, str(folder / SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
-        save_processor(self.processing_class, self.feed.model, folder)
+        save_processor(self.processing_class, self.data.model, folder)
         (folder / "training_args.json").write_text(self.args.to_json_string(), encoding="utf-8")
 
 

@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 from transformers import pipeline
 
 from hf_divbias.builders import pacs, vlcs
+from hf_divbias.builders.build import build_dataset
 from hf_divbias.cli import main
 from hf_divbias.cli.script import main as script
 from hf_divbias.errors import UserError
-from hf_divbias.workflows.build import build_dataset
 from tests.tiny import ROOT, results
 
 NAMED = ["Caltech101", "LabelMe", "SUN09", "VOC2007"], vlcs.CLASSES

@@ -6,8 +6,8 @@ import pytest
 from hf_divbias.builders import get_builder
 from hf_divbias.builders.base import Context
 from hf_divbias.builders.natural import classify
+from hf_divbias.builders.score_bias import score_bias
 from hf_divbias.errors import UserError
-from hf_divbias.workflows.score_bias import score_bias
 from tests.builders.nli_sources import HINTS, pairs, save, save_snli
 
 HINTED = {f"a dog {word}": label for label, word in enumerate(HINTS)}

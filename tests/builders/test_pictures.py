@@ -6,8 +6,8 @@ from datasets import ClassLabel, Dataset, DatasetDict
 from PIL import Image
 
 from hf_divbias.builders.bar import ACTIONS
+from hf_divbias.builders.build import build_dataset
 from hf_divbias.errors import UserError
-from hf_divbias.workflows.build import build_dataset
 from tests.children import commit_all
 
 # For each block: its folder, image column, side, the source's labels for 0 and 1, and its corner in a collage.

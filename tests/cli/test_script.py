@@ -9,9 +9,9 @@ from datasets import Dataset, load_dataset
 from huggingface_hub import DatasetCard, HfApi
 
 from hf_divbias.builders import NAMES
+from hf_divbias.builders import publish as publish_dataset
+from hf_divbias.builders.build import build_dataset
 from hf_divbias.cli.script import main
-from hf_divbias.workflows import publish_dataset
-from hf_divbias.workflows.build import build_dataset
 
 SCRIPTS = Path(__file__).parents[2] / "dataset_scripts"
 SMALL = {"size": 40, "validation_size": 12, "test_size": 8}

@@ -1,6 +1,8 @@
 import pytest
 from datasets import ClassLabel, Dataset
+from pandas import DataFrame
 
+from hf_divbias.data.files import FileReader
 from hf_divbias.data.task import prepare_task
 from hf_divbias.errors import UserError
 
@@ -37,16 +39,28 @@ def test_class_names_are_matched_across_splits_that_order_them_differently():
 
 
 def test_rows_labelled_minus_one_are_left_out_and_counted(caplog):
-    found = task(train=labelled([0, -1, 1, -1]), test=labelled([-1, -1]))
+    found = task(train=labelled([0, -1, 2, -1]), test=labelled([-1, -1]))
     assert found.left_out == {"train": 2, "test": 2}
     assert found.splits["train"]["labels"][:] == [0, 1]
     assert "test" not in found.splits
     assert "Left out 2 of the 4 rows of train" in caplog.text
 
 
-def test_minus_one_beside_one_is_explained():
-    with pytest.raises(UserError, match=r"single class.*-1 means"):
-        task(train=labelled([-1, 1]))
+@pytest.mark.parametrize(
+    ("labels", "classes", "ids"),
+    [
+        ([-1, 0, 1], ["-1", "0", "1"], [0, 1, 2]),
+        ([-1, 1], ["-1", "1"], [0, 1]),
+        (["Pos", "neg", "pos", "pos"], ["neg", "pos"], [1, 0, 1, 1]),
+    ],
+)
+def test_a_data_set_a_frame_and_a_file_give_the_same_labels(tmp_path, labels, classes, ids):
+    found, frame = task(train=labelled(labels)), DataFrame(labelled(labels))
+    assert (found.classes, found.splits["train"]["labels"][:]) == (classes, ids)
+    frame.to_csv(tmp_path / "rows.csv")
+    for data in (frame, Dataset.from_pandas(frame), tmp_path / "rows.csv"):
+        rows = FileReader().read(data).rows
+        assert (rows.features["label"].names, rows["label"][:]) == (classes, ids)
 
 
 def test_target_labels_are_never_read():
@@ -58,7 +72,7 @@ def test_target_labels_are_never_read():
     ("splits", "given", "message"),
     [
         ({"train": labelled(["x", "x"])}, None, "a single class, 'x'"),
-        ({"train": labelled([0.5, 1.7])}, None, "do not look like classes"),
+        ({"train": labelled([n + 0.5 for n in range(30)])}, None, "do not look like classes"),
         ({"train": labelled([[0], [1]])}, None, "one word or number"),
         ({"train": labelled(["x", None, "y"])}, None, "no value in 1 rows of train, first in row 1"),
         ({"train": labelled(["cat", "dog"]), "test": labelled(["dogs"])}, None, "label 'dogs'.*Did you mean 'dog'"),

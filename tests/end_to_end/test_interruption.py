@@ -11,9 +11,9 @@ STEP = "hf_divbias.training.base.BaseTrainer._record"
 CHECKPOINT = (
     "hf_divbias.training.saving.SavingTrainer._save_rng_state"  # The weights and optimiser are written by then.
 )
-BLOCK = "hf_divbias.models.features._append"
+BLOCK = "hf_divbias.features.store._append"
 EXPORT = "hf_divbias.hub.export.ExportedModel._verify"
-RESULTS = "hf_divbias.workflows.train.write_results"
+RESULTS = "hf_divbias.run.train.write_results"
 
 STEPS = 14
 USUAL = {"max_steps": STEPS, "save_steps": 3, "logging_steps": 1, "learning_rate": 0.01, "warmup_steps": 2}
@@ -74,7 +74,7 @@ def test_a_half_written_checkpoint_is_passed_over(broken, processes):
 
 
 def test_killed_in_the_refit(broken):
-    found, updates = broken(HEADS, 1, ("hf_divbias.candidates.refit.refit_heads", 1))
+    found, updates = broken(HEADS, 1, ("hf_divbias.heads.refit.refit_heads", 1))
     assert (updates, found["candidates"]["refit-1"]["kind"]) == (0, "refit")
 
 

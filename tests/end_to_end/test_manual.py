@@ -10,9 +10,10 @@ from types import ModuleType
 import pytest
 
 from hf_divbias import builders
+from hf_divbias.builders import build
 from hf_divbias.cli import main
-from hf_divbias.workflows import build, settings
-from hf_divbias.workflows.assemble import DEFAULT_BACKBONES
+from hf_divbias.run import settings
+from hf_divbias.run.assembly import DEFAULT_BACKBONES
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
 

@@ -73,7 +73,7 @@ def test_backbone_training(make, kind, moves):
     assert (change > 0) == moves
     assert change < 1e-3
     assert trainer.model.bank.centre.any()
-    assert trainer.feed.cached == (kind != "joint")
+    assert trainer.data.cached == (kind != "joint")
 
 
 @pytest.mark.parametrize("kind", ["frozen", "joint"])

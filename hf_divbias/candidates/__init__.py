@@ -1,1 +1,0 @@
-"""Features in, heads out, with no Trainer loop."""

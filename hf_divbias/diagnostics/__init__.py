@@ -1,0 +1,1 @@
+"""Metrics, intervals, and signs of spurious correlations and distribution shift."""

@@ -1,1 +1,0 @@
-"""Metrics, and the choice of a head."""

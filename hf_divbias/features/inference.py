@@ -1,0 +1,78 @@
+"""Run a model over many rows: batched, sorted by length, and shared out over the processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_divbias import processes
+
+_BATCHES_PER_BLOCK = 32
+
+
+class Source(Protocol):
+    """Rows that can be had as batches of model inputs."""
+
+    def __len__(self) -> int: ...
+    def inputs(self, indices: Sequence[int]) -> dict[str, Tensor]: ...
+    def lengths(self, indices: range) -> list[int] | None: ...
+    def digest(self) -> str: ...
+    def reuse_keys(self) -> tuple[Any, np.ndarray] | None: ...
+
+
+Known = Callable[[range], tuple[np.ndarray, np.ndarray]]
+"""Takes a block of rows. Returns the indices in it whose results need no computing, and those results."""
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A function from a batch of inputs to one tensor of the shape `shape` for each row, and how to run it."""
+
+    function: Callable[..., Tensor]
+    shape: tuple[int, ...]
+    device: torch.device
+    batch_size: int
+    dtype: torch.dtype = torch.float32
+    quiet: bool = False
+
+    @property
+    def block_size(self) -> int:
+        """The number of rows that are sorted together, and handed on together."""
+        return self.batch_size * _BATCHES_PER_BLOCK
+
+    def blocks(self, source: Source, description: str, start: int = 0, known: Known | None = None) -> Iterator[Tensor]:
+        """Yield float32 results on the CPU, in the rows' order, in every process.
+
+        Each row is computed once, and in the same batch however many processes there are.
+        """
+        hidden = self.quiet or processes.rank() != 0
+        with tqdm(desc=description, total=len(source), initial=start, unit="row", disable=hidden) as progress:
+            for first in range(start, len(source), self.block_size):
+                yield self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
+
+    @torch.no_grad()
+    def _block(self, source: Source, rows: range, progress: tqdm, known: Known | None) -> Tensor:
+        lengths = source.lengths(rows)
+        order = (
+            torch.arange(len(rows)) if lengths is None else torch.tensor(lengths).argsort(descending=True, stable=True)
+        )
+        results = torch.zeros(len(rows), *self.shape, device=self.device)
+        if known is not None:
+            done, values = map(torch.from_numpy, known(rows))
+            results[done] = values.to(self.device) * (processes.rank() == 0)
+            order = order[~torch.isin(order, done)]
+            progress.update(len(done))
+        with torch.autocast(self.device.type, enabled=False):  # Weights stay cast until the outermost one is left.
+            for number, indices in enumerate(order.split(self.batch_size) if len(order) else ()):
+                if number % processes.world_size() == processes.rank():
+                    results[indices] = self._batch(source.inputs((indices + rows.start).tolist()))
+                progress.update(len(indices))
+        return processes.summed(results).cpu()
+
+    def _batch(self, inputs: dict[str, Tensor]) -> Tensor:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.function(**{name: value.to(self.device) for name, value in inputs.items()}).float()

@@ -1,0 +1,115 @@
+"""What a run keeps of its data, so that heads can be chosen, scored and explained again without it."""
+
+import base64
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from hf_divbias.data.columns import Categories
+from hf_divbias.storage import staged
+
+_INDEX, _ARRAYS = "index.json", "arrays.safetensors"
+_CATEGORIES = ("groups", "environments")
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows of one split.
+
+    Attributes:
+        values: Features, or a single model's logits, (rows, width).
+        keys: A number for each row that is the same for the same input.
+        facts: Further entries for this split in results.json.
+    """
+
+    values: np.ndarray
+    keys: np.ndarray
+    labels: np.ndarray | None = None
+    groups: Categories | None = None
+    environments: Categories | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A few rows to show, from the split that is most like the data in use.
+
+    Attributes:
+        inputs: For each, its one or two texts, or the bytes of one small image file.
+    """
+
+    split: str
+    indices: list[int]
+    inputs: list[list[Any]]
+
+
+@dataclass(frozen=True)
+class WordProbes:
+    """Training texts with and without one word.
+
+    Attributes:
+        words: For each pair of texts, the word.
+        values: (pairs, 2, width): first with the word, then without it.
+    """
+
+    words: list[str]
+    values: np.ndarray
+
+
+@dataclass
+class StoredRows:
+    """The content of a run's `rows/`."""
+
+    splits: dict[str, Split]
+    examples: Examples
+    probes: WordProbes
+
+    def save(self, folder: Path) -> None:
+        """Write whole or not at all. Features that lie in a file already are linked to, and take no more space."""
+        arrays, splits = {"probes": self.probes.values}, {}
+        with staged(folder) as draft:
+            draft.mkdir()
+            for name, split in self.splits.items():
+                _link_or_write(split.values, draft / f"{name}.f32")
+                found = {kind: getattr(split, kind) for kind in _CATEGORIES if getattr(split, kind) is not None}
+                own = {"keys": split.keys, "labels": split.labels} | {kind: c.codes for kind, c in found.items()}
+                arrays |= {f"{name}/{kind}": values for kind, values in own.items() if values is not None}
+                splits[name] = {"shape": split.values.shape, "facts": split.facts} | {
+                    k: c.names for k, c in found.items()
+                }
+            save_file({name: np.ascontiguousarray(values) for name, values in arrays.items()}, draft / _ARRAYS)
+            index = {"splits": splits, "examples": vars(self.examples), "words": self.probes.words}
+            text = json.dumps(index, default=lambda content: {"base64": base64.b64encode(content).decode()})
+            (draft / _INDEX).write_text(text, encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "StoredRows":
+        """Open what `save` wrote. The features are mapped from disk."""
+        index = json.loads((folder / _INDEX).read_bytes(), object_hook=_with_bytes)
+        arrays, splits = load_file(folder / _ARRAYS), {}
+        for name, entry in index["splits"].items():
+            values = np.memmap(folder / f"{name}.f32", np.float32, "r", shape=tuple(entry["shape"]))
+            found = [Categories(arrays[f"{name}/{k}"], tuple(entry[k])) if k in entry else None for k in _CATEGORIES]
+            keys, labels = arrays[f"{name}/keys"], arrays.get(f"{name}/labels")
+            splits[name] = Split(np.asarray(values), keys, labels, found[0], found[1], entry["facts"])
+        return cls(splits, Examples(**index["examples"]), WordProbes(index["words"], arrays["probes"]))
+
+
+def _with_bytes(entry: dict[str, Any]) -> Any:
+    return base64.b64decode(entry["base64"]) if isinstance(entry.get("base64"), str) else entry
+
+
+def _link_or_write(values: np.ndarray, path: Path) -> None:
+    if isinstance(values.base, np.memmap) and values.base.shape == values.shape:
+        try:
+            return os.link(str(values.base.filename), path)
+        except OSError:  # Another file system, or one without links.
+            pass
+    with path.open("wb") as file:
+        for part in np.array_split(values, 1 + values.size // 2**22):
+            file.write(part.astype(np.float32).tobytes())

@@ -1,0 +1,134 @@
+"""The folder that a run writes, and the rules for starting and resuming in it."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import Timeout
+
+from hf_divbias import builders, processes
+from hf_divbias.errors import UserError
+from hf_divbias.hub.upload import HEADS_FOLDER
+from hf_divbias.run.settings import FILE_SPLITS, Settings, read_recipe
+from hf_divbias.storage import lock, write_text
+from hf_divbias.training import fine_tuning
+from hf_divbias.training.checkpoints import numbered_checkpoints
+
+# Settings that bear on where a run works and reports, not on the model that it ends with.
+INCIDENTAL = (
+    *("output_dir", "data_root", "resume_from_checkpoint", "num_threads", "use_cpu", "push_", "hub_"),
+    *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm"),
+)
+_NEVER_STORED = ("hub_token", "resume_from_checkpoint")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A run's files. `results.json` is written last, so a run is finished once that exists."""
+
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        """Every setting of the run."""
+        return self.path / "run.yaml"
+
+    @property
+    def results(self) -> Path:
+        """The scores."""
+        return self.path / "results.json"
+
+    @property
+    def heads(self) -> Path:
+        """The model with all heads."""
+        return self.path / HEADS_FOLDER
+
+    @property
+    def rows(self) -> Path:
+        """What is kept of the data for `ask` and `select`."""
+        return self.path / "rows"
+
+    @property
+    def report(self) -> Path:
+        """The page for people to read."""
+        return self.path / "report.html"
+
+    def model(self, selection: str | None = None) -> Path:
+        """Return the folder of the model to use, or of the one that a split `selection_X` chose."""
+        return self.path / ("model" + (selection or "").removeprefix("selection"))
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return the settings that the run was started with, if it was."""
+        return read_recipe(self.recipe) if self.recipe.exists() else {}
+
+    def check(self, settings: Settings) -> None:
+        """Refuse to overwrite stored work, or to go on with it under other settings."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"output_dir is {self.path}, which is a file. Name a folder.")
+        ours = [
+            self.results,
+            self.heads,
+            self.rows,
+            self.report,
+            self.model(),
+            self.path / fine_tuning.FOLDER,
+            *self.path.glob("model_*/config.json"),
+        ]
+        if not any(path.exists() for path in ours) and not numbered_checkpoints(self.path):
+            return
+        if not settings.args.resume_from_checkpoint or not self.recipe.exists():
+            unfinished = self.recipe.exists() and not self.results.exists()
+            advice = f", or go on with it:\n  {self.resume_command()}" if unfinished else "."
+            raise UserError(f"{self.path} already holds a run. Choose another --output_dir{advice}")
+        stored, now = self.stored_settings(), _storable(settings.values)
+        changes = [
+            f"{name} was {stored[name]!r} and is now {now[name]!r}"
+            for name in stored.keys() & now.keys()
+            if stored[name] != now[name] and not name.startswith(INCIDENTAL)
+        ]
+        if changes:
+            raise UserError(
+                f"The run in {self.path} cannot go on with other settings: {'; '.join(sorted(changes))}. "
+                "Leave those out, or choose another --output_dir."
+            )
+
+    @contextmanager
+    def claimed(self, settings: Settings) -> Iterator[None]:
+        """Keep other runs out of the folder, and write the settings into it."""
+
+        def claim() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(self.locked())
+            self.check(settings)
+            write_text(self.recipe, yaml.safe_dump(_storable(settings.values), sort_keys=False, allow_unicode=True))
+
+        with ExitStack() as held:
+            processes.on_main(claim)
+            yield
+
+    def locked(self) -> AbstractContextManager[Any]:
+        """Keep other commands from writing to the folder."""
+        try:
+            return lock(self.recipe).acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.") from None
+
+    def resume_command(self) -> str:
+        """Return the command that goes on with this run."""
+        return shlex.join(["hf-divbias", "train", "--output_dir", str(self.path), "--resume_from_checkpoint"])
+
+
+def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave the token out, and make paths hold from any working directory."""
+    stored = {name: value for name, value in values.items() if name not in _NEVER_STORED}
+    for name in ("dataset", "model_name_or_path", "data_root", "output_dir"):
+        value = stored[name]
+        if value and value not in (*builders.NAMES, "none") and (name == "output_dir" or Path(value).exists()):
+            stored[name] = str(Path(value).resolve())
+    files = [f"{split}_file" for split in FILE_SPLITS]
+    stored |= {name: str(Path(stored[name]).expanduser().resolve()) for name in files if stored[name]}
+    return stored

@@ -1,0 +1,96 @@
+"""Run the trained model over the data once, and keep what all later steps need."""
+
+import re
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from hf_divbias.data.images import encoded, thumbnail
+from hf_divbias.data.rows import sample_indices, stored_rows
+from hf_divbias.data.task import Task
+from hf_divbias.data.words import WORD, word_table
+from hf_divbias.diagnostics.scores import Predictions
+from hf_divbias.features.stored import Examples, Split, StoredRows, WordProbes
+from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.models.values import logit_blocks
+from hf_divbias.training.data import TrainerData
+
+_EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
+_PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
+
+
+def gather(data: TrainerData, task: Task, keys: Mapping[str, np.ndarray], most_train_rows: int) -> StoredRows:
+    """Return the evidence. Every process must call this."""
+    splits, several_heads = {}, isinstance(data.model, MultiHeadModel) and data.model.config.num_heads > 0
+    for name, rows in task.splits.items():
+        if name == "target" and not several_heads:  # Unlabelled rows serve only to compare heads.
+            continue
+        facts: dict[str, Any] = {"left_out": task.left_out[name]} if name in task.left_out else {}
+        facts |= {"disputed": True} if name in task.asked else {}
+        own_keys = keys[name]
+        if name == "train" and not data.cached and len(rows) > most_train_rows:
+            facts["sampled_from"], indices = len(rows), sample_indices(len(rows), most_train_rows)
+            rows, own_keys = rows.select(indices, keep_in_memory=True), own_keys[indices]
+        labels = None if name == "target" else data.labels(rows, name)
+        groups = None if labels is None else data.groups(rows, labels)
+        splits[name] = Split(
+            data.values(rows, name), own_keys, labels, groups, data.categories(rows, "environment"), facts
+        )
+    return StoredRows(splits, _examples(data, task, splits), _probes(data, task, splits["train"].values.shape[1]))
+
+
+def _examples(data: TrainerData, task: Task, splits: Mapping[str, Split]) -> Examples:
+    """Take a few rows at random, and then in turn one on which each head differs from the control."""
+    name = next(
+        name
+        for start in ("target", "test", "selection", "validation", "train")
+        for name in splits
+        if name.startswith(start)
+    )
+    values = splits[name].values
+    order = np.random.default_rng(0).permutation(sample_indices(len(values), _SEARCHED_ROWS))
+    predicted = Predictions.from_logits(logit_blocks(data.model, values[order]), 0).heads
+    disputed = zip_longest(*(order[head != predicted[0]][:_EXAMPLES].tolist() for head in predicted[::-1]))
+    wanted = [*order[:_PLAIN_EXAMPLES].tolist(), *(index for turn in disputed for index in turn if index is not None)]
+    indices = list(dict.fromkeys(wanted))[:_EXAMPLES]
+    sampled = sample_indices(len(task.splits[name]), len(values))
+    rows = stored_rows(task.splits[name], task.inputs, sampled[indices])
+    return Examples(name, indices, [[_small(value) for value in row] for row in rows])
+
+
+def _small(value: Any) -> str | bytes:
+    if isinstance(value, str):
+        return value[:_EXAMPLE_CHARACTERS]
+    image = thumbnail(value, _EXAMPLE_SIDE)
+    return encoded(image, "JPEG" if max(image.size) > 64 else "PNG")
+
+
+def _probes(data: TrainerData, task: Task, width: int) -> WordProbes:
+    """Take the words that go most with a label in training, and strike each from a few short texts that have it."""
+    train, none = task.splits["train"], WordProbes([], np.zeros((0, 2, width), dtype=np.float32))
+    if task.modality != "text":
+        return none
+    indices = sample_indices(len(train), _SEARCHED_ROWS)
+    rows = stored_rows(train, task.inputs, indices)
+    words, table = word_table(rows, most=2000, least_rows=2)
+    if not words:
+        return none
+    labels, shares = data.labels(train, "train")[indices], table.mean(0)
+    ties = [abs(table[labels == c].mean(0) - shares) * (labels == c).sum() ** 0.5 for c in np.unique(labels)]
+    strongest = np.argsort(-np.max(ties, axis=0) / np.sqrt(shares * (1 - shares) + 1e-9), kind="stable")
+    by_length = np.argsort([sum(map(len, row)) for row in rows], kind="stable")
+    owners, texts = [], []
+    for word in strongest[:_PROBED_WORDS]:
+        having = by_length[table[by_length, word]]
+        for index in dict.fromkeys(having[np.linspace(0, (len(having) - 1) / 2, _ROWS_PER_WORD, dtype=int)]):
+            owners.append(words[word])
+            texts += [rows[index], [_without(words[word], text) for text in rows[index]]]
+    probes = Dataset.from_dict(dict(zip(task.inputs, map(list, zip(*texts, strict=True)), strict=True)))
+    return WordProbes(owners, data.fresh_values(data.rows(probes), "Probing words").reshape(len(owners), 2, width))
+
+
+def _without(word: str, text: str) -> str:
+    return re.sub(" +", " ", WORD.sub(lambda found: "" if found[0].lower() == word else found[0], text)).strip() or " "

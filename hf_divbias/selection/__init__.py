@@ -1,0 +1,1 @@
+"""Active learning: which rows to query, which head to take, and how sure that is."""

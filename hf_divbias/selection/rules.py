@@ -1,0 +1,163 @@
+"""The choice of a head."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import betaincc
+from torch import Tensor
+
+from hf_divbias.errors import require_choice
+
+RULES = ("accuracy", "likelihood", "worst_group", "worst_class")
+POSTERIOR, BY_ID = "posterior", "id"
+NEEDED_PROBABILITY = 0.8
+
+_DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
+_LEAST_PROBABILITY = 0.01  # No one row, perhaps mislabelled, costs more likelihood than this.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which head was chosen, and how sure that is.
+
+    Attributes:
+        best: The head that scored highest. `head` is the control instead if the evidence for it is too weak.
+        right: The number of rows that `best` has right. They chose it, so this flatters it. Under the rule `posterior`,
+            each row is judged by the choice that the other rows give.
+        chance_better: The probability that `best` beats the control on further rows like these.
+        chance_best: The probability that no other head beats it there; under `posterior`, the weight of its members.
+        disputed: Whether the rows are those that `ask` picked, and so no fair sample.
+        apart: Whether the training signal clearly comes apart on the target rows, which counted against the control.
+    """
+
+    head: str
+    rule: str
+    rows: int = 0
+    best: str | None = None
+    right: int = 0
+    control_right: int = 0
+    chance_better: float = 0.0
+    chance_best: float = 0.0
+    disputed: bool = False
+    apart: bool = False
+
+    def __str__(self) -> str:
+        if self.rule == BY_ID:
+            return f"{self.head} was chosen by its id."
+        rows = f"{self.rows} labelled selection rows"
+        rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
+        counts = f"It has {self.right} of them right and the control {self.control_right}"
+        probability = f"the chance that it beats the control on such rows is {_percent(self.chance_better)}"
+        if self.rule == POSTERIOR and self.head == "control":
+            text = f"The control was kept: {rows} favour no other head. It has {self.right} of them right."
+        elif self.rule == POSTERIOR:
+            text = (
+                f"The head '{self.head}' was the likeliest on {rows}. With each row left out of the choice "
+                f"in turn, {counts.lower()}; {probability}."
+            )
+            if self.chance_better < NEEDED_PROBABILITY:
+                reason = "the unlabelled target rows point to a shortcut" if self.apart else "its likelihood is higher"
+                text += f" These labels are too few to settle it. It was taken because {reason}."
+            elif self.apart:
+                text += " The unlabelled target rows also point to a shortcut."
+        elif self.best == self.head == "control":
+            text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
+        elif self.best != self.head:
+            text = (
+                f"The control was kept. {self.best} has the highest {rule} on {rows}. {counts}, but {probability}, and "
+                f"{NEEDED_PROBABILITY:.0%} is needed. More labels may settle it."
+            )
+        else:
+            text = (
+                f"{self.head} was chosen by {rule} on {rows}. {counts}; {probability}, and that no other head beats it "
+                f"{_percent(self.chance_best)}."
+            )
+        why = "were picked because the heads dispute them" if self.disputed else "made the choice"
+        return f"{text} These rows {why}, so they do not show accuracy in use."
+
+
+def choose_head(
+    logit_blocks: Iterable[Tensor],
+    labels: np.ndarray,
+    ids: Sequence[str],
+    rule: str = "accuracy",
+    groups: np.ndarray | None = None,
+) -> Choice:
+    """Choose among `ids`, of which the first is the control, given logits in blocks of (rows, heads, classes).
+
+    Ties go to the control, and then to the likelier head. Probabilities come from a Bayesian bootstrap over the rows,
+    with one imagined row in the control's favour and one against it: for accuracy, that is a uniform prior on which
+    of the two is right where they differ.
+    """
+    require_choice("rule", rule, RULES)
+    right, likelihood = _row_scores(logit_blocks, labels)
+    scores = likelihood if rule == "likelihood" else right
+    cells = {"worst_group": labels if groups is None else groups, "worst_class": labels}.get(
+        rule, np.zeros_like(labels)
+    )
+    members = [np.flatnonzero(cells == cell) for cell in np.unique(cells)]
+    totals = np.min([scores[rows].mean(0) for rows in members], axis=0)
+    tied = totals >= totals.max() - 1e-9
+    best = 0 if tied[0] else int(np.where(tied, likelihood.sum(0), -np.inf).argmax())
+
+    rng, draws = np.random.default_rng(0), max(100, min(_DRAWS, _WEIGHTS_AT_ONCE // len(labels)))
+    weights = (rng.standard_exponential((draws, len(rows))) for rows in members)
+    drawn = np.min([w @ scores[rows] / w.sum(1, keepdims=True) for w, rows in zip(weights, members, strict=True)], 0)
+    imagined = np.subtract(*rng.standard_exponential((2, draws))) * len(members) / len(labels)
+    probability = float((drawn[:, best] - drawn[:, 0] + imagined > 0).mean()) if best else 0.0
+    return Choice(
+        head=ids[best if probability >= NEEDED_PROBABILITY else 0],
+        rule=rule,
+        rows=len(labels),
+        best=ids[best],
+        right=int(right[:, best].sum()),
+        control_right=int(right[:, 0].sum()),
+        chance_better=probability,
+        chance_best=float((1 / (tops := drawn >= drawn.max(1, keepdims=True) - 1e-9).sum(1) * tops[:, best]).mean()),
+    )
+
+
+def compare_with_control(head: str, logits: Tensor, control: Tensor, labels: np.ndarray) -> Choice:
+    """Describe a choice by the rule `posterior`, given held-out logits and the control's, (rows, classes) each."""
+    own, other = (values.argmax(-1).numpy() == labels for values in (logits, control))
+    probability = betaincc(1 + (own & ~other).sum(), 1 + (other & ~own).sum(), 0.5) if head != "control" else 0.0
+    return Choice(head, POSTERIOR, len(labels), head, int(own.sum()), int(other.sum()), float(probability))
+
+
+def selections_among(splits: Iterable[str]) -> list[str]:
+    """Return the splits that choose heads."""
+    return [name for name in splits if re.fullmatch(r"selection(_.+)?", name)]
+
+
+def selection_for(split: str, selections: Collection[str]) -> str | None:
+    """Return the selection split that chooses the head for `split`, or None if the control stands."""
+    if split in selections:
+        return split
+    own = "selection" + split.removeprefix("test")
+    if split.startswith("test_") and own in selections:
+        return own
+    return "selection" if "selection" in selections else None
+
+
+def main_selection(selections: Collection[str]) -> str | None:
+    """Return the selection split that chooses the head in `model/`."""
+    return next(iter(selections)) if len(selections) == 1 else selection_for("test", selections)
+
+
+def _row_scores(logit_blocks: Iterable[Tensor], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return whether each head is right on each row, and its log-likelihood there, (rows, heads) each."""
+    right, likelihood, start = [], [], 0
+    for logits in logit_blocks:
+        truth = torch.tensor(labels[start : start + len(logits)])
+        right.append(logits.argmax(-1) == truth[:, None])
+        probabilities = logits.double().softmax(-1)[torch.arange(len(truth)), :, truth]
+        likelihood.append((probabilities + _LEAST_PROBABILITY).log())
+        start += len(logits)
+    return torch.cat(right).double().numpy(), torch.cat(likelihood).numpy()
+
+
+def _percent(probability: float) -> str:
+    return "over 99%" if probability > 0.99 else f"{int(100 * probability)}%"
