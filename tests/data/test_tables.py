@@ -10,7 +10,7 @@ import pytest
 from openpyxl import Workbook, load_workbook
 from pyarrow import parquet
 
-from hf_divbias.data import files, formats
+from hf_divbias.data import formats, labels
 from hf_divbias.data.files import FileReader
 from hf_divbias.data.writing import ENDINGS, write_table
 from hf_divbias.errors import UserError
@@ -158,7 +158,7 @@ def test_skipped_rows_are_listed(read, tmp_path):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(files, "MOST_CLASSES", 2)
+    monkeypatch.setattr(labels, "MOST_CLASSES", 2)
     with pytest.raises(UserError, match="2 at most"):
         read("text,label\na,x\nb,y\nc,z\n")
     monkeypatch.setattr(formats, "MOST_TABLE_BYTES", 10)
