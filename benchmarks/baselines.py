@@ -6,8 +6,7 @@ python benchmarks/baselines.py --data_root DATA --output_dir runs/baselines
 import planted
 from runs import SENTENCES, finished, flags, print_table, spread
 
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.run import read_results
+from hf_divbias import Run
 
 METHODS = {
     "erm": {"method": "erm"},
@@ -24,8 +23,8 @@ def main() -> None:
     for name, method in METHODS.items():
         settings = SENTENCES | method | {"backbone_training": "frozen"}
         runs = [finished(given.output_dir / f"{name}-{n}", lambda: splits, seed=n, **settings) for n in given.seeds]
-        tests = [read_results(RunFolder(run))["splits"]["test"] for run in runs]
-        scores = {key: spread(test[key] for test in tests) for key in ("accuracy", "worst_group_accuracy")}
+        tests = [Run.open(run).results.splits["test"] for run in runs]
+        scores = {key: spread(getattr(test, key) for test in tests) for key in ("accuracy", "worst_group_accuracy")}
         rows.append({"method": name, **scores})
     print_table(rows)
 

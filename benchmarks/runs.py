@@ -3,7 +3,8 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -13,12 +14,15 @@ import numpy as np
 import torch
 import transformers
 
+from hf_divbias import Run
 from hf_divbias.features.stored import Split
+from hf_divbias.heads.kind import Candidate, Provenance
+from hf_divbias.heads.pool import Pool
 from hf_divbias.models.bank import Head, apply_head
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.objectives.diversity import NEGATIVE_SLOPE
-from hf_divbias.run.run import Run
-from hf_divbias.run.train import train
+from hf_divbias.run.folder import RunFolder
+from hf_divbias.run.state import RunState
 
 SENTENCES = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
 RESNET = {"model_name_or_path": "timm/resnet18.a1_in1k"}
@@ -47,23 +51,30 @@ def finished(folder: Path, splits: Callable[[], datasets.DatasetDict] | None, **
         with tempfile.TemporaryDirectory() as scratch:
             if splits:
                 splits().save_to_disk(scratch)
-            train(
-                {"dataset": scratch, "output_dir": str(folder), "disable_tqdm": True, "save_strategy": "no"} | settings
+            Run.train(
+                **{"dataset": scratch, "output_dir": folder, "disable_tqdm": True, "save_strategy": "no"} | settings
             )
     return folder
 
 
-def bare_pool(run: Run, keep: Callable[[Mapping[str, Any]], bool] = lambda provenance: True) -> MultiHeadModel:
-    """Return the control, and those of a run's candidates that pass `keep` and saw no selection label."""
-    config, candidates = run.model.config, list(run.results["candidates"].items())[1:]
+def opened(folder: Path) -> RunState:
+    """Return a finished run's heads and rows."""
+    return RunState.load(RunFolder(folder))
+
+
+def bare_pool(run: RunState, keep: Callable[[Provenance], bool] = lambda provenance: True) -> Pool:
+    """Return the control, and those of a run's heads that pass `keep` and saw no selection label."""
+    config = run.pool.model.config
     shape = {name: getattr(config, name) for name in ("num_features", "head_hidden_sizes", "id2label")}
     model = MultiHeadModel(MultiHeadConfig(num_heads=0, pixel_shape=[1, 1, config.num_features], **shape))
-    model.bank = type(model.bank).of([run.model.head("control")], config.negative_slope, torch.device("cpu"))
-    origins = {
-        name: provenance for name, provenance in candidates if "fitted_on" not in provenance and keep(provenance)
-    }
-    model.set_added_heads({name: run.model.head(name) for name in origins}, origins)
-    return model
+    model.bank = type(model.bank).of([run.pool.head("control")], config.negative_slope, torch.device("cpu"))
+    pool, kinds = Pool(model, run.results.candidates), defaultdict(dict)
+    for name, provenance in list(run.pool.provenance.items())[1:]:
+        if not provenance.fitted_on and keep(provenance):
+            kinds[provenance.kind][name] = Candidate(run.pool.head(name), provenance.details)
+    for kind, candidates in kinds.items():
+        pool.add(kind, candidates)
+    return pool
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""How long `hf-divbias --help` takes, against one second and against importing torch."""
+"""How long each `--help`, and the message for a slip, takes, against one second and against importing torch."""
 
 import subprocess
 import sys
@@ -7,18 +7,34 @@ from pathlib import Path
 
 from timing import Verdicts, seconds, side_by_side
 
-COMMANDS = {
-    "help": [Path(sys.executable).with_name("hf-divbias"), "--help"],
-    "torch": [sys.executable, "-c", "import torch"],
-}
+from hf_divbias.cli import COMMANDS
+
+PROGRAM = Path(sys.executable).with_name("hf-divbias")
+LINES = [
+    "--help",
+    *(f"{command} --help" for command in COMMANDS),
+    "train --trian_file a.csv",
+    "train --train_file none.csv",
+]
+SCRIPTS = sorted(Path(__file__).parents[1].glob("dataset_scripts/*.py"))
+
+
+def run(words: list, status: int) -> None:
+    """Run a program, which must end with this status."""
+    assert subprocess.run(words, capture_output=True).returncode == status, words
 
 
 def main() -> int:
-    jobs = {name: partial(subprocess.run, words, check=True, capture_output=True) for name, words in COMMANDS.items()}
-    times = side_by_side({name: partial(seconds, job, 1) for name, job in jobs.items()}, 3)
-    verdicts = Verdicts()
-    verdicts.add("hf-divbias --help / one second", 1000 * times["help"], 1000, "ms", most=1)
-    verdicts.add("hf-divbias --help / import torch", 1000 * times["help"], 1000 * times["torch"], "ms", most=0.5)
+    jobs = {
+        f"hf-divbias {line}": partial(run, [PROGRAM, *line.split()], 0 if "--help" in line else 2) for line in LINES
+    }
+    jobs |= {f"{script.name} --help": partial(run, [sys.executable, script, "--help"], 0) for script in SCRIPTS}
+    jobs["torch"] = partial(run, [sys.executable, "-c", "import torch"], 0)
+    times, verdicts = side_by_side({name: partial(seconds, job, 1) for name, job in jobs.items()}, 3), Verdicts()
+    torch = times.pop("torch")
+    for name, time in times.items():
+        verdicts.add(f"{name} / one second", 1000 * time, 1000, "ms", most=1)
+    verdicts.add("the slowest / import torch", 1000 * max(times.values()), 1000 * torch, "ms", most=0.5)
     return verdicts.close()
 
 

@@ -14,9 +14,9 @@ import planted
 import rivals
 import torch
 from datasets import DatasetDict
+from hf_divbias.heads.dfr import STRENGTH
 from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, print_table, spread
 
-from hf_divbias.heads.dfr import STRENGTH
 from hf_divbias.heads.linear import fit_logistic
 from hf_divbias.heads.moments import Moments
 from hf_divbias.models.values import all_logits

@@ -10,28 +10,19 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "DiversityConfig": "training.diversity_config",
+    "DiversityConfig": "training.diversity",
     "DiversityTrainer": "training.diversity",
     "GroupDROConfig": "training.group_dro",
     "GroupDROTrainer": "training.group_dro",
     "IRMConfig": "training.irm",
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
+    "Run": "run.run",
     "inject_bias": "builders.injection",
     "load_metric": "diagnostics.modules",
 }
 
-__all__ = [
-    "DiversityConfig",
-    "DiversityTrainer",
-    "GroupDROConfig",
-    "GroupDROTrainer",
-    "IRMConfig",
-    "IRMTrainer",
-    "MultiHeadModel",
-    "inject_bias",
-    "load_metric",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 from hf_divbias.errors import UserError
 
-_WORDS = {
+_WORDS: dict[object, str] = {
     dict: "a mapping",
     bool: "true or false",
     int: "a whole number",
@@ -21,7 +21,7 @@ _WORDS = {
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def coerce(what: str, value: Any, annotation: Any) -> Any:
+def coerce(what: str, value: object, annotation: object) -> Any:
     """Return `value` as an `annotation`, or refuse it in a sentence that starts with `what`.
 
     YAML reads `1e-3` as text, and people write one number for a list of one; both are accepted.
@@ -32,18 +32,18 @@ def coerce(what: str, value: Any, annotation: Any) -> Any:
         raise UserError(f"{what} is {value!r}, but must be {_describe(annotation)}.") from None
 
 
-def is_list(annotation: Any) -> bool:
+def is_list(annotation: object) -> bool:
     """Say whether `annotation` is a list or a tuple, or may be one."""
     if _is_union(annotation):
         return any(map(is_list, get_args(annotation)))
     return get_origin(annotation) in (list, tuple, Sequence)
 
 
-def _is_union(annotation: Any) -> bool:
+def _is_union(annotation: object) -> bool:
     return get_origin(annotation) in (Union, UnionType)
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(value: object, annotation: object) -> object:
     if _is_union(annotation):
         return _first_fit(value, get_args(annotation))
     if is_list(annotation):
@@ -54,7 +54,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     return _convert_scalar(value, annotation)
 
 
-def _first_fit(value: Any, alternatives: tuple[Any, ...]) -> Any:
+def _first_fit(value: object, alternatives: tuple) -> object:
     if NoneType in alternatives and value in ("null", ["null"]):  # How a flag says None.
         return None
     for alternative in alternatives:
@@ -63,7 +63,7 @@ def _first_fit(value: Any, alternatives: tuple[Any, ...]) -> Any:
     raise ValueError(value)
 
 
-def _convert_list(value: Any, annotation: Any) -> Sequence[Any]:
+def _convert_list(value: object, annotation: object) -> Sequence:
     items = value if isinstance(value, list | tuple) else [value]
     kinds = get_args(annotation)
     if get_origin(annotation) is not tuple or kinds[-1] is Ellipsis:
@@ -85,11 +85,11 @@ def _convert_scalar(value: Any, kind: Any) -> Any:
     return value if kind is Any or isinstance(value, get_origin(kind) or kind) else _refuse(value)
 
 
-def _refuse(value: Any) -> Any:
+def _refuse(value: object) -> NoReturn:
     raise ValueError(value)
 
 
-def _describe(annotation: Any) -> str:
+def _describe(annotation: object) -> str:
     parts = get_args(annotation)
     if _is_union(annotation):
         return " or ".join(map(_describe, parts))

@@ -8,6 +8,16 @@ class UserError(ValueError):
     """Says what is wrong, where, and how to mend it. Commands print it without a traceback and exit with 2."""
 
 
+class WriteError(OSError):
+    """A library failed to write a file, and did not pass on the system's error number."""
+
+
+class Failure(int):
+    """The exit status of a command that failed, with the `message` that it printed."""
+
+    message: str
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the known word nearest to `word`, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1)

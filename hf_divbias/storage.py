@@ -11,8 +11,18 @@ from typing import Any
 
 from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
+from pydantic import BaseModel
+from safetensors import SafetensorError
 
-from hf_divbias.errors import UserError
+from hf_divbias.errors import UserError, WriteError, first_line
+
+
+class Record(BaseModel, extra="allow"):
+    """A part of a stored JSON file. Field names are stored keys. Keys that it does not know are kept."""
+
+    def stored(self) -> dict[str, Any]:
+        """Return the keys that were set, as JSON values."""
+        return self.model_dump(exclude_unset=True)
 
 
 def cache_folder(kind: str) -> Path:
@@ -22,7 +32,7 @@ def cache_folder(kind: str) -> Path:
     return folder
 
 
-def cache_key(*parts: Any) -> str:
+def cache_key(*parts: object) -> str:
     """Return a file name that stands for `parts`, which are JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -55,6 +65,8 @@ def staged(path: Path) -> Iterator[Path]:
             path.rename(old)
         draft.replace(path)
         _remove(old)
+    except SafetensorError as error:
+        raise WriteError(f"{path}: {first_line(error)}") from error
     finally:
         _remove(draft)
 

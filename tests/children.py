@@ -21,7 +21,7 @@ KILLED = -signal.SIGKILL
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["hf_divbias.cli.train", "transformers.models.bert.modeling_bert"])
+_FORKS.set_forkserver_preload(["hf_divbias.run.run", "transformers.models.bert.modeling_bert"])
 
 
 def free_port():
@@ -68,8 +68,9 @@ def quick_train(words):
     if os.environ.get("FAIL") == str(recipe["seed"]):
         sys.exit("Out of luck")
     if os.environ.get("FULL"):
-        print("\r 50%|#####| loss=1]error: The disk is full.\nTo go on:", file=sys.stderr)
-        return 2
+        from hf_divbias.cli import run_guarded
+
+        return run_guarded(lambda: Path("/dev/full").write_text("weights"))
     if os.environ.get("HANG"):
         Path("pid").write_text(str(os.getpid()))
         os.kill(int(os.environ["HANG"]), signal.SIGTERM)

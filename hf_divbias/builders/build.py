@@ -2,21 +2,20 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from hf_divbias.builders import NAMES, get_builder
-from hf_divbias.builders.base import Builder, Built, Context
+from hf_divbias.builders import get_builder
+from hf_divbias.builders.base import BiasModel, Builder, Built, Context
 from hf_divbias.coercion import coerce
 from hf_divbias.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
 
 
-def build_dataset(name: str, options: Mapping[str, Any], data_root: Path | None, seed: int) -> Built:
+def build_dataset(name: str, options: Mapping[str, object], data_root: Path | None, seed: int) -> Built:
     """Build the data set `name`. An option `seed` overrides `seed`, so that runs can share their data."""
-    builder = find_builder(name)
+    builder = get_builder(name)
     parsed, seed = parse_options(builder, options, seed)
     if data_root is not None:
         data_root = Path(data_root).expanduser()
@@ -26,24 +25,11 @@ def build_dataset(name: str, options: Mapping[str, Any], data_root: Path | None,
     return built
 
 
-def find_builder(name: str) -> Builder:
-    """Return the builder called `name`, or say which there are."""
-    if name not in NAMES:
-        raise UserError(f"{name!r} is not a built-in data set ({', '.join(NAMES)}).{suggestion(name, NAMES)}")
-    return get_builder(name)
-
-
-def option_types(builder: Builder) -> dict[str, Any]:
-    """Return the annotation of each of a builder's options."""
-    hints = get_type_hints(builder.options)
-    return {option.name: hints[option.name] for option in fields(builder.options)}
-
-
-def parse_options(builder: Builder, options: Mapping[str, Any], seed: int) -> tuple[Any, int]:
+def parse_options(builder: Builder, options: Mapping[str, object], seed: int) -> tuple[Any, int]:
     """Return an instance of `builder.options` and the seed to build with, or refuse the options."""
     if not isinstance(options, Mapping):
         raise UserError(f"The options of {builder.name} must be a mapping of names to values, not {options!r}.")
-    types = {**option_types(builder), "seed": int}
+    types = {**get_type_hints(builder.options), "seed": int}
     values = {}
     for key, value in {"seed": seed, **options}.items():
         if key not in types:
@@ -56,8 +42,8 @@ def parse_options(builder: Builder, options: Mapping[str, Any], seed: int) -> tu
     return builder.options(**values), seed
 
 
-def _score_bias(*arguments: Any) -> Any:
+def _score_bias(model: BiasModel, splits: Mapping) -> dict:
     """Import the trainers only for the data sets that need them."""
     from hf_divbias.builders.score_bias import score_bias
 
-    return score_bias(*arguments)
+    return score_bias(model, splits)

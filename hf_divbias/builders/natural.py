@@ -25,8 +25,6 @@ from hf_divbias.builders.rows import (
 from hf_divbias.errors import UserError
 
 AMBIGUOUS = "ambiguous"
-UNBIASED_HELP = "A row is unbiased if its scores are at most this far from uniform, in total variation."
-MARGIN_HELP = "Any other row is biased if its two highest scores differ by more than this, and else ambiguous."
 
 
 @dataclass
@@ -49,8 +47,13 @@ class NaturalBiasOptions:
     max_test_rows: int | None = field(
         default=None, metadata={"help": "Cap on every split but `train` and `validation`."}
     )
-    unbiased_threshold: float = field(default=0.205, metadata={"help": UNBIASED_HELP})
-    margin_threshold: float = field(default=0.5, metadata={"help": MARGIN_HELP})
+    unbiased_threshold: float = field(
+        default=0.205,
+        metadata={"help": "A row is unbiased if its scores are this near to uniform, in total variation."},
+    )
+    margin_threshold: float = field(
+        default=0.5, metadata={"help": "Any other row is biased if its two highest scores differ by more than this."}
+    )
     bias_model: str = field(
         default="ngrams",
         metadata={"help": "`ngrams` for a logistic regression on the hypothesis, or a model to fine-tune on it."},

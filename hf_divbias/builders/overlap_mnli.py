@@ -7,7 +7,7 @@ import numpy as np
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.checks import require_flag
 from hf_divbias.builders.injection import cue_groups
-from hf_divbias.builders.natural import MARGIN_HELP, UNBIASED_HELP, NaturalBiasOptions, held_out, natural_splits
+from hf_divbias.builders.natural import NaturalBiasOptions, held_out, natural_splits
 from hf_divbias.builders.pairs import CPU_MODEL, CPU_PRESET, PARSE, TEXTS, read_pairs
 from hf_divbias.builders.rows import Rows, finish, take
 from hf_divbias.builders.sources import HANS, MNLI
@@ -21,8 +21,8 @@ SPLITS = {"train": "train", "validation": "validation_matched", "test": "validat
 class OverlapMnliOptions(NaturalBiasOptions):
     """The options of `overlap-mnli`."""
 
-    unbiased_threshold: float = field(default=0.11, metadata={"help": UNBIASED_HELP})
-    margin_threshold: float = field(default=0.4, metadata={"help": MARGIN_HELP})
+    unbiased_threshold: float = field(default=0.11)
+    margin_threshold: float = field(default=0.4)
     bias_model: str = field(
         default=CPU_MODEL, metadata={"help": "The frozen encoder whose vectors give the similarity features."}
     )

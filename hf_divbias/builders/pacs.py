@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from hf_divbias.builders import domains
 from hf_divbias.builders.base import Builder, Built, Context
+from hf_divbias.builders.domains import DomainOptions
 from hf_divbias.builders.sources import PACS
 from hf_divbias.errors import UserError
 
@@ -12,10 +13,12 @@ STYLES = {"art_painting": ("art",), "cartoon": (), "photo": (), "sketch": ()}
 
 
 @dataclass
-class PacsOptions(domains.DomainOptions):
+class PacsOptions(DomainOptions):
     """The options of `pacs`."""
 
-    test_domain: str = field(default="art_painting", metadata={"help": f"The style to leave out: {', '.join(STYLES)}."})
+    test_domain: str = field(
+        default="art_painting", metadata={"help": "Left out: art_painting, cartoon, photo or sketch."}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,8 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from hf_divbias import __version__
+from hf_divbias.builders import get_builder
 from hf_divbias.builders.base import Built
-from hf_divbias.builders.build import build_dataset, find_builder, parse_options
+from hf_divbias.builders.build import build_dataset, parse_options
 from hf_divbias.errors import UserError
 from hf_divbias.hub.dataset_card import DEFAULT_CONFIG, Variant, configs_in, with_variant
 from hf_divbias.hub.parquet import write_splits
@@ -56,7 +57,7 @@ class Publication:
     @property
     def key(self) -> str:
         """Stands for all that decides the rows."""
-        options, seed = parse_options(find_builder(self.name), self.options, self.seed)
+        options, seed = parse_options(get_builder(self.name), self.options, self.seed)
         return cache_key(self.name, asdict(options), seed, self.data_root and self.data_root.resolve(), __version__)
 
 
@@ -144,7 +145,7 @@ def _push(job: Publication, variant: Variant, destination: Destination) -> str:
 
 
 def _describe(job: Publication, built: Built, files: Mapping[str, list[str]]) -> Variant:
-    builder = find_builder(job.name)
+    builder = get_builder(job.name)
     label = next(iter(built.splits.values())).features.get("label")
     return Variant(
         name=job.name,
@@ -167,7 +168,7 @@ def _describe(job: Publication, built: Built, files: Mapping[str, list[str]]) ->
 
 
 def _command(job: Publication) -> str:
-    builder = find_builder(job.name)
+    builder = get_builder(job.name)
     options, seed = parse_options(builder, job.options, job.seed)
     given: dict[str, Any] = {"data_root": job.data_root} if job.data_root else {}
     given |= {name: getattr(options, name) for name in job.options if name != "seed"}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from hf_divbias.builders import domains
 from hf_divbias.builders.base import Builder, Built, Context
+from hf_divbias.builders.domains import DomainOptions
 from hf_divbias.builders.sources import VLCS
 from hf_divbias.errors import UserError
 
@@ -12,12 +13,10 @@ COLLECTIONS = {"Caltech101": ("CALTECH",), "LabelMe": (), "SUN09": ("SUN",), "VO
 
 
 @dataclass
-class VlcsOptions(domains.DomainOptions):
+class VlcsOptions(DomainOptions):
     """The options of `vlcs`."""
 
-    test_domain: str = field(
-        default="VOC2007", metadata={"help": f"The collection to leave out: {', '.join(COLLECTIONS)}."}
-    )
+    test_domain: str = field(default="VOC2007", metadata={"help": "Left out: Caltech101, LabelMe, SUN09 or VOC2007."})
 
     def __post_init__(self) -> None:
         super().__post_init__()

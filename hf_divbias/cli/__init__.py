@@ -1,14 +1,16 @@
-"""The `hf-divbias` command. A subcommand's libraries are imported only when it runs."""
+"""The `hf-divbias` command. It parses and prints, and reports progress and failure."""
 
 import argparse
-import gc
+import errno
+import io
+import logging
+import os
 import sys
-from collections.abc import Sequence
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable, Sequence
 
 from hf_divbias import __version__
-from hf_divbias.cli.guard import run_guarded
+from hf_divbias.cli import commands
+from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
     "train": "train diverse heads, IRM or a baseline, and export the model",
@@ -30,23 +32,51 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="Try: hf-divbias train --dataset digits --output_dir runs/digits",
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, text in COMMANDS.items():
-        commands.add_parser(name, help=text)
-    command = parser.parse_args(words[:1]).command
-    return run_guarded(lambda: _load(f"{__name__}.{command}").main(words[1:]))
+        choices.add_parser(name, help=text)
+    command = getattr(commands, parser.parse_args(words[:1]).command)
+    # Of the settings' many names, too many begin alike.
+    short = command not in (commands.train, commands.sweep)
+    own = argparse.ArgumentParser(f"hf-divbias {words[0]}", description=command.__doc__, allow_abbrev=short)
+    return run_guarded(lambda: command(own, words[1:]))
 
 
-def _load(name: str) -> ModuleType:
-    """Import a subcommand, and spare the garbage collector the libraries' objects, which stay for good.
-
-    It would walk them all again and again, which costs about a third of the start-up.
-    """
-    if "torch" in sys.modules or not gc.isenabled():  # Another program has called `main`, and the collector is its own.
-        return import_module(name)
-    gc.disable()
+def run_guarded(command: Callable[[], object]) -> int:
+    """Run a command and return its exit status: 2, with a message and no traceback, if the user can mend the cause."""
+    logger = logging.getLogger("hf_divbias")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack the letters of a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+        command()
+    except KeyboardInterrupt as error:
+        return _report("Interrupted.", error, 130)
+    except Exception as error:
+        if full := _full_disk(error):
+            return _report(
+                f"The disk is full, it seems ({full}). What was finished is intact; free some space.", error, 2
+            )
+        if isinstance(error, UserError | PermissionError | FileExistsError | NotADirectoryError):
+            return _report(str(error), error, 2)
+        raise
+    return 0
+
+
+def _full_disk(error: BaseException | None) -> BaseException | None:
+    """Return the failure to write among an error's causes, if there is one."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return (
+        error
+        if error is None or full or isinstance(error, WriteError)
+        else _full_disk(error.__cause__ or error.__context__)
+    )
+
+
+def _report(message: str, error: BaseException, status: int) -> Failure:
+    print("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]), file=sys.stderr)
+    failure = Failure(status)
+    failure.message = message
+    return failure

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from uuid import uuid4
 
 import pyarrow as pa
@@ -31,7 +31,7 @@ _LISTED = 10
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!)")
 
 
-Data = str | Path | DataFrame | Dataset
+Data: TypeAlias = str | Path | DataFrame | Dataset
 """Rows as users give them. A path is that of a table or of a folder of images."""
 
 

@@ -1,8 +1,10 @@
-"""Scores of predictions against the true class indices. All are fractions."""
+"""Scores of predictions against the true class indices, as fractions, and their 95% confidence intervals."""
 
-from typing import Any
+import math
 
 import numpy as np
+from scipy.stats import binomtest, norm
+from sklearn.metrics import f1_score, recall_score
 
 
 def accuracy(predictions: np.ndarray, references: np.ndarray) -> float:
@@ -10,7 +12,7 @@ def accuracy(predictions: np.ndarray, references: np.ndarray) -> float:
     return float((predictions == references).mean())
 
 
-def group_accuracies(predictions: np.ndarray, references: np.ndarray, groups: np.ndarray) -> dict[Any, float]:
+def group_accuracies(predictions: np.ndarray, references: np.ndarray, groups: np.ndarray) -> dict[int | str, float]:
     """Return the accuracy within each group that occurs."""
     names, codes = np.unique(groups, return_inverse=True)
     shares = np.bincount(codes, predictions == references) / np.bincount(codes)
@@ -24,18 +26,21 @@ def worst_group_accuracy(predictions: np.ndarray, references: np.ndarray, groups
 
 def balanced_accuracy(predictions: np.ndarray, references: np.ndarray) -> float:
     """Return the mean recall of the classes that occur among the references."""
-    return float(np.mean(list(group_accuracies(predictions, references, references).values())))
+    return float(recall_score(references, predictions, labels=np.unique(references), average="macro"))
 
 
 def macro_f1(predictions: np.ndarray, references: np.ndarray) -> float:
     """Return the mean F1 of the classes that occur among the references or the predictions."""
-    _, codes = np.unique(np.concatenate([references, predictions]), return_inverse=True)
-    hits = np.tile(predictions == references, 2)
-    return float((np.bincount(codes, hits) / np.bincount(codes)).mean())
+    return float(f1_score(references, predictions, average="macro"))
 
 
-def auc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """Return the probability that a positive row scores above a negative one, with ties counted as half."""
-    others = np.sort(scores[~positive])
-    below, up_to = (np.searchsorted(others, scores[positive], side).mean() for side in ("left", "right"))
-    return float((below + up_to) / 2 / len(others))
+def accuracy_interval(accuracy: float, rows: int) -> tuple[float, float]:
+    """Return Wilson's interval. It covers the sampling of rows, and not that of training seeds."""
+    return binomtest(round(accuracy * rows), rows).proportion_ci(method="wilson")
+
+
+def gain_interval(gained: int, lost: int, rows: int) -> tuple[float, float]:
+    """Return Agresti and Min's interval for the difference of two accuracies on the same rows."""
+    total, gain = rows + 2, gained - lost
+    low, high = norm.interval(0.95, gain / total, math.sqrt(gained + lost + 1 - gain**2 / total) / total)
+    return max(-1.0, low), min(1.0, high)

@@ -1,7 +1,6 @@
 """A look at the data before training."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,29 @@ from hf_divbias.data.task import LABELS, Task
 from hf_divbias.data.words import Phrase, find_giveaways
 from hf_divbias.diagnostics.environments import compare_environments
 from hf_divbias.errors import suggestion
+from hf_divbias.storage import Record
 
 _SEARCHED_ROWS, _NAMED_PHRASES = 4000, 5
 
 
-def survey(task: Task, keys: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Return what was understood of the data, and sentences on what the user should know. `keys` are the row keys."""
+class Survey(Record):
+    """What was understood of the data. Counts are by class, and `findings` are sentences for the user."""
+
+    columns: dict[str, str]
+    rows: dict[str, int]
+    class_counts: dict[str, list[int]]
+    environment_counts: dict[str, list[int]]
+    findings: list[str]
+    bad_rows: list[str]
+
+    def counts(self) -> dict[str, list[int]]:
+        """Return the rows of each class in each split and, after train, in each of its environments."""
+        environments = {f"train: {name}": counts for name, counts in self.environment_counts.items()}
+        return {"train": self.class_counts["train"], **environments, **self.class_counts}
+
+
+def survey(task: Task, keys: Mapping[str, np.ndarray]) -> Survey:
+    """Look at the data, given each split's row keys."""
     labels = {name: _labels(task, name) for name in task.splits if name != "target"}
     column = task.columns.get("environment", "")
     train = task.splits["train"]
@@ -24,14 +40,14 @@ def survey(task: Task, keys: Mapping[str, np.ndarray]) -> dict[str, Any]:
     findings = [*_shared_with_training(keys), *_rare_classes(task, labels), *_giveaways(task, labels["train"])]
     if environments is not None:
         findings += compare_environments(task, labels["train"], environments)
-    return {
-        "columns": task.columns,
-        "rows": {name: len(rows) for name, rows in task.splits.items()},
-        "class_counts": {name: _counts(ids, task) for name, ids in labels.items()},
-        "environment_counts": _environment_counts(task, labels["train"], environments),
-        "findings": findings,
-        "bad_rows": list(task.bad_rows),
-    }
+    return Survey(
+        columns=task.columns,
+        rows={name: len(rows) for name, rows in task.splits.items()},
+        class_counts={name: _counts(ids, task) for name, ids in labels.items()},
+        environment_counts=_environment_counts(task, labels["train"], environments),
+        findings=findings,
+        bad_rows=list(task.bad_rows),
+    )
 
 
 def _labels(task: Task, split: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from hf_divbias.data.columns import Categories
 from hf_divbias.storage import staged
 
 _INDEX, _ARRAYS = "index.json", "arrays.safetensors"
-_CATEGORIES = ("groups", "environments")
+_CATEGORIES, _EXAMPLE_KEYS = ("groups", "environments"), ("split", "places", "inputs")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,11 @@ class StoredRows:
                     k: c.names for k, c in found.items()
                 }
             save_file({name: np.ascontiguousarray(values) for name, values in arrays.items()}, draft / _ARRAYS)
-            index = {"splits": splits, "examples": vars(self.examples), "words": self.probes.words}
+            index: dict[str, object] = {
+                "splits": splits,
+                "examples": dict(zip(_EXAMPLE_KEYS, astuple(self.examples), strict=True)),
+            }
+            index["words"] = self.probes.words
             text = json.dumps(index, default=lambda content: {"base64": base64.b64encode(content).decode()})
             (draft / _INDEX).write_text(text, encoding="utf-8")
 
@@ -97,10 +101,12 @@ class StoredRows:
             found = [Categories(arrays[f"{name}/{k}"], tuple(entry[k])) if k in entry else None for k in _CATEGORIES]
             keys, labels = arrays[f"{name}/keys"], arrays.get(f"{name}/labels")
             splits[name] = Split(np.asarray(values), keys, labels, found[0], found[1], entry["facts"])
-        return cls(splits, Examples(**index["examples"]), WordProbes(index["words"], arrays["probes"]))
+        return cls(
+            splits, Examples(*map(index["examples"].get, _EXAMPLE_KEYS)), WordProbes(index["words"], arrays["probes"])
+        )
 
 
-def _with_bytes(entry: dict[str, Any]) -> Any:
+def _with_bytes(entry: dict) -> dict | bytes:
     return base64.b64decode(entry["base64"]) if isinstance(entry.get("base64"), str) else entry
 
 

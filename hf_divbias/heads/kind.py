@@ -1,22 +1,119 @@
-"""A head that was fitted outside the training loop, and how."""
+"""What a kind of head is, and what it may be fitted on."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import Tensor
 
+from hf_divbias.heads.moments import Moments
 from hf_divbias.models.bank import Head
+from hf_divbias.storage import Record
+
+if TYPE_CHECKING:
+    from hf_divbias.heads.pool import Pool
+
+Texts = Mapping[str, Sequence[str]]
+
+
+class Provenance(Record):
+    """How a head was made. `fitted_on` names the selection split whose labels it saw."""
+
+    kind: str
+    fitted_on: str | None = None
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The entries that only its kind has."""
+        return self.model_extra or {}
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One more head for selection to choose from.
+    """A freshly fitted head.
 
     Attributes:
-        provenance: Its entry under `candidates` in results.json.
-        held_out: If it was fitted on selection rows, its logits for each of them from a fit without that row.
+        details: JSON values for its provenance.
+        held_out: If it was fitted on selection rows, its logits for each from a fit without that row, (rows, classes).
     """
 
     head: Head
-    provenance: dict[str, Any]
+    details: Mapping[str, object]
     held_out: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Features, (rows, features), with a class index for each row, and a group's code if there are groups."""
+
+    features: np.ndarray
+    labels: np.ndarray
+    classes: int
+    groups: np.ndarray | None = None
+
+    @cached_property
+    def moments(self) -> Moments:
+        """Their class means and covariance."""
+        return Moments.of(self.features, self.labels, self.classes)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the diverse heads were trained. `fellows` has the indices of each set of heads that were pushed apart."""
+
+    fellows: Sequence[range]
+    strata: np.ndarray
+    steps: int
+    learning_rate: float
+    seed: int
+    quiet: bool
+
+
+@dataclass(frozen=True)
+class FitData:
+    """What heads are fitted on. Kinds that use labels get `selection`, and the others all that follows it.
+
+    Attributes:
+        target: The features of the unlabelled rows, (rows, features).
+        texts: Returns the training texts at some indices, by column. None unless the rows are raw text.
+        encode: Returns the features of such texts.
+    """
+
+    train: LabelledRows
+    target: np.ndarray | None = None
+    selection: LabelledRows | None = None
+    schedule: Schedule | None = None
+    texts: Callable[[np.ndarray], Texts] | None = None
+    encode: Callable[[Texts], np.ndarray] | None = None
+
+
+class HeadKind:
+    """One way to make heads. A subclass is registered in `pool.KINDS`.
+
+    Attributes:
+        description: Ends the sentence "This head was ...". It may name the details, in braces.
+        prior: Its weight before any label is seen, which its heads share. The control has 1.
+        family: The kind with whose heads it shares that weight, if not its own.
+        uses_labels: Whether it is fitted at each selection, under `label_heads`, rather than once after training.
+        switch: The setting that turns it on after training. With none, it is on if `diversity_weight` is auto.
+    """
+
+    description: str
+    prior: float = 0.5
+    family: str | None = None
+    uses_labels: bool = False
+    switch: str | None = None
+
+    def fit(self, pool: "Pool", data: FitData) -> dict[str, Candidate]:
+        """Return new heads by id. Every process calls this, and the first one's heads are kept."""
+        return {}
+
+    def describe(self, provenance: Provenance) -> str:
+        """Say how one of its heads was made."""
+        return self.description.format(**provenance.details)
+
+    def doubts_control(self, provenance: Provenance) -> bool:
+        """Say whether fitting this head showed, with no label, that the control leans on a spurious correlation."""
+        return False

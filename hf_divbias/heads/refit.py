@@ -11,14 +11,28 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from hf_divbias.heads.kind import Candidate
+from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Schedule
 from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.pool import Pool
 from hf_divbias.models.bank import HeadBank, apply_head
 
 BATCH = 128
 
 _STRONG, _CORRELATED = 0.3, 0.1
 _SAME = 0.85  # Claims that share this much of their union count as one.
+
+
+class Refit(HeadKind):
+    """One for each distinct claim."""
+
+    description = "trained without the penalty on {features:,} of the features, which {of} claimed"
+    switch = "refit"
+
+    def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
+        assert data.schedule is not None
+        bank, train = pool.model.bank, data.train
+        fellows = [{pool.ids[index]: index for index in indices} for indices in data.schedule.fellows]
+        return refit_heads(bank, claims(bank, fellows, train.moments), train.features, train.labels, data.schedule)
 
 
 @dataclass(frozen=True)
@@ -48,26 +62,19 @@ def claims(bank: HeadBank, fellows: Sequence[Mapping[str, int]], train: Moments)
 
 @torch.enable_grad()
 def refit_heads(
-    bank: HeadBank,
-    claimed: Sequence[Claim],
-    features: np.ndarray,
-    labels: np.ndarray,
-    strata: np.ndarray,
-    steps: int,
-    rate: float,
-    seed: int,
-    quiet: bool = True,
+    bank: HeadBank, claimed: Sequence[Claim], features: np.ndarray, labels: np.ndarray, schedule: Schedule
 ) -> dict[str, Candidate]:
     """Train a fresh head of the bank's shape on each claim, all side by side, with Adam at a falling rate.
 
-    Rows are drawn so that all `strata` are equally likely.
+    Rows are drawn so that all strata are equally likely.
     """
     if not claimed:
         return {}
-    device, rng = bank.centre.device, np.random.default_rng(seed)
+    strata, steps, rate = schedule.strata, schedule.steps, schedule.learning_rate
+    device, rng = bank.centre.device, np.random.default_rng(schedule.seed)
     fresh = HeadBank(len(claimed), [features.shape[1], *(bias.shape[1] for bias in bank.biases)], bank.negative_slope)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(schedule.seed)
         fresh.reset_parameters()
     fresh.to(device).set_statistics(bank.centre, bank.scale**2)
     masks = torch.stack([claim.mask for claim in claimed])[:, None].float().to(device)
@@ -75,7 +82,7 @@ def refit_heads(
     optimizer = torch.optim.Adam(fresh.parameters(), rate, fused=True)
     probabilities = 1 / np.bincount(strata)[strata]
     batches = rng.choice(len(labels), (steps, BATCH), p=probabilities / probabilities.sum())
-    for step, indices in enumerate(tqdm(batches, "Refitting", disable=quiet)):
+    for step, indices in enumerate(tqdm(batches, "Refitting", disable=schedule.quiet)):
         logits = fresh(torch.from_numpy(features[indices]).to(device))[-1]
         truth = torch.from_numpy(labels[indices]).to(device).expand(len(claimed), -1)
         optimizer.zero_grad()
@@ -86,7 +93,7 @@ def refit_heads(
     fresh.cpu()
     return {
         f"refit-{index + 1}": Candidate(
-            fresh.head(index), {"kind": "refit", "of": one.source, "claim": one.kind, "features": int(one.mask.sum())}
+            fresh.head(index), {"of": one.source, "claim": one.kind, "features": int(one.mask.sum())}
         )
         for index, one in enumerate(claimed)
     }

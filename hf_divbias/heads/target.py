@@ -5,16 +5,21 @@ Each part gives a linear discriminant that is blind to the others. The rows cann
 selection does. One more head takes the means whole, and only follows the target's offset from the training rows.
 """
 
+import logging
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_divbias.heads.kind import Candidate
+from hf_divbias.data.rows import sample_indices
+from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
 from hf_divbias.heads.linear import Linear
 from hf_divbias.heads.moments import Moments, Spectrum
+from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.split import Parts, splits
+
+logger = logging.getLogger(__name__)
 
 # The split costs rows × (parts × classes)².
 MOST_CLASSES, MOST_ROWS = 1000, 4000
@@ -28,6 +33,30 @@ SHRINKAGE, _HEAD_SHRINKAGES = 0.4, (0.3, 0.9)
 _CLEAR_GAIN, _TRUSTED_ROWS = 3.0, 700
 
 
+class Target(HeadKind):
+    """One for each part of each split."""
+
+    description = "fitted with the unlabelled target rows, to one of {parts} independent parts of the training signal"
+    prior, switch = 3.0, "target_heads"
+
+    def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
+        if data.target is None:
+            return {}
+        if data.train.classes > MOST_CLASSES:
+            logger.warning(f"The target rows give no heads: that is limited to {MOST_CLASSES:,} classes.")
+            return {}
+        rows = data.target[sample_indices(len(data.target), MOST_ROWS)]
+        return target_heads(data.train.moments, rows, torch.tensor(pool.predict(rows).heads[0].astype(np.int64)))
+
+    def describe(self, provenance: Provenance) -> str:
+        if provenance.details["parts"] == 1:
+            return "fitted on the training rows, and shifted to where the unlabelled target rows lie"
+        return super().describe(provenance)
+
+    def doubts_control(self, provenance: Provenance) -> bool:
+        return provenance.details["apart"]
+
+
 def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[str, Candidate]:
     """Return up to ten heads, given the target's features and the class that the control gives each of those rows."""
     spectrum, shares, classes = Spectrum.of(train.residuals), train.shares.clamp_min(1e-9), len(train.means)
@@ -37,11 +66,7 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
     most = min(max(_MOST_PARTS_BY_CLASSES // classes, 2), _MOST_PARTS)
     every = list(islice(splits(whole, shares, rows, control), most))
     for parts in every:
-        provenance = {
-            "kind": "target",
-            "parts": len(parts.means),
-            "apart": parts is not every[0] and _apart(every, rows),
-        }
+        details = {"parts": len(parts.means), "apart": parts is not every[0] and _apart(every, rows)}
         centred = parts.means - (shares @ parts.means)[:, None]
         for index, size in enumerate(centred.square().sum(2) @ shares):
             shrinkage = float(np.interp(noise / size.clamp_min(1e-12), (0, 1), _HEAD_SHRINKAGES))
@@ -51,7 +76,7 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
             others = means[torch.arange(len(means)) != index].flatten(0, 1)
             weight, bias = blind_discriminant(means[index], others, offset, shares)
             head = train.space.head(spectrum.shrunk(weight, shrinkage), bias)
-            found[f"target-{len(found) + 1}"] = Candidate(head, provenance)
+            found[f"target-{len(found) + 1}"] = Candidate(head, details)
     return found
 
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
+from hf_divbias.diagnostics.scores import SplitScores
 from hf_divbias.hub.markdown import escaped
 from hf_divbias.hub.upload import UNPUBLISHED
 
@@ -25,20 +25,25 @@ class CardFacts:
         origin: How that head was made.
         dataset: The name of a built-in data set or a Hub id. None stands for the user's own data.
         sources: The Hub ids of the data.
-        splits: This model's scores by split, as in results.json, with the control's under `control`.
+        splits: This model's scores by split.
         command: The command that repeats the run.
+        about: This and what follows come from the `Method`.
     """
 
     method: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     head: str | None = None
     choice: str = ""
     origin: str = ""
     dataset: str | None = None
     sources: Sequence[str] = ()
-    splits: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    splits: Mapping[str, SplitScores] = field(default_factory=dict)
     command: str | None = None
     pair: bool = False
+    about: str = ""
+    limit: str = ""
+    pooled: bool = False
+    plain: bool = False
 
 
 def hub_id(name: str | None) -> str | None:
@@ -59,7 +64,7 @@ def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = N
             dataset_split=split,
             metric_type=metric,
             metric_name=title,
-            metric_value=round(scores[metric], 4),
+            metric_value=round(getattr(scores, metric), 4),
         )
         for split, scores in facts.splits.items()
         for metric, title in _METRICS.items()

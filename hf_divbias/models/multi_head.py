@@ -129,12 +129,6 @@ class MultiHeadModel(EncoderModel):
             name: provenance for part in parts for name, provenance in zip(part["ids"], part["origins"], strict=True)
         }
 
-    @property
-    def origins(self) -> dict[str, dict[str, Any]]:
-        """The same for all heads, of which the trained ones give their `kind` alone."""
-        trained = {name: {"kind": "plain" if name == CONTROL else "diverse"} for name in self.head_ids}
-        return trained | self.added_origins
-
     def head_index(self, head: str) -> int:
         """Return the index of a head in `head_ids`."""
         if head not in self.head_ids:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_divbias.diagnostics.intervals import accuracy_interval
-from hf_divbias.reporting.understood import count_columns
-from hf_divbias.reporting.verdict import origin, verdict
+from hf_divbias.diagnostics.metrics import accuracy_interval
+from hf_divbias.reporting.results import Results
+from hf_divbias.reporting.verdict import verdict
 from hf_divbias.reporting.views import Views
 
 _MOST_LINES, _MOST_POINTS = 8, 200
@@ -39,27 +38,17 @@ class Chart:
     steps: int
 
 
-def report_page(results: Mapping[str, Any], views: Views, folder: Path) -> str:
+def report_page(results: Results, views: Views, folder: Path) -> str:
     """Return the page. All text from users is escaped."""
     pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     pages.filters |= {"percent": lambda share: f"{100 * share:.1f}", "commas": lambda number: f"{number:,}"}
-    splits = {name: scores for name, scores in results["splits"].items() if not name.startswith("selection")}
-    return pages.get_template("report.html").render(
-        results=results,
-        views=views,
-        verdict=verdict(results, folder),
-        several=len(results["candidates"]) > 1,
-        splits=splits,
-        tests=[name for name in splits if name.startswith("test")],
-        counts=count_columns(results["data"]),
-        charts=[chart for title in _CHARTS if (chart := _chart(title, results["history"]))],
-        interval=accuracy_interval,
-        origin=origin,
-    )
+    charts = [chart for title in _CHARTS if (chart := _chart(title, results.history))]
+    parts = {"results": results, "views": views, "verdict": verdict(results, folder), "charts": charts}
+    return pages.get_template("report.html").render(parts, interval=accuracy_interval)
 
 
-def _chart(title: str, history: Sequence[Mapping[str, Any]]) -> Chart | None:
-    series: dict[str, list[tuple[int, float]]] = {}
+def _chart(title: str, history: Sequence[Mapping[str, float]]) -> Chart | None:
+    series: dict[str, list[tuple[float, float]]] = {}
     for entry in history:
         for name, value in entry.items():
             if name.partition("/")[0] in _CHARTS[title] and math.isfinite(value):

@@ -1,17 +1,20 @@
-"""The table and the words that close a run."""
+"""Tables for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hf_divbias.diagnostics.intervals import accuracy_interval
+from hf_divbias.diagnostics.metrics import accuracy_interval
+from hf_divbias.diagnostics.scores import GroupScore, Scores, SplitScores, Transfer
+from hf_divbias.diagnostics.survey import Survey
+from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.verdict import verdict
 
+_MOST_LINES, _MOST_COLUMNS = 30, 6
 _SINGLE = {
     "Accuracy": "accuracy",
     "Balanced": "balanced_accuracy",
@@ -20,25 +23,45 @@ _SINGLE = {
 }
 
 
-def summary_table(results: Mapping[str, Any]) -> Table:
-    """Return the scores of every split but the selection ones, which flatter the head that they chose."""
-    splits = {name: scores for name, scores in results["splits"].items() if not name.startswith("selection")}
-    several = len(results["candidates"]) > 1
-    chosen = several and bool(results["selections"])
+def understood(data: Survey, classes: Sequence[str]) -> str:
+    """Return the columns, the counts and the findings of a survey."""
+    counts = data.counts()
+    across = len(classes) <= _MOST_COLUMNS
+    titles, lines = (list(classes), list(counts)) if across else (list(counts), list(classes))
+    table = Table("Rows" if across else "Class")
+    for title in titles[:_MOST_COLUMNS]:
+        table.add_column(Text(title), justify="right")
+    for index, line in enumerate(lines[:_MOST_LINES]):
+        cells = counts[line] if across else [column[index] for column in counts.values()]
+        table.add_row(Text(line), *(f"{cell:,}" for cell in cells[:_MOST_COLUMNS]))
+    if len(lines) > _MOST_LINES or len(titles) > _MOST_COLUMNS:
+        table.caption = "More counts are in results.json."
+    console = Console(color_system=None)
+    with console.capture() as drawn:
+        console.print(table)
+    columns = ", ".join(f"{role} = {name!r}" for role, name in data.columns.items())
+    rows = ", ".join(f"{name} {count:,}" for name, count in data.rows.items())
+    opening = [f"Columns: {columns}.", f"Rows: {rows}. Classes: {len(classes):,}."]
+    return "\n".join([*opening, drawn.get().rstrip(), *(f"Note: {finding}" for finding in data.findings)])
+
+
+def summary_table(results: Results) -> Table:
+    """Return the scores of every split but the selection ones."""
+    splits, several, chosen = results.fair_splits, results.pooled, bool(results.selections)
     rows = {name: _heads(scores, chosen) if several else _single(scores) for name, scores in splits.items()}
     caption = (
         "Ensemble and oracle cover only the heads diverse-N. The oracle is their best in hindsight: no model to use."
         if several
         else None
     )
-    table = Table(title=f"{results['method']}, seed {results['seed']} (percent)", caption=caption)
+    table = Table(title=f"{results.method}, seed {results.seed} (percent)", caption=caption)
     table.add_column("Split", overflow="fold")
     for title in ("Rows", *rows["train"], *["Head"] * chosen):
         table.add_column(title, justify="right", no_wrap=True)
     for name, row in rows.items():
-        head = [splits[name]["heads"]["selected_head"]] if chosen else []
-        table.add_row(Text(name), f"{splits[name]['rows']:,}", *map(_percent, row.values()), *head)
-    own_selection = [rows[name] for name in rows if name.replace("test_", "selection_", 1) in results["selections"]]
+        head = [heads.selected_head] if chosen and (heads := splits[name].heads) else []
+        table.add_row(Text(name), f"{splits[name].rows:,}", *map(_percent, row.values()), *head)
+    own_selection = [rows[name] for name in rows if name.replace("test_", "selection_", 1) in results.selections]
     if len(own_selection) > 1:
         table.add_section()
         means = (fmean(row[title] for row in own_selection) for title in rows["train"])
@@ -46,52 +69,52 @@ def summary_table(results: Mapping[str, Any]) -> Table:
     return table
 
 
-def group_table(name: str, scores: Mapping[str, Any]) -> Table:
+def group_table(name: str, scores: SplitScores) -> Table:
     """Return one split's accuracy, overall and by group, the weakest groups first."""
     others = ", ".join(f"{title.lower()} {_percent(value)}" for title, value in list(_single(scores).items())[1:])
     table = Table("Group", title=Text(f"{name} (percent)"), caption=others.capitalize())
     for title in ("Rows", "Accuracy", "95% interval"):
         table.add_column(title, justify="right")
-    for group, cell in [("all", scores), *sorted(scores["groups"].items(), key=lambda item: item[1]["accuracy"])]:
-        interval = " to ".join(map(_percent, accuracy_interval(cell["accuracy"], cell["rows"])))
-        table.add_row(
-            Text(group), f"{cell['rows']:,}", _percent(cell["accuracy"]), interval, end_section=cell is scores
-        )
+    whole = GroupScore(rows=scores.rows, accuracy=scores.accuracy)
+    for group, cell in [("all", whole), *sorted(scores.groups.items(), key=lambda item: item[1].accuracy)]:
+        interval = " to ".join(map(_percent, accuracy_interval(cell.accuracy, cell.rows)))
+        table.add_row(Text(group), f"{cell.rows:,}", _percent(cell.accuracy), interval, end_section=cell is whole)
     return table
 
 
-def auc_table(name: str, scores: Mapping[str, Any]) -> Table:
+def auc_table(name: str, scores: Transfer) -> Table:
     """Return the AUC of each class that a file shares with the model."""
-    others = ", ".join(scores["other_classes"][:20])
+    others = ", ".join(scores.other_classes[:20])
     caption = Text(f"Each class against all other rows.{f' The model lacks: {others}.' * bool(others)}")
     table = Table("Shared class", title=Text(f"{name} (percent)"), caption=caption)
     for title in ("Rows", "AUC"):
         table.add_column(title, justify="right")
-    for own, cell in [("mean", scores), *scores["shared_classes"].items()]:
-        table.add_row(Text(own), f"{cell['rows']:,}", _percent(cell["auc"]), end_section=cell is scores)
+    for own, cell in [("mean", scores), *scores.shared_classes.items()]:
+        table.add_row(Text(own), f"{cell.rows:,}", _percent(cell.auc), end_section=cell is scores)
     return table
 
 
-def print_summary(results: Mapping[str, Any], folder: Path) -> None:
+def print_summary(results: Results, folder: Path) -> None:
     """Print the table and the verdict."""
     Console().print(summary_table(results))
-    found = verdict(results, folder)
-    print(found.headline, *found.sentences, *(f"  {command}" for command in found.commands), sep="\n")
+    print(verdict(results, folder))
     print(f"The model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
 
 
-def _heads(scores: Mapping[str, Any], chosen: bool) -> dict[str, float]:
-    heads = scores["heads"]
-    return {
-        "Control": heads["control"],
-        **({"Selected": scores["accuracy"]} if chosen else {}),
-        "Ensemble": heads["ensemble"],
-        "Oracle": heads["oracle"],
-    }
+def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
+    """Print what `evaluate` found."""
+    for name, scores in splits.items():
+        Console().print(auc_table(name, scores) if isinstance(scores, Transfer) else group_table(name, scores))
 
 
-def _single(scores: Mapping[str, Any]) -> dict[str, float]:
-    return {title: scores[key] for title, key in _SINGLE.items()}
+def _heads(scores: SplitScores, chosen: bool) -> dict[str, float]:
+    assert scores.heads is not None
+    heads, selected = scores.heads, {"Selected": scores.accuracy} if chosen else {}
+    return {"Control": heads.control, **selected, "Ensemble": heads.ensemble, "Oracle": heads.oracle}
+
+
+def _single(scores: Scores) -> dict[str, float]:
+    return {title: getattr(scores, key) for title, key in _SINGLE.items()}
 
 
 def _percent(fraction: float) -> str:

@@ -1,21 +1,18 @@
 """The parts of the report that need the model: groups of heads, what they look at, and disputed rows."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
 
 from hf_divbias.data.images import encoded
-from hf_divbias.data.rows import sample_indices
+from hf_divbias.data.rows import Batch, sample_indices
 from hf_divbias.diagnostics.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
-from hf_divbias.diagnostics.scores import Predictions
 from hf_divbias.features.stored import StoredRows
+from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.models.values import logit_blocks
 
 _COMPARED_ROWS, _MAPPED_ROWS, _MAPPED_IMAGES, _WORDS, _DISPUTES = 4000, 512, 3, 8, 12
 _HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])
@@ -73,18 +70,12 @@ class Views:
     disputes: list[Dispute]
 
 
-def look_inside(
-    model: nn.Module,
-    stored: StoredRows,
-    results: Mapping[str, Any],
-    ids: Sequence[str],
-    head: str,
-    example: Mapping[str, Tensor],
-) -> Views:
-    """Explain the heads `ids`, of which `head` is selected. `example` holds the inputs of the first stored examples."""
+def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: str, example: Batch) -> Views:
+    """Explain the heads, of which `head` is selected. `example` holds the inputs of the first stored examples."""
+    model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)
     values = rows.values[sample_indices(len(rows.values), _COMPARED_ROWS)]
-    distances = disagreements(Predictions.from_logits(logit_blocks(model, values), 0).heads)
+    distances = disagreements(pool.predict(values).heads)
     groups = group_heads(distances)
     leaders = [[index for index in dict.fromkeys([0, selected]) if index in group] or group[:1] for group in groups]
     shown = [index for group in leaders for index in group]
@@ -93,7 +84,7 @@ def look_inside(
     originals: list[str] = []
     if stored.probes.words:
         names, effects = word_effects(model, stored.probes)
-        words = {index: _strongest_words(names, effects[:, index], results["classes"]) for index in shown}
+        words = {index: _strongest_words(names, effects[:, index], classes) for index in shown}
     elif isinstance(model, MultiHeadModel) and model.backbone is None:
         pictures = {
             index: [_uri(_heat(pixel_map(model, model.head_ids[index], values[:_MAPPED_ROWS])))] for index in shown
@@ -116,7 +107,7 @@ def look_inside(
         )
         for group, leading in zip(groups, leaders, strict=True)
     ]
-    disputes = _disputes(model, stored, results["classes"], selected)
+    disputes = _disputes(pool, stored, classes, selected)
     return Views(stored.examples.split, head, found, originals, float(distances[0, selected]), disputes)
 
 
@@ -127,9 +118,9 @@ def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[st
     ]
 
 
-def _disputes(model: nn.Module, stored: StoredRows, classes: Sequence[str], selected: int) -> list[Dispute]:
+def _disputes(pool: Pool, stored: StoredRows, classes: Sequence[str], selected: int) -> list[Dispute]:
     examples, rows = stored.examples, stored.splits[stored.examples.split]
-    predicted = Predictions.from_logits(logit_blocks(model, rows.values[examples.indices]), 0).heads
+    predicted = pool.predict(rows.values[examples.indices]).heads
     return [
         Dispute(
             texts=[value for value in examples.inputs[n] if isinstance(value, str)],

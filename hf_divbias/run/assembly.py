@@ -1,26 +1,18 @@
-"""From settings to the objects that a Python user would make: the data, the model and the trainer."""
+"""From settings to the model and its trainer."""
 
 import logging
-import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, set_seed
 
-from hf_divbias import builders
-from hf_divbias.builders.build import build_dataset
-from hf_divbias.data.files import FileReader
-from hf_divbias.data.layout import ASKED, ROLES
-from hf_divbias.data.loading import open_dataset
 from hf_divbias.data.rows import Preprocessor
-from hf_divbias.data.task import Task, prepare_task
-from hf_divbias.errors import UserError, require_choice, suggestion
+from hf_divbias.data.task import Task
+from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import label_settings, load_classifier, load_processor, modality_of, pixel_processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
 from hf_divbias.run.settings import RunSettings, Settings
-from hf_divbias.selection.rules import main_selection, selections_among
 from hf_divbias.training.base import BaseTrainer
 
 logger = logging.getLogger(__name__)
@@ -31,26 +23,17 @@ LARGEST_RAW_SIDE = 64
 _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}
 
 
-def load_task(settings: Settings) -> Task:
-    """Build, open or read the data, and check it against the model's modality."""
-    run, model = settings.run, settings.run.model_name_or_path
-    modality = model and (_WITHOUT_BACKBONE.get(model) or modality_of(model))
-    given = {role: settings.values[f"{role}_column"] for role in ROLES}
-    needs_environment = settings.args.sampling == "environments"
-    if run.files:
-        reader = FileReader(given, modality, run.encoding, run.skip_bad_rows, quiet=settings.args.disable_tqdm)
-        task = _read_files(reader, run.files, needs_environment)
-    else:
-        task = prepare_task(open_splits(run, settings.args.seed), given, modality, needs_environment)
-    if modality and task.modality != modality:
-        raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
-    return task
+def modality_wanted(run: RunSettings) -> str | None:
+    """Return what the model reads, if one is named."""
+    return run.model_name_or_path and (
+        _WITHOUT_BACKBONE.get(run.model_name_or_path) or modality_of(run.model_name_or_path)
+    )
 
 
 def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
     """Return the method's trainer, with a fresh model."""
     set_seed(settings.args.seed)
-    further = _further_rows(settings, task)
+    further = settings.method.trainer.further_splits(settings.args, task.splits)
     model, processor = _model(settings, task)
     collator = Preprocessor(processor, task.inputs, task.modality)
     rows = task.splits["train"], _validation(settings, task)
@@ -62,21 +45,6 @@ def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
     return trainer
 
 
-def open_splits(run: RunSettings, seed: int) -> Any:
-    """Return the splits of `run.dataset`, as they come."""
-    name = str(run.dataset)
-    if name in builders.NAMES:
-        return build_dataset(name, run.dataset_options, Path(run.data_root) if run.data_root else None, seed).splits
-    if Path(name).expanduser().is_file():
-        raise UserError(f"{name} is a file. Give it as --train_file.")
-    if not Path(name).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise UserError(
-            f"The data set {name!r} is not a folder, a Hub id with its namespace (stanfordnlp/snli), or one of: "
-            f"{', '.join(builders.NAMES)}.{suggestion(name, builders.NAMES)}"
-        )
-    return open_dataset(str(Path(name).expanduser()), run.dataset_config_name)
-
-
 class _BarOnly(ProgressCallback):
     """Shows the latest loss on the bar, in place of a line for each point of the report's curves."""
 
@@ -85,33 +53,8 @@ class _BarOnly(ProgressCallback):
             self.training_bar.set_postfix(loss=logs["loss"])
 
 
-def _read_files(reader: FileReader, files: dict[str, str], needs_environment: bool) -> Task:
-    found = {
-        split: reader.read(name, "none" if split == "target" else "all", needs_environment and split == "train")
-        for split, name in files.items()
-    }
-    assert reader.layout is not None
-    task = prepare_task({split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns})
-    left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
-    asked = [split for split, read in found.items() if ASKED in read.table.columns]
-    return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked)
-
-
-def _further_rows(settings: Settings, task: Task) -> dict[str, Any]:
-    """Return the splits that only some trainers take, as their arguments."""
-    args = settings.args
-    if settings.run.method == "diverse":
-        return {"target_dataset": task.splits.get("target")}
-    if settings.run.method != "dfr":
-        return {}
-    unseen = "validation" if args.backbone_training == "first" and "validation" in task.splits else "train"
-    args.dfr_split = args.dfr_split or main_selection(selections_among(task.splits)) or unseen
-    require_choice("dfr_split", args.dfr_split, [n for n in task.splits if not n.startswith(("test", "target"))])
-    return {"balancing_dataset": task.splits[args.dfr_split]}
-
-
-def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, Any]:
-    run, diverse = settings.run, settings.run.method == "diverse"
+def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
+    run, diverse = settings.run, settings.method.pooled
     name = run.model_name_or_path or DEFAULT_BACKBONES[task.modality]
     logger.info(f"Method {run.method}, model {name}, {settings.args.world_size} process(es) on {settings.args.device}.")
     if name == "toy":
@@ -141,7 +84,7 @@ def _pixel_shape(run: RunSettings, task: Task) -> tuple[int, int, int]:
     return channels, height, width
 
 
-def _validation(settings: Settings, task: Task) -> Any:
+def _validation(settings: Settings, task: Task) -> Dataset | dict[str, Dataset] | None:
     """Return `validation`. Under early stopping each `validation_X` comes along, to be logged and never judged."""
     splits = {name: rows for name, rows in task.splits.items() if name.startswith("validation")}
     if "validation" not in splits and settings.args.eval_strategy != "no":

@@ -3,59 +3,48 @@
 import json
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hf_divbias import builders
 from hf_divbias.data.task import Task
 from hf_divbias.hub.model_card import CardFacts, hub_id
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.reporting.verdict import origin
+from hf_divbias.reporting.results import Results, RunFacts
 from hf_divbias.run.folder import INCIDENTAL
-from hf_divbias.run.settings import Settings
-from hf_divbias.selection.rules import Choice
+from hf_divbias.run.settings import FILE_SPLITS, Settings
+from hf_divbias.training.methods import with_method_text
 
 
-def run_facts(own: CardFacts, settings: Settings, task: Task) -> dict[str, Any]:
-    """Return what every card of this run says, as the entry `card` of results.json."""
-    name = settings.run.dataset
-    dataset: str | None
-    sources: list[str | None]
-    if name in builders.NAMES:
-        dataset, sources = name, [source.hub_id for source in builders.get_builder(str(name)).sources]
-    else:
-        dataset, sources = hub_id(name), [hub_id(name)]
-    return {
-        "settings": dict(own.settings),
-        "dataset": dataset,
-        "sources": list(filter(None, sources)),
-        "command": repeat_command(settings),
-        "pair": len(task.inputs) == 2,
-    }
-
-
-def model_facts(results: Mapping[str, Any], selection: str | None) -> CardFacts:
-    """Return the facts of the model that `selection` chose, or else of the control."""
-    tests = {split: scores for split, scores in results["splits"].items() if split.startswith("test")}
-    if not selection:
-        tests = {split: scores | scores.get("control", {}) for split, scores in tests.items()}
-        return CardFacts(results["method"], head=CONTROL, splits=tests, **results["card"])
-    choice = Choice(**results["choices"][selection])
-    return CardFacts(
-        results["method"],
-        head=choice.head,
-        choice=str(choice),
-        origin=origin(results["candidates"][choice.head]),
-        # Another test split may hold the rows that made the choice.
-        splits={split: scores for split, scores in tests.items() if scores["heads"]["selected_on"] == selection},
-        **results["card"],
+def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
+    """Return what every card of this run says."""
+    name, built_in = settings.run.dataset, settings.run.dataset in builders.NAMES
+    sources = [source.hub_id for source in builders.get_builder(str(name)).sources] if built_in else [hub_id(name)]
+    return RunFacts(
+        settings=dict(own.settings),
+        dataset=name if built_in else hub_id(name),
+        sources=list(filter(None, sources)),
+        command=repeat_command(settings),
+        pair=len(task.inputs) == 2,
     )
+
+
+def model_facts(results: Results, selection: str | None) -> CardFacts:
+    """Return the facts of the model that `selection` chose, or else of the control."""
+    facts = with_method_text(CardFacts(results.method, head=CONTROL, **results.card.stored()))
+    if not selection:
+        tests = {split: scores.model_copy(update=dict(scores.control or {})) for split, scores in results.tests.items()}
+        return replace(facts, splits=tests)
+    # Another test split may hold the rows that made the choice.
+    tests = {split: scores for split, scores in results.tests.items() if scores.chosen_by(selection)}
+    choice = results.choices[selection]
+    return replace(facts, head=choice.head, choice=str(choice), origin=results.describe(choice.head), splits=tests)
 
 
 def repeat_command(settings: Settings) -> str:
     """Return the command that repeats the run, with a placeholder for each local path."""
-    flags = []
-    for name, value in settings.chosen.items():
+    flags, files = [], {f"{split}_file": "" for split in FILE_SPLITS if split in settings.data}
+    for name, value in (files | settings.chosen).items():
         if not name.startswith(INCIDENTAL):
             value = _public(name, value)
             words = value if isinstance(value, list) else [value]
@@ -67,7 +56,7 @@ def repeat_command(settings: Settings) -> str:
     return " \\\n  ".join([f"{launcher} train", *flags, "--output_dir OUT"])
 
 
-def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, Any]) -> str:
+def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, object]) -> str:
     """Add a `select` to the commands that repeat a run. One that brings new rows makes the earlier ones needless."""
     settings = ({"selection_file": "YOUR_SELECTION_FILE"} if new_rows else {}) | dict(settings)
     flags = "".join(f" --{name} {shlex.quote(str(value))}" for name, value in settings.items() if value is not None)
@@ -76,7 +65,7 @@ def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, An
     return earlier + opening + flags
 
 
-def _public(name: str, value: Any) -> Any:
+def _public(name: str, value: object) -> object:
     if isinstance(value, dict):
         return {key: _public(key, item) for key, item in value.items()}
     if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):

@@ -1,33 +1,33 @@
 """Put a trained classifier to work on a user's file."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
+from pandas import DataFrame
+from sklearn.metrics import roc_auc_score
 
 from hf_divbias.data.columns import require_column
-from hf_divbias.data.files import FileReader, FileRows, UnknownLabelError
-from hf_divbias.data.layout import ASKED, Layout, is_embedded
+from hf_divbias.data.files import Data, FileRows, UnknownLabelError
+from hf_divbias.data.layout import ASKED, Layout
 from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
-from hf_divbias.data.spelling import cell_text, value_key
-from hf_divbias.data.writing import check_destination, write_table
-from hf_divbias.diagnostics.metrics import auc
-from hf_divbias.diagnostics.scores import score_model
+from hf_divbias.data.spelling import value_key
+from hf_divbias.data.writing import check_destination
+from hf_divbias.diagnostics.scores import Ranking, SplitScores, Transfer, score_model
 from hf_divbias.errors import UserError
 from hf_divbias.features.inference import Inference
 from hf_divbias.features.stored import StoredRows
 from hf_divbias.models.saved import load_trained
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.reading import BATCH_SIZE, Reading, labels_and_groups
-from hf_divbias.run.run import read_results
+from hf_divbias.run.outputs import predictions
+from hf_divbias.run.reading import Reading, labels_and_groups
+from hf_divbias.run.state import BATCH_SIZE
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,10 @@ class Classifier:
 
     def __init__(self, name: str, reading: Reading, class_names: Sequence[str] | None = None) -> None:
         path = Path(name).expanduser()
-        if RunFolder(path).recipe.is_file():
-            read_results(RunFolder(path))
-            path = RunFolder(path).model()
-        parent = RunFolder(path.parent)
-        self.run = parent if path.is_dir() and parent.recipe.is_file() and parent.results.is_file() else None
-        layout = Layout(read_results(self.run)["data"]["columns"]) if self.run else None
+        path = RunFolder(path).model() if RunFolder(path).recipe.is_file() else path
+        self.run = RunFolder(path.parent) if path.name.startswith("model") else None
+        self.run = self.run if self.run and self.run.recipe.is_file() else None
+        layout = Layout(self.run.read_results().data.columns) if self.run else None
         self.model, self.processor = load_trained(str(path) if path.is_dir() else name)
         names = self.model.config.id2label
         own = [names[index] for index in sorted(names)] if len(names) > 1 else ["LABEL_0", "LABEL_1"]
@@ -54,16 +52,14 @@ class Classifier:
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
         self.classes = list(class_names or own)
         modality = "text" if self.model.main_input_name == "input_ids" else "image"
-        self.reader = FileReader(
-            reading.columns, modality, reading.encoding, reading.skip_bad_rows, layout, self.classes
-        )
+        self.reader = reading.reader(modality, layout, self.classes)
 
-    def evaluate(self, files: Sequence[str]) -> dict[str, Any]:
-        """Return the scores on each file, in the form that results.json has for a split."""
+    def evaluate(self, data: Mapping[str, Data]) -> dict[str, SplitScores]:
+        """Return the scores on each of some labelled tables."""
         try:
-            found = {name: self.reader.read(name) for name in files}
+            found = {name: self.reader.read(rows, name=name) for name, rows in data.items()}
         except UnknownLabelError as error:
-            error.__notes__ = ["For other names see --class_names, and for other classes --shared_classes."]
+            error.add_note("For other names see --class_names, and for other classes --shared_classes.")
             raise
         if self.reader.given.get("group"):
             for read in found.values():
@@ -73,10 +69,10 @@ class Classifier:
             self._warn_if_seen(name, read)
             labels, groups = labels_and_groups(read.rows, self.reader)
             scores = score_model(self._decide(read.rows, name)[0], labels, groups)
-            splits[name] = {"rows": len(labels), "left_out": len(read.table) - len(labels), **scores}
+            splits[name] = SplitScores(rows=len(labels), left_out=len(read.table) - len(labels), **dict(scores))
         return splits
 
-    def transfer(self, files: Sequence[str]) -> dict[str, Any]:
+    def transfer(self, files: Sequence[str]) -> dict[str, Transfer]:
         """Return, for files with classes of their own, the AUC of each class that the model knows by the same name."""
         indices = {value_key(name): index for index, name in enumerate(self.classes)}
         plans = {}
@@ -95,29 +91,25 @@ class Classifier:
         for name, (rows, labels, shared) in plans.items():
             odds = torch.cat([_log_odds(block, [*shared.values()]) for block in self._logit_blocks(rows, name)]).numpy()
             classes = {
-                own: {"rows": int((labels == own).sum()), "auc": auc(column, labels == own)}
+                own: Ranking(rows=(labels == own).sum(), auc=roc_auc_score(labels == own, column))
                 for own, column in zip(shared, odds.T, strict=True)
             }
-            mean = fmean(found["auc"] for found in classes.values())
+            mean = fmean(found.auc for found in classes.values())
             others = sorted({*labels.tolist()} - {*shared})
-            splits[name] = {"rows": len(labels), "auc": mean, "shared_classes": classes, "other_classes": others}
+            splits[name] = Transfer(rows=len(labels), auc=mean, shared_classes=classes, other_classes=others)
         return splits
 
-    def predict(self, file: str, output: Path, overwrite: bool) -> int:
-        """Write the file's rows with a `prediction` and its `confidence`, which skipped rows lack. Count the others."""
-        check_destination(output, overwrite)
-        read = self.reader.read(file, labels="none")
-        answers = dict(zip(read.kept, zip(*self._decide(read.rows, file), strict=True), strict=True))
-        columns = {name: list(map(_plain, cells)) for name, cells in read.table.columns.items()}
-        prefix, indices = "", range(len(read.table))
-        while {f"{prefix}prediction", f"{prefix}confidence"} & columns.keys():
-            prefix += "new_"
-        added = {
-            f"{prefix}prediction": [self.classes[answers[index][0]] if index in answers else None for index in indices],
-            f"{prefix}confidence": [round(float(answers[p][1]), 4) if p in answers else None for p in indices],
+    def predict(self, data: Data, output: Path | None, overwrite: bool) -> DataFrame:
+        """Return, and perhaps write, the rows with a `prediction` and its `confidence`."""
+        if output:
+            check_destination(output, overwrite)
+        read = self.reader.read(data, labels="none")
+        classes, confidences = self._decide(read.rows, str(read.table.path))
+        answers = {
+            "prediction": [self.classes[n] for n in classes],
+            "confidence": confidences.astype(float).round(4).tolist(),
         }
-        write_table(output, {**columns, **added})
-        return len(answers)
+        return predictions(data, read, answers, output)
 
     def _warn_if_seen(self, name: str, read: FileRows) -> None:
         if ASKED in read.table.columns:
@@ -143,7 +135,9 @@ class Classifier:
         layout = self.reader.layout
         assert layout is not None
         source = RawRows(rows, Preprocessor(self.processor, layout.inputs, layout.modality))
-        inference = Inference(partial(_logits, self.model), (len(self.classes),), self.model.device, BATCH_SIZE)
+        inference = Inference(
+            lambda **inputs: two_sided(self.model(**inputs).logits), (len(self.classes),), self.model.device, BATCH_SIZE
+        )
         return inference.blocks(source, Path(name).name)
 
 
@@ -151,13 +145,3 @@ def _log_odds(logits: torch.Tensor, indices: Sequence[int]) -> torch.Tensor:
     """Return a column for each of these classes. They rank rows as probabilities do, but never round to a tie at 1."""
     others = {index: logits.index_fill(1, torch.tensor([index]), -torch.inf).logsumexp(1) for index in {*indices}}
     return torch.stack([logits[:, index] - others[index] for index in indices], dim=1)
-
-
-def _logits(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
-    return two_sided(model(**inputs).logits)
-
-
-def _plain(cell: Any) -> str:
-    if is_embedded(cell):
-        return cell_text(cell["path"]) if isinstance(cell, dict) else ""
-    return cell_text(cell).encode(errors="replace").decode()

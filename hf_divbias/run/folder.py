@@ -1,11 +1,9 @@
 """The folder that a run writes, and the rules for starting and resuming in it."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import Timeout
@@ -13,7 +11,8 @@ from filelock import Timeout
 from hf_divbias import builders, processes
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import HEADS_FOLDER
-from hf_divbias.run.settings import FILE_SPLITS, Settings, read_recipe
+from hf_divbias.reporting.results import Results
+from hf_divbias.run.settings import FILE_SPLITS, Settings, Values, read_recipe
 from hf_divbias.storage import lock, write_text
 from hf_divbias.training import fine_tuning
 from hf_divbias.training.checkpoints import numbered_checkpoints
@@ -26,42 +25,26 @@ INCIDENTAL = (
 _NEVER_STORED = ("hub_token", "resume_from_checkpoint")
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    """A run's files. `results.json` is written last, so a run is finished once that exists."""
+    """A run's files, which docs/runs.md describes. `results.json` is written last, and marks the run as finished."""
 
-    path: Path
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.recipe, self.results = self.path / "run.yaml", self.path / "results.json"
+        self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
+        self.target = self.path / "target.parquet"
 
-    @property
-    def recipe(self) -> Path:
-        """Every setting of the run."""
-        return self.path / "run.yaml"
-
-    @property
-    def results(self) -> Path:
-        """The scores."""
-        return self.path / "results.json"
-
-    @property
-    def heads(self) -> Path:
-        """The model with all heads."""
-        return self.path / HEADS_FOLDER
-
-    @property
-    def rows(self) -> Path:
-        """What is kept of the data for `ask` and `select`."""
-        return self.path / "rows"
-
-    @property
-    def report(self) -> Path:
-        """The page for people to read."""
-        return self.path / "report.html"
+    def read_results(self) -> Results:
+        """Return the results of a finished run."""
+        if not self.results.is_file():
+            raise UserError(f"{self.path} is not a finished run: it has no results.json. Give the output_dir of a run.")
+        return Results.read(self.results)
 
     def model(self, selection: str | None = None) -> Path:
         """Return the folder of the model to use, or of the one that a split `selection_X` chose."""
         return self.path / ("model" + (selection or "").removeprefix("selection"))
 
-    def stored_settings(self) -> dict[str, Any]:
+    def stored_settings(self) -> Values:
         """Return the settings that the run was started with, if it was."""
         return read_recipe(self.recipe) if self.recipe.exists() else {}
 
@@ -69,15 +52,8 @@ class RunFolder:
         """Refuse to overwrite stored work, or to go on with it under other settings."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output_dir is {self.path}, which is a file. Name a folder.")
-        ours = [
-            self.results,
-            self.heads,
-            self.rows,
-            self.report,
-            self.model(),
-            self.path / fine_tuning.FOLDER,
-            *self.path.glob("model_*/config.json"),
-        ]
+        ours = [self.results, self.heads, self.rows, self.report, self.model(), self.path / fine_tuning.FOLDER]
+        ours += self.path.glob("model_*/config.json")
         if not any(path.exists() for path in ours) and not numbered_checkpoints(self.path):
             return
         if not settings.args.resume_from_checkpoint or not self.recipe.exists():
@@ -110,7 +86,7 @@ class RunFolder:
             processes.on_main(claim)
             yield
 
-    def locked(self) -> AbstractContextManager[Any]:
+    def locked(self) -> AbstractContextManager[object]:
         """Keep other commands from writing to the folder."""
         try:
             return lock(self.recipe).acquire(timeout=0)
@@ -122,7 +98,7 @@ class RunFolder:
         return shlex.join(["hf-divbias", "train", "--output_dir", str(self.path), "--resume_from_checkpoint"])
 
 
-def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
+def _storable(values: Values) -> Values:
     """Leave the token out, and make paths hold from any working directory."""
     stored = {name: value for name, value in values.items() if name not in _NEVER_STORED}
     for name in ("dataset", "model_name_or_path", "data_root", "output_dir"):

@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from hf_divbias.data.images import encoded, thumbnail
+from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.rows import sample_indices, stored_rows
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD, word_table
-from hf_divbias.diagnostics.scores import Predictions
 from hf_divbias.features.stored import Examples, Split, StoredRows, WordProbes
-from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.models.values import logit_blocks
+from hf_divbias.heads.pool import Pool
 from hf_divbias.training.data import TrainerData
 
 _EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
 _PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
 
 
-def gather(data: TrainerData, task: Task, keys: Mapping[str, np.ndarray], most_train_rows: int) -> StoredRows:
-    """Return the evidence. Every process must call this."""
-    splits, several_heads = {}, isinstance(data.model, MultiHeadModel) and data.model.config.num_heads > 0
+def gather(
+    data: TrainerData, pool: Pool, task: Task, keys: Mapping[str, np.ndarray], most_train_rows: int
+) -> StoredRows:
+    """Return what is kept. Every process must call this."""
+    splits = {}
     for name, rows in task.splits.items():
-        if name == "target" and not several_heads:  # Unlabelled rows serve only to compare heads.
+        if name == "target" and not pool.num_diverse:  # Unlabelled rows serve only to compare heads.
             continue
         facts: dict[str, Any] = {"left_out": task.left_out[name]} if name in task.left_out else {}
         facts |= {"disputed": True} if name in task.asked else {}
@@ -39,10 +39,10 @@ def gather(data: TrainerData, task: Task, keys: Mapping[str, np.ndarray], most_t
         splits[name] = Split(
             data.values(rows, name), own_keys, labels, groups, data.categories(rows, "environment"), facts
         )
-    return StoredRows(splits, _examples(data, task, splits), _probes(data, task, splits["train"].values.shape[1]))
+    return StoredRows(splits, _examples(pool, task, splits), _probes(data, task, splits["train"].values.shape[1]))
 
 
-def _examples(data: TrainerData, task: Task, splits: Mapping[str, Split]) -> Examples:
+def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:
     """Take a few rows at random, and then in turn one on which each head differs from the control."""
     name = next(
         name
@@ -52,7 +52,7 @@ def _examples(data: TrainerData, task: Task, splits: Mapping[str, Split]) -> Exa
     )
     values = splits[name].values
     order = np.random.default_rng(0).permutation(sample_indices(len(values), _SEARCHED_ROWS))
-    predicted = Predictions.from_logits(logit_blocks(data.model, values[order]), 0).heads
+    predicted = pool.predict(values[order]).heads
     disputed = zip_longest(*(order[head != predicted[0]][:_EXAMPLES].tolist() for head in predicted[::-1]))
     wanted = [*order[:_PLAIN_EXAMPLES].tolist(), *(index for turn in disputed for index in turn if index is not None)]
     indices = list(dict.fromkeys(wanted))[:_EXAMPLES]
@@ -61,7 +61,7 @@ def _examples(data: TrainerData, task: Task, splits: Mapping[str, Split]) -> Exa
     return Examples(name, indices, [[_small(value) for value in row] for row in rows])
 
 
-def _small(value: Any) -> str | bytes:
+def _small(value: str | Stored) -> str | bytes:
     if isinstance(value, str):
         return value[:_EXAMPLE_CHARACTERS]
     image = thumbnail(value, _EXAMPLE_SIDE)

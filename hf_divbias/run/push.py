@@ -5,10 +5,12 @@ from pathlib import Path
 
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import CARD, HEADS_FOLDER, UNPUBLISHED, Destination, HubError, check_access, upload
+from hf_divbias.run.folder import RunFolder
 
 
-def push(run: Path, destination: Destination, split: str | None = None, include_heads: bool = False) -> str:
+def push(folder: RunFolder, destination: Destination, split: str | None = None, include_heads: bool = False) -> str:
     """Upload `model/`, or `model_X/` for the split X, and return the commit's URL."""
+    run = folder.path
     folders = {"": _model_folder(run, split)}
     if include_heads:
         folders[HEADS_FOLDER] = run / HEADS_FOLDER
@@ -24,8 +26,6 @@ def push(run: Path, destination: Destination, split: str | None = None, include_
 
 
 def _model_folder(run: Path, split: str | None) -> Path:
-    if not (run / "results.json").is_file():
-        raise UserError(f"{run} is not a finished run: it has no results.json. Give the output_dir of a run.")
     if split is None:
         return run / "model"
     folders = {path.name.removeprefix("model_"): path for path in run.glob("model_*")}

@@ -14,70 +14,41 @@ import yaml
 from hf_divbias import builders
 from hf_divbias.builders.build import parse_options
 from hf_divbias.coercion import coerce
+from hf_divbias.data.files import Data
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
-from hf_divbias.models.multi_head import NUM_HEADS
-from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.config import HEAD_DEFAULTS, BaseConfig, setting
-from hf_divbias.training.dfr import DFRTrainer
-from hf_divbias.training.diversity import DiversityTrainer
-from hf_divbias.training.group_dro import GroupDROTrainer
-from hf_divbias.training.irm import IRMTrainer
+from hf_divbias.run.reading import Reading
+from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.methods import METHODS, Method, get_method
 
 logger = logging.getLogger(__name__)
 
 FILE_SPLITS = ("train", "validation", "target", "selection", "test")
 
+Values = dict[str, Any]
+"""Settings by name, as plain YAML values."""
+
 _CURVE_POINTS = 25
 
 
-@dataclass(frozen=True)
-class Method:
-    """A value of `--method`.
-
-    Attributes:
-        fixed: Settings that it overrides.
-    """
-
-    trainer: type[BaseTrainer]
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-
-
-METHODS = {
-    "diverse": Method(DiversityTrainer),
-    "irm": Method(IRMTrainer),
-    "erm": Method(IRMTrainer, {"penalty_weight": 0.0}),
-    "group_dro": Method(GroupDROTrainer),
-    "dfr": Method(DFRTrainer, {"head_hidden_sizes": []}),
-}
-
-
 @dataclass
-class RunSettings:
-    """The data and the model. In Python these are objects, so no trainer's config holds them."""
+class RunSettings(Reading):
+    """The data and the model. A trainer is given these as objects, so its config does not hold them."""
 
     train_file: str | None = setting(None, "Your labelled rows: CSV, TSV, xlsx, JSON, Parquet or a folder of images.")
     validation_file: str | None = setting(None, "Labelled rows like the training ones.")
     target_file: str | None = setting(None, "Rows from where the model will be used. Their labels are never read.")
     selection_file: str | None = setting(None, "A few labelled rows from there, which choose the head.")
     test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
-    encoding: str = setting("utf-8", "The encoding of text files, such as cp1252 or utf-16.")
-    skip_bad_rows: bool = setting(False, "Leave out and list the rows of files that cannot be used, rather than stop.")
-    dataset: str | None = setting(
-        None, f"In place of files, a built-in name ({', '.join(builders.NAMES)}), a Hub id or a folder."
-    )
+    dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
     dataset_options: dict = field(
         default_factory=dict, metadata={"help": "A built-in data set's options, as in '{stride: 2}' or stride=2."}
     )
     data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
-    text_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
-    text_pair_column: str | None = setting(None, "The second text of a pair.")
-    image_column: str | None = setting(None, "Needed only where there are several.")
-    label_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
-    method: str = setting("diverse", f"One of: {', '.join(METHODS)}.")
+    method: str = setting("diverse", "How the model is trained.")
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
-    num_heads: int = setting(NUM_HEADS, "The number of diverse heads, beside the control.")
+    num_heads: int = setting(64, "The number of diverse heads, beside the control.")
     head_hidden_sizes: list[int] = field(
         default_factory=list,
         metadata={"help": "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."},
@@ -98,40 +69,33 @@ class RunSettings:
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise UserError(f"{name} is {getattr(self, name)}, but must be 1 or more.")
 
-    @property
-    def files(self) -> dict[str, str]:
-        """The user's file for each split that has one."""
-        return {split: name for split in FILE_SPLITS if (name := getattr(self, f"{split}_file"))}
-
 
 @dataclass(frozen=True)
 class Settings:
     """Everything that decides a run.
 
     Attributes:
+        data: The rows of each split, unless `run.dataset` brings them.
         values: Every setting by name, as plain YAML values. Resolving them again gives the same run.
         chosen: Those that neither a default nor the data set's preset would give.
     """
 
     run: RunSettings
+    method: Method
     args: BaseConfig
-    values: dict[str, Any]
-    chosen: dict[str, Any]
-
-    @property
-    def method(self) -> Method:
-        """The method that `run.method` names."""
-        return METHODS[self.run.method]
+    data: dict[str, Data]
+    values: Values
+    chosen: Values
 
 
 @cache
 def all_fields() -> dict[str, Field]:
     """Return the settings of every method by name."""
-    owners = [RunSettings, BaseConfig, *(method.trainer.config_class for method in METHODS.values())]
+    owners = [RunSettings, BaseConfig, *(get_method(name).trainer.config_class for name in METHODS)]
     return {name: found for owner in owners for name, found in _fields(owner).items()}
 
 
-def read_recipe(path: str | Path) -> dict[str, Any]:
+def read_recipe(path: str | Path) -> Values:
     """Read a YAML file whose keys are the flags' names."""
     try:
         recipe = yaml.safe_load(Path(path).read_bytes())
@@ -144,31 +108,38 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in (recipe or {}).items()}
 
 
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def merge(*layers: Mapping) -> Values:
     """Lay settings over one another. Mappings, such as `dataset_options`, are merged key by key."""
-    merged: dict[str, Any] = {}
+    merged: Values = {}
     for key, value in (item for layer in layers for item in layer.items()):
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = merge(merged[key], value) if both else value
     return merged
 
 
-def resolve(values: Mapping[str, Any]) -> Settings:
-    """Check the user's settings, and fill in the rest."""
-    # A stored run of heads has no number of epochs, and leaves the choice to the method.
-    given = {name: _typed(name, value) for name, value in values.items() if (name, value) != ("num_train_epochs", None)}
-    _check_source(given)
+def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Settings:
+    """Check the user's settings, and fill in the rest. `in_memory` has the splits that are frames or `Dataset`s."""
+    given = {name: _typed(name, value) for name, value in values.items()}
+    data = {split: given[f"{split}_file"] for split in FILE_SPLITS if given.get(f"{split}_file")} | dict(
+        in_memory or {}
+    )
+    data = dict(sorted(data.items(), key=lambda item: (*FILE_SPLITS, item[0]).index(item[0])))
+    _check_source(given.get("dataset"), data)
     preset = _preset(given)
     method_name = given.get("method") or preset.get("method", RunSettings.method)
     require_choice("method", method_name, METHODS)
-    method, config_class = METHODS[method_name], METHODS[method_name].trainer.config_class
+    method = get_method(method_name)
+    config_class = method.trainer.config_class
     known = _fields(RunSettings) | _fields(config_class)
     _warn_of_idle(given, known, method_name)
     defaults = {name: _default(found) for name, found in known.items()}
     if merge(defaults, given)["backbone_training"] == "joint":
         preset = merge(preset, preset.get("joint", {}))
-    defaults |= _head_defaults(merge(preset, given))
-    defaults = merge(defaults, {"logging_steps": 1 / _CURVE_POINTS}, _giving_way(preset, given), method.fixed)
+    layered = merge(defaults, preset, given)
+    pixels = layered["model_name_or_path"] == "none"
+    defaults |= config_class.open_defaults(pixels or layered["backbone_training"] != "joint")
+    defaults |= {"logging_steps": 1 / _CURVE_POINTS, "head_hidden_sizes": [16, 16] * pixels}
+    defaults = merge(defaults, _giving_way(preset, given), method.fixed)
     resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
     resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
     run = RunSettings(**{name: resolved[name] for name in _fields(RunSettings)})
@@ -179,19 +150,19 @@ def resolve(values: Mapping[str, Any]) -> Settings:
     except (ValueError, ImportError) as error:
         raise UserError(f"The settings cannot be used: {first_line(error)}") from error
     chosen = {name: value for name, value in resolved.items() if value != defaults[name]}
-    return Settings(run, args, resolved, chosen)
+    return Settings(run, method, args, data, resolved, chosen)
 
 
 def _fields(owner: type) -> dict[str, Field]:
     return {found.name: found for found in fields(owner) if found.init}
 
 
-def _default(found: Field) -> Any:
+def _default(found: Field) -> object:
     value = found.default if found.default_factory is MISSING else found.default_factory()
     return value.value if isinstance(value, Enum) else value
 
 
-def _typed(name: str, value: Any) -> Any:
+def _typed(name: str, value: object) -> Any:
     if name not in all_fields():
         raise UserError(f"There is no setting {name!r}.{suggestion(name, all_fields())}")
     kind = all_fields()[name].type
@@ -206,32 +177,31 @@ def _typed(name: str, value: Any) -> Any:
     return coerce(f"The setting {name}", value, kind)
 
 
-def _warn_of_idle(given: Mapping[str, Any], known: Collection[str], method: str) -> None:
+def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
     if unused := [name for name in given if name not in known]:
         logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
     # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
     changed = {name for name, value in given.items() if value != _default(all_fields()[name])}
-    if "num_heads" in changed and method != "diverse":
+    if "num_heads" in changed and not get_method(method).pooled:
         logger.warning(f"The method {method} trains one head, whatever num_heads is.")
-    if "regulariser_weight" in changed and "regulariser" not in changed and method == "diverse":
+    if "regulariser_weight" in changed and "regulariser" not in changed and "regulariser" in known:
         logger.warning("regulariser_weight has no effect, since no regulariser is named.")
 
 
-def _check_source(given: Mapping[str, Any]) -> None:
-    files = [f"--{split}_file" for split in FILE_SPLITS if given.get(f"{split}_file")]
-    if given.get("dataset") and files:
+def _check_source(dataset: str | None, splits: Collection[str]) -> None:
+    if dataset and splits:
         raise UserError(
-            f"--dataset brings its own splits, so {files[0]} cannot be given with it. Use one or the other."
+            f"--dataset brings its own splits, so --{min(splits)}_file cannot be given with it. Use one or the other."
         )
-    if not given.get("dataset") and not given.get("train_file"):
+    if not dataset and "train" not in splits:
         raise UserError(
             "Name the data: your own with --train_file, or with --dataset a Hub id, a folder, or one of "
             f"{', '.join(builders.NAMES)}."
         )
 
 
-def _preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    name = given.get("dataset") or given["train_file"]
+def _preset(given: Values) -> Values:
+    name = given.get("dataset") or "your own rows"
     if name not in builders.NAMES:
         if given.get("dataset_options"):
             raise UserError(f"dataset_options are for built-in data sets. For {name}, give dataset_config_name.")
@@ -239,16 +209,9 @@ def _preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if given.get("dataset_config_name"):
         raise UserError(f"The built-in data set {name} has no configs. Give dataset_options.")
     parse_options(builders.get_builder(name), given.get("dataset_options", {}), seed=0)
-    return builders.get_builder(name).preset
+    return dict(builders.get_builder(name).preset)
 
 
-def _giving_way(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _giving_way(preset: Values, given: Values) -> Values:
     """Drop a preset's `max_steps` where the user counts in epochs, as it would override them."""
     return {name: value for name, value in preset.items() if name != "max_steps" or not given.get("num_train_epochs")}
-
-
-def _head_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults for training a head alone. Those of `Trainer` are meant for whole pretrained models."""
-    if given.get("model_name_or_path") == "none":
-        return HEAD_DEFAULTS | {"head_hidden_sizes": [16, 16]}
-    return {} if given.get("backbone_training", "joint") == "joint" else HEAD_DEFAULTS

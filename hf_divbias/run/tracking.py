@@ -8,9 +8,7 @@ from transformers import TrainerCallback
 
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.data.task import Task
-from hf_divbias.diagnostics.scores import Predictions
 from hf_divbias.errors import UserError
-from hf_divbias.models.values import logit_blocks
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.diversity import DiversityTrainer
 
@@ -23,7 +21,7 @@ class HeadTracker(TrainerCallback):
     def __init__(self, trainer: BaseTrainer, task: Task) -> None:
         if not isinstance(trainer, DiversityTrainer) or not trainer.data.cached:
             raise UserError("head_figures needs the method diverse, with backbone_training frozen or first.")
-        self.data = trainer.data
+        self.data, self.pool = trainer.data, trainer.pool
         names = [name for name in task.splits if name.startswith("test")]
         self.splits = {name: task.splits[name] for name in names or {"validation"} & {*task.splits} or ["train"]}
         self.labels = {name: self.data.labels(rows, name) for name, rows in self.splits.items()}
@@ -34,7 +32,7 @@ class HeadTracker(TrainerCallback):
         if step == 1 or step * _POINTS // steps > (step - 1) * _POINTS // steps:
             state.log_history.append({"step": step, "head_accuracy": {n: self._accuracies(n) for n in self.splits}})
 
-    def draw(self, history: list[dict[str, Any]], folder: Path) -> None:
+    def draw(self, history: list[dict], folder: Path) -> None:
         """Write the curves and, for raw pixels, the gradient maps."""
         from hf_divbias.reporting import figures  # Other runs need not wait for matplotlib.
 
@@ -49,5 +47,4 @@ class HeadTracker(TrainerCallback):
 
     def _accuracies(self, name: str) -> list[float]:
         features, labels = self._sample(name, _TRACKED_ROWS)
-        predicted = Predictions.from_logits(logit_blocks(self.data.model, features), 0).heads
-        return (predicted == labels).mean(1).round(4).tolist()
+        return (self.pool.predict(features).heads[: 1 + self.pool.num_diverse] == labels).mean(1).round(4).tolist()

@@ -1,4 +1,4 @@
-"""Which rows to label."""
+"""Active learning: which rows to query."""
 
 import numpy as np
 import torch

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 import yaml
+from rich.console import Console
 
 from hf_divbias.errors import UserError, suggestion
 from hf_divbias.processes import share_of_cores
@@ -19,18 +20,17 @@ from hf_divbias.storage import write_text
 from hf_divbias.sweeps import children
 from hf_divbias.sweeps.plan import Cell, Plan, folder_name
 from hf_divbias.sweeps.plots import write_heat_map, write_plot
-from hf_divbias.sweeps.tables import Row, default_figures, known_figures, read_figures, with_means, write_tables
+from hf_divbias.sweeps.tables import (
+    Row,
+    console_table,
+    default_figures,
+    known_figures,
+    read_figures,
+    with_means,
+    write_tables,
+)
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A sweep's table, and a sentence for each thing that went wrong."""
-
-    rows: list[Row]
-    figures: list[str]
-    problems: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class _Run:
         return self.folder / "train.log"
 
 
-def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int = 1) -> Outcome:
-    """Run the unfinished cells with `command`, `jobs` at a time, and write tables and pictures of all finished ones."""
+def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int = 1) -> list[str]:
+    """Run the unfinished cells with `command`, `jobs` at a time, and tabulate and draw all finished ones.
+
+    Returns:
+        A sentence for each thing that went wrong.
+    """
     if jobs < 1:
         raise UserError(f"jobs is {jobs}, but must be at least 1.")
     runs = {cell.key: _locate(cell, output_dir) for _, cells in plan.points for cell in cells}
@@ -69,7 +73,8 @@ def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int
         for picture in run.results.parent.glob("*.png"):
             (output_dir / "heads").mkdir(exist_ok=True)
             shutil.copyfile(picture, output_dir / "heads" / f"{folder_name(run.cell)}-{picture.name}")
-    return Outcome(table, figures, failures + unknown)
+    Console().print(console_table(table, figures))
+    return failures + unknown
 
 
 def _draw(plan: Plan, rows: Sequence[Row], figures: Sequence[str], output_dir: Path) -> None:
@@ -153,9 +158,6 @@ def _conclude(run: _Run, status: int | None) -> list[str]:
     if run.results.exists():
         logger.info("Finished %s", run.cell.title)
         return []
-    lines = run.log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
-    # A progress bar may have left its line open.
-    errors = [line[line.index("error: ") :] for line in lines if "error: " in line]
-    reason = "".join(errors[-1:]) if status == 2 else lines[-1]
+    reason = children.failure_of(run.log)
     logger.warning("Failed %s", run.cell.title)
     return [f"The cell {run.cell.title} failed with status {status} (see {run.log}). {reason}".strip()]

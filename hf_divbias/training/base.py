@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -54,6 +56,8 @@ class BaseTrainer(SavingTrainer):
         if not isinstance(args, self.config_class):
             raise UserError(f"args must be a {self.config_class.__name__}, which takes all of TrainingArguments too.")
         processes.refuse_independent_copies(args.world_size)
+        if isinstance(model, MultiHeadModel) and model.backbone is None:
+            args = args.for_pixels()
         super().__init__(model, args, data_collator, *rest, **named)
         if self.compute_loss_func is not None:
             raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")
@@ -72,10 +76,15 @@ class BaseTrainer(SavingTrainer):
             self.strata()
             if args.augment:
                 self.data.require_augmentable(self.train_dataset)
-            if args.length_is_open and args.max_steps < 0 and self.data.cached:
+            if "num_train_epochs" in args.left_open and args.max_steps < 0 and self.data.cached:
                 self.args = copy.copy(args)
                 batch_size = self.pooled_batch_size * args.gradient_accumulation_steps
                 self.args.max_steps = head_updates(len(self.train_dataset), batch_size)
+
+    @classmethod
+    def further_splits(cls, args: BaseConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
+        """Return the splits that only this trainer takes, as its arguments."""
+        return {}
 
     def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of a training batch, and the named scalars to log. `strata` are from `batch_strata`."""
@@ -203,7 +212,7 @@ class BaseTrainer(SavingTrainer):
     def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
         """Return the metrics that every evaluation reports."""
         scores = score_model(logits.argmax(-1).numpy(), labels, self.data.groups(rows, labels))
-        return {name: value for name, value in scores.items() if name != "groups"}
+        return scores.model_dump(exclude={"groups"})
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         if self.args.decay_all_parameters:

@@ -1,8 +1,9 @@
 """The settings that all methods share."""
 
+import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import TrainingArguments
@@ -16,12 +17,8 @@ SAMPLINGS = ("shuffled", "environments", "groups")
 FINE_TUNING_RATE = 5e-5
 
 # What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
-HEAD_DEFAULTS: dict[str, Any] = {
-    "learning_rate": 3e-3,
-    "per_device_train_batch_size": 64,
-    "max_grad_norm": 0.0,
-    "num_train_epochs": None,
-}
+HEAD_DEFAULTS = {"learning_rate": 3e-3, "per_device_train_batch_size": 64, "max_grad_norm": 0.0}
+WHOLE_MODEL_DEFAULTS = {name: TrainingArguments.__dataclass_fields__[name].default for name in HEAD_DEFAULTS}
 _HEAD_EPOCHS, _FEWEST_HEAD_UPDATES, MOST_HEAD_UPDATES = 20, 600, 3000
 
 
@@ -30,12 +27,12 @@ def head_updates(rows: int, batch_size: int) -> int:
     return min(max(_HEAD_EPOCHS * rows // batch_size, _FEWEST_HEAD_UPDATES), MOST_HEAD_UPDATES)
 
 
-def setting(default: Any, text: str) -> Any:
+def setting(default: object, text: str) -> Any:
     """Return a dataclass field whose help is `text`."""
     return field(default=default, metadata={"help": text})
 
 
-def new_default(name: str, default: Any) -> Any:
+def new_default(name: str, default: object) -> Any:
     """Return an inherited field with another default and the same help."""
     owner = TrainingArguments if name in TrainingArguments.__dataclass_fields__ else BaseConfig
     return field(default=default, metadata=owner.__dataclass_fields__[name].metadata)
@@ -43,10 +40,16 @@ def new_default(name: str, default: Any) -> Any:
 
 @dataclass
 class BaseConfig(TrainingArguments):
-    """`TrainingArguments`, and how rows are drawn and the backbone is trained."""
+    """`TrainingArguments`, and how rows are drawn and the backbone is trained.
+
+    Settings that are left open take `Trainer`'s defaults for a whole model, and `HEAD_DEFAULTS` for heads on fixed
+    features. Those train for 20 epochs within 600 to 3,000 updates.
+    """
 
     backbone_training: str = setting(
-        "joint", "frozen (features are cached once), first (plain fine-tuning, then frozen) or joint (end to end)."
+        "joint",
+        "frozen (features are cached once), first (plain fine-tuning, then frozen) or joint (end to end). "
+        "Default: by the method.",
     )
     backbone_learning_rate: float | None = setting(
         None, "The backbone's own rate under first (5e-5 if unset) and, where heads sit on it, under joint."
@@ -76,13 +79,18 @@ class BaseConfig(TrainingArguments):
     freeze_batch_norm: bool = setting(False, "Keep the running statistics of batch normalisation as they are.")
     decay_all_parameters: bool = setting(False, "Apply weight_decay to biases and normalisation layers too.")
 
+    learning_rate: float | None = new_default("learning_rate", None)
+    per_device_train_batch_size: int | None = new_default("per_device_train_batch_size", None)
+    max_grad_norm: float | None = new_default("max_grad_norm", None)
+    num_train_epochs: float | None = new_default("num_train_epochs", None)
     per_device_eval_batch_size: int = new_default("per_device_eval_batch_size", 32)
     logging_nan_inf_filter: bool = new_default("logging_nan_inf_filter", False)
 
     def __post_init__(self) -> None:
-        self.length_is_open = self.num_train_epochs is None
-        if self.length_is_open:
-            self.num_train_epochs: float | None = 3.0
+        self.left_open = [name for name in (*HEAD_DEFAULTS, "num_train_epochs") if getattr(self, name) is None]
+        defaults = self.open_defaults(self.backbone_training != "joint") | {"num_train_epochs": 3.0}
+        for name in self.left_open:
+            setattr(self, name, defaults[name])
         require_choice("backbone_training", self.backbone_training, BACKBONE_TRAINING)
         require_choice("feature_precision", self.feature_precision, PRECISIONS)
         self.sampling = self.sampling or "shuffled"
@@ -98,6 +106,19 @@ class BaseConfig(TrainingArguments):
         if self.bf16 and not torch.accelerator.is_available():
             self.use_cpu = True  # Or transformers refuses bfloat16, which a CPU can do.
         super().__post_init__()
+
+    @classmethod
+    def open_defaults(cls, fixed_features: bool) -> dict[str, float]:
+        """Return the values of the settings that are left open."""
+        return HEAD_DEFAULTS if fixed_features else WHOLE_MODEL_DEFAULTS
+
+    def for_pixels(self) -> Self:
+        """Return a copy for heads on raw pixels, which are fixed features whatever `backbone_training` says."""
+        args = copy.copy(self)
+        for name in self.left_open:
+            if getattr(self, name) == WHOLE_MODEL_DEFAULTS.get(name):
+                setattr(args, name, HEAD_DEFAULTS[name])
+        return args
 
     def destination(self) -> Destination:
         """Return where uploads go. As in `Trainer`, the repository is named after `output_dir` unless it is given."""

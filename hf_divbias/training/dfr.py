@@ -1,24 +1,29 @@
-"""DFR as a method of its own."""
+"""Deep feature reweighting (DFR): the last layer, fitted again on rows in which all groups are equally large."""
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import torch
+from datasets import Dataset
 from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import Categories
-from hf_divbias.errors import UserError
-from hf_divbias.heads.dfr import STRENGTH, fit_dfr
-from hf_divbias.heads.linear import Space
+from hf_divbias.errors import UserError, require_choice
+from hf_divbias.heads.linear import Space, fit_logistic
 from hf_divbias.hub.model_card import CardFacts
-from hf_divbias.models.bank import HeadBank
+from hf_divbias.models.bank import Head, HeadBank
+from hf_divbias.selection.rules import main_selection, selections_among
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig, new_default, setting
+from hf_divbias.training.methods import Method
 
 logger = logging.getLogger(__name__)
+
+_SUBSETS, _MOST_ROWS = 10, 10_000
 
 
 @dataclass
@@ -28,7 +33,7 @@ class DFRConfig(BaseConfig):
     dfr_split: str | None = setting(
         None, "The rows that DFR fits on. Default: selection, or else validation under first, or else train."
     )
-    dfr_strength: float = setting(STRENGTH, "The weight of the L2 penalty in DFR's logistic regression.")
+    dfr_strength: float = setting(0.01, "The weight of the L2 penalty in DFR's logistic regression.")
 
     backbone_training: str = new_default("backbone_training", "frozen")
 
@@ -44,7 +49,7 @@ class DFRTrainer(BaseTrainer):
 
     config_class = DFRConfig
 
-    def __init__(self, *arguments: Any, balancing_dataset: Any, **named: Any) -> None:
+    def __init__(self, *arguments: object, balancing_dataset: Dataset, **named: object) -> None:
         super().__init__(*arguments, **named)
         rows, name = balancing_dataset, self.args.dfr_split
         self.rows, self.labels = rows, self.data.labels(rows, name)
@@ -60,7 +65,19 @@ class DFRTrainer(BaseTrainer):
             )
         self.groups: Categories = self.data.groups(rows, self.labels)
 
-    def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
+    @classmethod
+    def further_splits(cls, args: DFRConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
+        unseen = "validation" if args.backbone_training == "first" and "validation" in splits else "train"
+        args.dfr_split = args.dfr_split or main_selection(selections_among(splits)) or unseen
+        require_choice(
+            "dfr_split", args.dfr_split, [name for name in splits if not name.startswith(("test", "target"))]
+        )
+        return {"balancing_dataset": splits[args.dfr_split]}
+
+    def result_entries(self) -> dict[str, object]:
+        return {"fitted_on": self.args.dfr_split}
+
+    def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         args, model, sizes = self.args, self.data.model, np.unique(self.groups.codes, return_counts=True)[1]
         logger.info(
             f"DFR fits on {args.dfr_split}: {len(sizes)} groups, of which the smallest has {sizes.min():,} rows."
@@ -73,3 +90,27 @@ class DFRTrainer(BaseTrainer):
 
     def card_facts(self) -> CardFacts:
         return CardFacts(method="dfr", settings=self.own_settings("dfr_"))
+
+
+def fit_dfr(
+    space: Space, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int, strength: float, seed: int
+) -> Head:
+    """Return the mean of the heads fitted on several balanced subsets, each as large as the smallest group allows."""
+    rng, members = np.random.default_rng(seed), [np.flatnonzero(groups == group) for group in np.unique(groups)]
+    size = min(*map(len, members), max(1, _MOST_ROWS // len(members)))
+    fits = []
+    for _ in range(1 if size * len(members) == len(labels) else _SUBSETS):
+        indices = np.sort(np.concatenate([rng.choice(rows, size, replace=False) for rows in members]))
+        fits.append(fit_logistic(space(features[indices]), torch.tensor(labels[indices]), classes, strength))
+    return space.head(*(torch.stack(parts).mean(0) for parts in zip(*fits, strict=True)))
+
+
+DFR = Method(
+    DFRTrainer,
+    "fitted on balanced rows (DFR)",
+    about="""Deep feature reweighting (DFR): the last layer was fitted on rows in which all groups are equally large.
+
+Kirichenko, Izmailov and Wilson, "Last Layer Re-Training is Sufficient for Robustness to Spurious Correlations",
+ICLR 2023.""",
+    fixed={"head_hidden_sizes": []},
+)

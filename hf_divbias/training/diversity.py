@@ -2,27 +2,141 @@
 
 import logging
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
-from hf_divbias.diagnostics.scores import Predictions, agreement_with_control, only_class
-from hf_divbias.errors import UserError
-from hf_divbias.heads.moments import Moments
+from hf_divbias import processes
+from hf_divbias.data.rows import RawRows, stored_rows
+from hf_divbias.diagnostics.scores import agreement_with_control, only_class
+from hf_divbias.errors import UserError, require_choice
+from hf_divbias.heads.kind import FitData, HeadKind, LabelledRows, Provenance, Schedule, Texts
+from hf_divbias.heads.pool import KINDS, Pool, get_kind
+from hf_divbias.heads.refit import BATCH
+from hf_divbias.heads.trained import Diverse, Plain
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.models.values import logit_blocks
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty
-from hf_divbias.selection.choose import add_candidates, choose_from_pool
-from hf_divbias.selection.rules import Choice
+from hf_divbias.objectives.gradients import SCORES
+from hf_divbias.objectives.regularisers import REGULARISERS
+from hf_divbias.objectives.similarities import SIMILARITIES
+from hf_divbias.selection.choose import Selecting, choose
+from hf_divbias.selection.rules import POSTERIOR, RULES, Choice
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.diversity_config import NONE, PARTS, DiversityConfig
-from hf_divbias.training.further import further_heads
+from hf_divbias.training.config import (
+    FINE_TUNING_RATE,
+    HEAD_DEFAULTS,
+    MOST_HEAD_UPDATES,
+    BaseConfig,
+    head_updates,
+    new_default,
+    setting,
+)
+from hf_divbias.training.methods import Method
 
 logger = logging.getLogger(__name__)
+
+AUTO, NONE = "auto", "none"
+PARTS = ("refit", "target_heads", "word_head", "label_heads", "average_heads")
+
+_LADDERS = ((1.0,), (1.0, 5.0), (0.5, 2.0, 8.0), (0.3, 1.0, 3.0, 10.0))
+_FEWEST_FELLOWS = 8
+
+
+@dataclass
+class DiversityConfig(BaseConfig):
+    """The arguments of `DiversityTrainer`: those of `TrainingArguments`, with defaults that suit heads, and more.
+
+    A number as `diversity_weight` gives the gradient penalty alone, without the further parts.
+    """
+
+    diversity_weight: float | str | None = setting(
+        "auto",
+        "The weight of the penalty on heads with like input gradients; auto trains several weights side by side.",
+    )
+    diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
+    diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
+    refit: bool | None = setting(None, "Train each head again on the features that it claimed. Default: on under auto.")
+    target_heads: bool | None = setting(
+        None, "Add heads that are independent on the target rows. Default: on under auto."
+    )
+    word_head: bool | None = setting(
+        None, "For text, add a head that ignores give-away phrases. Default: on under auto."
+    )
+    label_heads: bool | None = setting(
+        None, "Add heads that are fitted with the selection labels. Default: on under auto."
+    )
+    average_heads: bool | None = setting(
+        None, "Under the rule posterior, average the best few heads. Default: on under auto."
+    )
+    selection_rule: str | None = setting(
+        None, "posterior (the default under auto), accuracy (or else), likelihood, worst_group or worst_class."
+    )
+    regulariser: str = setting(
+        "none",
+        "A further penalty on each diverse head: gradient_l1, jacobian, rectified, feature_gradient_l1, "
+        "feature_gradient_l2, spectral or none.",
+    )
+    regulariser_weight: float = setting(0.1, "Its weight. Set diversity_weight to 0 to have it alone.")
+    head_dropout: float = setting(0.0, "The rate of dropout on the input of each layer of the diverse heads.")
+
+    backbone_training: str = new_default("backbone_training", "frozen")
+    backbone_learning_rate: float | None = new_default("backbone_learning_rate", FINE_TUNING_RATE)
+
+    @classmethod
+    def open_defaults(cls, fixed_features: bool) -> dict[str, float]:
+        """The heads' own hold under `joint` too, where the backbone has `backbone_learning_rate`."""
+        return HEAD_DEFAULTS
+
+    def __post_init__(self) -> None:
+        require_choice("diversity_score", self.diversity_score, SCORES)
+        require_choice("diversity_similarity", self.diversity_similarity, SIMILARITIES)
+        self.regulariser = self.regulariser or NONE
+        require_choice("regulariser", self.regulariser, (NONE, *REGULARISERS))
+        self.require_at_least(0, "regulariser_weight")
+        if not 0 <= self.head_dropout < 1:
+            raise UserError(f"head_dropout is {self.head_dropout}, but must be at least 0 and below 1.")
+        automatic = self.diversity_weight in (AUTO, None)
+        try:
+            self.diversity_weight = AUTO if automatic else float(str(self.diversity_weight))
+        except ValueError:
+            raise UserError(f"diversity_weight is {self.diversity_weight!r}, but must be auto or a number.") from None
+        if not automatic:
+            self.require_at_least(0, "diversity_weight")
+        for name in PARTS:
+            setattr(self, name, automatic if getattr(self, name) is None else getattr(self, name))
+        self.selection_rule = self.selecting(
+            self.selection_rule or (POSTERIOR if automatic else RULES[0])
+        ).selection_rule
+        super().__post_init__()
+
+    def selecting(self, rule: str | None = None) -> Selecting:
+        """Return how a head is chosen."""
+        return Selecting(str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads))
+
+    def wants(self, kind: HeadKind) -> bool:
+        """Say whether heads of this kind are fitted after training."""
+        return not kind.uses_labels and (getattr(self, kind.switch) if kind.switch else self.diversity_weight == AUTO)
+
+    def regularising(self) -> dict[str, str | float]:
+        """Return the settings of the baseline regularisers that are in use."""
+        names = ["regulariser", "regulariser_weight"] * (self.regulariser != NONE)
+        return {name: getattr(self, name) for name in names + ["head_dropout"] * bool(self.head_dropout)}
+
+    def rungs(self, num_heads: int) -> list[tuple[float, range]]:
+        """Return each weight, with the indices in the bank of the heads that it pushes apart. The control has 0."""
+        ladder = _LADDERS[min(max(num_heads // _FEWEST_FELLOWS, 1), len(_LADDERS)) - 1]
+        weights = ladder if self.diversity_weight == AUTO else (float(self.diversity_weight or 0),)
+        edges = np.linspace(1, 1 + num_heads, len(weights) + 1).round().astype(int).tolist()
+        return [(weight, range(*edges[index : index + 2])) for index, weight in enumerate(weights)]
 
 
 class DiversityTrainer(BaseTrainer):
@@ -38,13 +152,22 @@ class DiversityTrainer(BaseTrainer):
 
     config_class = DiversityConfig
 
-    def __init__(self, *arguments: Any, target_dataset: Any = None, **named: Any) -> None:
+    def __init__(self, *arguments: object, target_dataset: Dataset | None = None, **named: object) -> None:
         super().__init__(*arguments, **named)
         if not isinstance(self.data.model, MultiHeadModel) or self.data.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
         self.target_dataset = target_dataset
         self.rungs = self.args.rungs(self.data.model.config.num_heads)
         self.choice: Choice | None = None
+
+    @classmethod
+    def further_splits(cls, args: BaseConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
+        return {"target_dataset": splits.get("target")}
+
+    @property
+    def pool(self) -> Pool:
+        """All of the model's heads."""
+        return Pool(self.data.model, self.provenance())
 
     def compute_terms(
         self, output: Any, labels: Tensor, environments: Tensor | None
@@ -79,59 +202,88 @@ class DiversityTrainer(BaseTrainer):
             loss = loss + args.regulariser_weight * terms["regulariser"]
         return loss, terms
 
-    def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
+    def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Train the bank, and then add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
-        output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
-        add_candidates(self.data.model, further_heads(self))
+        output, began, pool = super().fit(checkpoint, *rest, **named), time.perf_counter(), self.pool
+        if any(self.args.wants(get_kind(name)) for name in KINDS):
+            fitted = pool.fit(self._fit_data(), self.args.wants)
+            for kind, candidates in processes.on_main(lambda: fitted).items():
+                pool.add(kind, candidates)
         output.metrics["train_runtime"] += time.perf_counter() - began
         return output
 
-    def select(self, selection_dataset: Any, rule: str | None = None) -> ExportedModel:
+    def select(self, selection_dataset: Dataset, rule: str | None = None) -> ExportedModel:
         """Choose a head on a few labelled rows from where the model will be used.
 
         `rule` overrides the setting `selection_rule`. The control is kept unless the evidence favours another head.
         From then on the chosen head gives the model's `logits`, and `choice` says how sure it is. The result has
         `model`, `head`, `save_pretrained` and `push_to_hub`. Every process must call this.
         """
-        data, how = self.data, self.args.selecting(rule)
-        model, rows = data.model, data.labelled(selection_dataset, "selection")
-        labels, features = data.labels(rows, "selection"), data.values(rows, "selection")
-
-        def train() -> Moments:
-            if (rows := self.train_dataset) is None:
-                raise UserError(
-                    "Selection compares the heads with the training rows. Give the trainer its train_dataset."
-                )
-            return Moments.of(data.values(rows, "train"), data.labels(rows, "train"), len(data.classes))
-
-        groups = data.groups(rows, labels).codes
-        self.choice = choose_from_pool(model, "selection", features, labels, groups, train, how)
-        predicted = Predictions.from_logits(logit_blocks(model, features), 0).heads[model.head_index(self.choice.head)]
-        if only_class(predicted, labels) is not None:
+        pool, self._scored_rows = self.pool, self.data.labelled(selection_dataset, "selection")
+        rows = self._with_features(self._scored_rows, "selection")
+        train = cache(lambda: self._with_features(self.train_dataset, "train"))
+        self.choice = choose(pool, "selection", rows, train, self.args.selecting(rule))
+        if only_class(pool.predict(rows.features).heads[pool.ids.index(self.choice.head)], rows.labels) is not None:
             logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
-        model.config.selected_head, self._scored_rows = self.choice.head, rows
+        pool.model.config.selected_head = self.choice.head
         return self.export()
 
     def target_agreement(self) -> dict[str, float]:
         """Return, for each head, the share of `target_dataset` on which it agrees with the control."""
         if self.target_dataset is None:
             raise UserError("target_agreement needs the trainer to have a target_dataset.")
-        model = self.data.model
-        blocks = logit_blocks(model, self.data.values(self.target_dataset, "target"))
-        return agreement_with_control(Predictions.from_logits(blocks, model.config.num_heads), model.head_ids)
+        return agreement_with_control(self.pool.predict(self.data.values(self.target_dataset, "target")), self.pool.ids)
 
-    def candidates(self) -> dict[str, dict[str, Any]]:
-        args, model = self.args, self.data.model
-        provenance = {"kind": "diverse", "score": args.diversity_score, "similarity": args.diversity_similarity}
-        provenance |= args.regularising()
-        diverse = {
-            model.head_ids[n]: provenance | {"weight": weight} for weight, indices in self.rungs for n in indices
-        }
-        plain = {"kind": "plain"} | ({} if self.data.cached else {"shares_backbone": True})
-        return {model.head_ids[0]: plain} | diverse | model.added_origins
+    def provenance(self) -> dict[str, Provenance]:
+        args, ids = self.args, self.data.model.head_ids
+        how = {"score": args.diversity_score, "similarity": args.diversity_similarity, **args.regularising()}
+        diverse = {ids[n]: Diverse.provenance(how | {"weight": weight}) for weight, own in self.rungs for n in own}
+        return {ids[0]: Plain.provenance({} if self.data.cached else {"shares_backbone": True})} | diverse
+
+    def result_entries(self) -> dict[str, object]:
+        return {"selecting": self.args.selecting()}
 
     def card_facts(self) -> CardFacts:
         config, parts = self.data.model.config, {name: getattr(self.args, name) for name in PARTS}
         own = {"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts, **self.args.regularising()}
         return CardFacts(method="diverse", settings=own, head=config.selected_head, choice=str(self.choice or ""))
+
+    def _with_features(self, rows: Dataset | None, name: str) -> LabelledRows:
+        if rows is None:
+            raise UserError("Selection compares the heads with the training rows. Give the trainer its train_dataset.")
+        data, labels = self.data, self.data.labels(rows, name)
+        return LabelledRows(data.values(rows, name), labels, len(data.classes), data.groups(rows, labels).codes)
+
+    def _fit_data(self) -> FitData:
+        args, data, rows = self.args, self.data, self.train_dataset
+        steps = min(self.state.max_steps if data.cached else head_updates(len(rows), BATCH), MOST_HEAD_UPDATES)
+        quiet, fellows = args.disable_tqdm or processes.rank() > 0, [indices for _, indices in self.rungs]
+        source = data.rows(rows)
+        raw = isinstance(rows, Dataset) and data.model.config.modality == "text"
+        columns = source.preprocessor.columns if raw and isinstance(source, RawRows) else ()
+
+        def texts(indices: np.ndarray) -> Texts:
+            return dict(zip(columns, zip(*stored_rows(rows, columns, indices), strict=True), strict=True))
+
+        return FitData(
+            self._with_features(rows, "train"),
+            None if self.target_dataset is None else data.values(self.target_dataset, "target"),
+            schedule=Schedule(fellows, self.strata(), steps, args.learning_rate, args.seed, quiet),
+            texts=texts if columns else None,
+            encode=lambda changed: data.values(Dataset.from_dict(changed), "changed training texts"),
+        )
+
+
+DIVERSE = Method(
+    DiversityTrainer,
+    "selected among diverse heads",
+    about="""Many heads were trained on the same features, with a penalty on heads whose input gradients are alike, so
+that they rely on different evidence. A plain head, the control, was trained beside them
+{%- if settings.backbone_training == "joint" %}, on the same moving backbone, so it is not fully free of the penalty
+{%- endif %}.{{ " Further heads were then fitted on the same features." if settings.diversity_weight == "auto" }}
+
+Teney, Abbasnejad, Lucey and van den Hengel, "Evading the Simplicity Bias", CVPR 2022.""",
+    limit="The choice of a head is only as good as the selection rows: with few of them it is noisy.",
+    pooled=True,
+)

@@ -16,6 +16,7 @@ from hf_divbias.objectives.group_dro import group_dro_step
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.methods import Method
 
 _WEIGHTS = "group_weights.safetensors"
 _MOST_LOGGED = 32
@@ -76,3 +77,12 @@ class GroupDROTrainer(BaseTrainer):
 
     def card_facts(self) -> CardFacts:
         return CardFacts(method="group_dro", settings=self.own_settings("group_step") | self.own_settings("sampling"))
+
+
+GROUP_DRO = Method(
+    GroupDROTrainer,
+    "trained with GroupDRO",
+    about="""GroupDRO: training shifts weight towards the groups with the highest loss.
+
+Sagawa, Koh, Hashimoto and Liang, "Distributionally Robust Neural Networks for Group Shifts", ICLR 2020.""",
+)

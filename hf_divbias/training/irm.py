@@ -15,10 +15,12 @@ from transformers import IntervalStrategy, TrainerCallback
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, read_categories, require_column
 from hf_divbias.errors import UserError, require_choice
+from hf_divbias.heads.kind import Provenance
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.objectives.irm import PENALTY_FORMS, environment_terms
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.methods import Method
 from hf_divbias.training.stopping import ROUNDS_PER_EPOCH, STOPPING_RULES, Stopper
 
 logger = logging.getLogger(__name__)
@@ -189,11 +191,9 @@ class IRMTrainer(BaseTrainer):
         if self.stops_early:
             self.stopper.load(checkpoint)
 
-    def candidates(self) -> dict[str, dict[str, Any]]:
-        provenance = (
-            {"weight": self.args.penalty_weight, "form": self.args.penalty_form} if self.args.penalty_weight else {}
-        )
-        return {name: kind | provenance for name, kind in super().candidates().items()}
+    def provenance(self) -> dict[str, Provenance]:
+        details = {"weight": self.args.penalty_weight, "form": self.args.penalty_form}
+        return {"irm": Provenance(kind="irm", **details)} if self.args.penalty_weight else super().provenance()
 
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:
@@ -252,3 +252,25 @@ class _Phases(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self.trainer.stopper.restore(self.trainer.model)
+
+
+IRM = Method(
+    IRMTrainer,
+    "trained with the IRM penalty",
+    about="""Invariant risk minimisation (IRM): a penalty favours features on which one classifier is best in every
+training environment. No head was selected.
+
+Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization", 2019. Dranker, He and Belinkov, "IRM - when
+it works and when it doesn't: a test case of natural language inference", NeurIPS 2021.""",
+    limit="IRM can only remove a shortcut that differs between the training environments, and it costs accuracy on "
+    "data in which the shortcut holds.",
+)
+ERM = Method(
+    IRMTrainer,
+    "trained plainly",
+    about="""{% if settings.sampling == "groups" %}Plain training on batches in which all groups are equally large.
+{%- else %}Plain training (empirical risk minimisation), with nothing done against shortcuts. It serves as a control.
+{%- endif %}""",
+    fixed={"penalty_weight": 0.0},
+    plain=True,
+)

@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_divbias import processes
+from hf_divbias.errors import WriteError, first_line
+from hf_divbias.heads.kind import Provenance
+from hf_divbias.heads.trained import Plain
 from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.training.checkpoints import is_whole, numbered_checkpoints
+from hf_divbias.training.methods import with_method_text
 
 _CHECKED_ROWS = 8
 
@@ -26,17 +30,21 @@ class SavingTrainer(Trainer):
         """Return what the model card is to say."""
         return CardFacts(method="erm")
 
-    def candidates(self) -> dict[str, dict[str, Any]]:
-        """Return the id of each model that training gave, and how it was made."""
-        method = self.card_facts().method
-        return {CONTROL: {"kind": "plain"}} if method == "erm" else {method: {"kind": method}}
+    def provenance(self) -> dict[str, Provenance]:
+        """Return the id of each head or model that the training loop gives, and how it was made."""
+        facts = with_method_text(self.card_facts())
+        return {CONTROL: Plain.provenance()} if facts.plain else {facts.method: Provenance(kind=facts.method)}
 
-    def own_settings(self, prefix: str) -> dict[str, Any]:
+    def result_entries(self) -> dict:
+        """Return the entries of results.json that only this method has."""
+        return {}
+
+    def own_settings(self, prefix: str) -> dict[str, object]:
         """Return, for the card, how the backbone was trained and the settings whose names start with `prefix`."""
         names = ["backbone_training", *(name for name in vars(self.args) if name.startswith(prefix))]
         return {name: getattr(self.args, name) for name in names}
 
-    def bare_model(self) -> Any:
+    def bare_model(self) -> PreTrainedModel:
         """Return the model without the wrappers of training, and with PEFT adapters merged in."""
         return merged(self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False, keep_torch_compile=False))
 
@@ -44,7 +52,7 @@ class SavingTrainer(Trainer):
         """Return the trained classifier in the form that is shared."""
         rows = self.data.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
         example = rows.inputs(range(min(_CHECKED_ROWS, len(rows))))
-        return ExportedModel.of(self.bare_model(), self.processing_class, self.card_facts(), example)
+        return ExportedModel.of(self.bare_model(), self.processing_class, with_method_text(self.card_facts()), example)
 
     def push_to_hub(
         self,
@@ -59,12 +67,12 @@ class SavingTrainer(Trainer):
 
         The upload is always blocking. `include_heads` adds all heads of a `MultiHeadModel`, under `heads/`.
         """
-        place = self.args.destination()
+        hub = self.args.destination()
         return self.export().push_to_hub(
-            place.repo_id,
-            private=place.private,
-            revision=revision or place.revision,
-            token=token or place.token,
+            hub.repo_id,
+            private=hub.private,
+            revision=revision or hub.revision,
+            token=token or hub.token,
             commit_message=commit_message,
             include_heads=include_heads,
         )
@@ -91,7 +99,10 @@ class SavingTrainer(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial))
         processes.on_main(lambda: _clear_way(folder, self.state.global_step))
-        super()._save_checkpoint(model, trial)
+        try:
+            super()._save_checkpoint(model, trial)
+        except (RuntimeError, safetensors.SafetensorError) as error:  # The first is how torch.save fails.
+            raise WriteError(f"{folder}: {first_line(error)}") from error
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Hold back the trainer's state, which marks a checkpoint as whole, until all processes have written."""

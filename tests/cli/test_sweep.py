@@ -4,11 +4,12 @@ import json
 import os
 import signal
 import threading
+from argparse import ArgumentParser
 
 import pytest
 import yaml
 
-from hf_divbias.cli.sweep import main
+from hf_divbias.cli import commands
 from hf_divbias.errors import UserError
 from tests.children import quick_train
 
@@ -23,7 +24,7 @@ def sweep(tmp_path, monkeypatch):
 
     def run(*flags, **sections):
         (tmp_path / "sweeps" / "s.yaml").write_text(yaml.safe_dump({"recipe": "toy.yaml", **sections}, sort_keys=False))
-        main(["sweeps/s.yaml", "--output_dir", "out", *flags])
+        commands.sweep(ArgumentParser(), ["sweeps/s.yaml", "--output_dir", "out", *flags])
 
     return run
 
@@ -107,7 +108,7 @@ def test_variants_cross_the_grid_and_get_a_mean_and_a_heat_map(sweep, calls, tmp
 
 def test_a_failure_is_named_even_on_the_line_of_a_progress_bar(sweep, calls, monkeypatch):
     monkeypatch.setenv("FULL", "1")
-    with pytest.raises(UserError, match=r"\)\. error: The disk is full\."):
+    with pytest.raises(UserError, match=r"\)\. The disk is full"):
         sweep(seeds=[1])
 
 

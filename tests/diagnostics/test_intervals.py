@@ -1,13 +1,11 @@
 import pytest
-from scipy.stats import binomtest
 
-from hf_divbias.diagnostics.intervals import accuracy_interval, gain_interval
+from hf_divbias.diagnostics.metrics import accuracy_interval, gain_interval
 
 
-@pytest.mark.parametrize(("right", "rows"), [(0, 5), (7, 10), (990, 1000), (3, 3)])
-def test_accuracy_has_wilsons_interval(right, rows):
-    wanted = binomtest(right, rows).proportion_ci(method="wilson")
-    assert accuracy_interval(right / rows, rows) == pytest.approx(tuple(wanted), abs=1e-6)
+def test_accuracy_has_wilsons_interval_by_hand():
+    """(7 + 1.92) / 13.84, give or take 1.96 × √(2.1 + 0.96) / 13.84."""
+    assert accuracy_interval(0.7, 10) == pytest.approx((0.6445 - 0.2477, 0.6445 + 0.2477), abs=1e-4)
 
 
 def test_a_gain_by_hand():

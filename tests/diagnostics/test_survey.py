@@ -9,7 +9,7 @@ from hf_divbias.diagnostics.survey import survey
 
 def look(**splits):
     task = prepare_task({name: Dataset.from_dict(rows) for name, rows in splits.items()}, {})
-    return survey(task, {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()})
+    return survey(task, {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()}).stored()
 
 
 def test_counts_and_rows_that_stand_in_two_splits():

@@ -4,16 +4,17 @@ import csv
 import re
 import shlex
 import sys
+from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 
-from hf_divbias import builders
-from hf_divbias.builders import build
+from hf_divbias import Run, builders
 from hf_divbias.cli import main
+from hf_divbias.heads.pool import KINDS
 from hf_divbias.run import settings
 from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.training.methods import METHODS
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
 
@@ -94,16 +95,27 @@ def test_the_python_examples(backbones, page):
     assert names["trainer"].state.global_step > 0
 
 
-def example_module(monkeypatch, name, place):
-    module = ModuleType(name)
-    monkeypatch.setitem(sys.modules, name, module)
-    exec(blocks("extending.md", "python")[place][1], vars(module))
-    return module
+def example_module(monkeypatch, name, index):
+    """Import an example of extending.md from a file, which is where the commands look for flags."""
+    Path(f"{name}.py").write_text(blocks("extending.md", "python")[index][1])
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, name, import_module(name))
+    return sys.modules[name]
+
+
+def test_adding_a_kind_of_head(backbones, monkeypatch, train, texts):
+    example_module(monkeypatch, "nearest", 0)
+    monkeypatch.setitem(KINDS, "nearest", "nearest:NearestMean")
+    run = Run.open(train(dataset=texts, num_heads=2, max_steps=5))
+    assert run.results.splits["train"].heads.each["nearest"] > 0.7
+    assert run.select(head="nearest").results.candidates["nearest"].kind == "nearest"
+    for page in ("report.html", "model/README.md"):
+        assert "the nearest class mean of 60 training rows" in (run.path / page).read_text()
 
 
 def test_adding_a_method(backbones, monkeypatch, request, train, texts):
-    trainer = example_module(monkeypatch, "hf_divbias.training.vrex", 0).VRExTrainer
-    monkeypatch.setitem(settings.METHODS, "vrex", settings.Method(trainer))
+    example_module(monkeypatch, "vrex", 1)
+    monkeypatch.setitem(METHODS, "vrex", "vrex:VREX")
     settings.all_fields.cache_clear()
     request.addfinalizer(settings.all_fields.cache_clear)
     run = train(dataset=texts, method="vrex", variance_weight=3, max_steps=2, logging_steps=1)
@@ -111,14 +123,12 @@ def test_adding_a_method(backbones, monkeypatch, request, train, texts):
     assert first["penalty"] > 0
     assert first["loss"] == pytest.approx(first["risk"] + 3 * first["penalty"], abs=1e-3)
     card = (run / "model/README.md").read_text()
-    assert "trained with `vrex`" in card and "`variance_weight` | 3" in card and "Plain training" not in card
+    assert "Krueger" in card and "`variance_weight` | 3" in card and "Plain training" not in card
 
 
 def test_adding_a_data_set(backbones, monkeypatch, train):
-    example_module(monkeypatch, "hf_divbias.builders.tagged", 1)
-    monkeypatch.setitem(builders._MODULES, "tagged", "tagged")
-    for module in (builders, build):
-        monkeypatch.setattr(module, "NAMES", tuple(builders._MODULES))
+    monkeypatch.setitem(sys.modules, "hf_divbias.builders.tagged", example_module(monkeypatch, "tagged", 2))
+    monkeypatch.setattr(builders, "NAMES", [*builders.NAMES, "tagged"])
     found = results(train(dataset="tagged", dataset_options=["size=40"], num_heads=2, max_steps=5))
     assert found["data"]["rows"] == {"train": 40, "selection": 40, "test": 40}
     assert len(found["splits"]["test"]["groups"]) == 4

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from hf_divbias.heads.labelled import RIDGE, TRAINING_WORTH, label_heads
+from hf_divbias.heads.labelled import RIDGE, Blend, LabelsAlone, label_heads
 from hf_divbias.heads.moments import Moments
 from hf_divbias.models.bank import apply_head
+
+WORTHS = LabelsAlone.worths | Blend.worths
 
 
 def literal_ridge(train, train_labels, rows, labels, worth):
@@ -23,9 +25,9 @@ def test_heads_and_their_held_out_logits_are_those_of_literal_fits(width):
     features = (5 + rng.normal(size=(62, width)) + np.eye(3, width)[labels]).astype(np.float32)
     train = Moments.of(features[:50], labels[:50], 3)
     scaled, own = train.space(features).numpy(), np.arange(50, 62)
-    for name, found in label_heads(train, features[own], labels[own]).items():
+    for name, found in label_heads(train, features[own], labels[own], WORTHS).items():
 
-        def fit(places, worth=TRAINING_WORTH[name]):
+        def fit(places, worth=WORTHS[name]):
             return literal_ridge(scaled[:50], labels[:50], scaled[places], labels[places], worth)
 
         logits, wanted = apply_head(found.head, torch.tensor(features), 0).numpy(), fit(own)(scaled)

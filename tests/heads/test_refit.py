@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from hf_divbias.heads.kind import Schedule
 from hf_divbias.heads.moments import Moments
 from hf_divbias.heads.refit import claims, refit_heads
 from hf_divbias.models.bank import HeadBank, apply_head
@@ -21,7 +22,7 @@ def test_heads_are_refitted_on_what_they_claim_and_on_nothing_else():
         ("b", "strongest", [2]),
         ("b", "related", [2, 3]),
     ]
-    refitted = refit_heads(bank, found, features, labels, 0 * labels, steps=100, rate=0.1, seed=0)
+    refitted = refit_heads(bank, found, features, labels, Schedule([], 0 * labels, 100, 0.1, 0, True))
     for claim, one in zip(found, refitted.values(), strict=True):
         assert torch.equal(one.head[0][0].any(0), claim.mask)
         assert (apply_head(one.head, torch.tensor(features), 0.01).argmax(1).numpy() == labels).mean() > 0.95

@@ -48,7 +48,7 @@ def test_one_head_reads_the_true_signal(classes, strengths, seed):
 def test_the_signal_is_said_to_come_apart_only_where_it_does(tied, seed):
     draw, _ = world(2, (3, 6), seed)
     train, (target, labels) = Moments.of(*draw(600, True), 2), draw(2000, tied)
-    assert target_heads(train, target, torch.tensor(labels))["target-2"].made["apart"] is not tied
+    assert target_heads(train, target, torch.tensor(labels))["target-2"].details["apart"] is not tied
 
 
 def test_the_split_finds_the_planted_means():

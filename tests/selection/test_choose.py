@@ -6,11 +6,13 @@ import torch
 
 from hf_divbias import MultiHeadModel
 from hf_divbias.heads.average import weighted_sum
-from hf_divbias.heads.kind import Candidate
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.kind import Candidate, LabelledRows
+from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.trained import Plain
 from hf_divbias.models.bank import HeadBank, apply_head
-from hf_divbias.selection.choose import Selecting, add_candidates, choose_from_pool
-from hf_divbias.selection.posterior import prior_weights, weigh_heads
+from hf_divbias.selection import choose as choosing
+from hf_divbias.selection.choose import Selecting
+from hf_divbias.selection.posterior import weigh_heads
 
 WIDTH = 60
 
@@ -24,8 +26,9 @@ def reader(*features):
 def pool(control, others):
     model = MultiHeadModel.from_backbone(None, labels=["a", "b"], num_heads=0, pixel_shape=(1, 1, WIDTH))
     model.bank = HeadBank.of([control], 0.01, torch.device("cpu"))
-    add_candidates(model, {f"refit-{n}": Candidate(head, {"kind": "refit"}) for n, head in enumerate(others)})
-    return model
+    heads = Pool(model, {"control": Plain.provenance()})
+    heads.add("refit", {f"refit-{n}": Candidate(head, {}) for n, head in enumerate(others)})
+    return heads
 
 
 def rows(count, seed, signal):
@@ -37,8 +40,8 @@ def rows(count, seed, signal):
 
 
 def choose(model, seed, signal, how, split="selection"):
-    features, labels = rows(32, seed, signal)
-    return choose_from_pool(model, split, features, labels, labels, lambda: Moments.of(*rows(99, 99, signal), 2), how)
+    train = LabelledRows(*rows(99, 99, signal), 2)
+    return choosing.choose(model, split, LabelledRows(*rows(32, seed, signal), 2), lambda: train, how)
 
 
 @pytest.mark.parametrize("hidden", [(), (3,), (3, 4)])
@@ -56,7 +59,7 @@ def test_the_weights_heed_neither_a_heads_scale_nor_its_copies_and_held_out_rows
     logits, labels = torch.randn(12, 2, 3), np.arange(12) % 3
 
     def weigh(blocks, labels, copies=1):
-        prior = prior_weights([{"kind": "plain"}, *[{"kind": "refit"}] * copies])
+        prior = (heads := pool(reader(0), [reader(1)] * copies)).prior(heads.ids)
         return weigh_heads(lambda: blocks, labels, prior, torch.zeros(len(prior)), [1] * len(prior), 8)
 
     first, crowd = weigh(logits.split(5), labels), weigh([50 * logits[:, [0, 1, 1, 1]]], labels, 3)
@@ -77,7 +80,7 @@ def test_two_good_heads_are_found_among_noise_and_averaged():
     model = pool(reader(59), [reader(n) for n in range(59)])
     choice = choose(model, 1, 1.2, Selecting("posterior", False, True))
     assert (choice.head, choice.chance_better > 0.95) == ("average", True)
-    assert set(list(model.added_origins["average"]["of"])[:2]) <= {"refit-0", "refit-1"}
+    assert set(list(model.provenance["average"].details["of"])[:2]) <= {"refit-0", "refit-1"}
 
 
 def test_lucky_noise_seldom_displaces_a_fair_control():
@@ -103,7 +106,7 @@ def test_heads_fitted_on_one_split_do_not_compete_on_another_and_are_replaced_on
     assert choose(model, 0, 3, Selecting("accuracy", True, False), "selection_a").head.endswith("_a")
     assert choose(model, 0, 3, Selecting("accuracy", False, False), "selection_b").head == "control"
     choose(model, 0, 3, Selecting("accuracy", False, False), "selection_a")
-    assert model.head_ids == ["control"]
+    assert model.ids == ["control"]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,6 @@ def test_heads_fitted_on_one_split_do_not_compete_on_another_and_are_replaced_on
 def test_a_tie_goes_to_the_control_unless_the_target_rows_doubt_it(apart, wrong, head):
     model, (features, labels) = pool(reader(0), []), rows(32, 0, 9)
     features[:wrong] *= -1
-    add_candidates(model, {"target-1": Candidate(reader(1), {"kind": "target", "apart": apart})})
-    train, how = Moments.of(*rows(99, 1, 9), 2), Selecting("posterior", False, False)
-    assert choose_from_pool(model, "selection", features, labels, labels, lambda: train, how).head == head
+    model.add("target", {"target-1": Candidate(reader(1), {"apart": apart})})
+    train, how = LabelledRows(*rows(99, 1, 9), 2), Selecting("posterior", False, False)
+    assert choosing.choose(model, "selection", LabelledRows(features, labels, 2), lambda: train, how).head == head

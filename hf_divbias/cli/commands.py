@@ -1,0 +1,184 @@
+"""Each command is its flags, one call, and printing. The large libraries are imported once the flags are sound."""
+
+import gc
+import json
+import shlex
+import signal
+import sys
+from argparse import ArgumentParser
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hf_divbias.cli.declared import declared
+from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
+from hf_divbias.errors import UserError
+
+if TYPE_CHECKING:
+    from hf_divbias.run.classifier import Classifier
+    from hf_divbias.run.run import Run
+
+_FILE = "CSV, TSV, xlsx, JSON, JSON Lines, Parquet or a folder of images"
+_RUN, _TABLE = "The run's output_dir.", "A .csv, .xlsx or other table."
+
+
+def train(parser: ArgumentParser, argv: list[str]) -> None:
+    """Train, select on the selection rows, score, and export. Flags override the recipe."""
+    parser.usage = "%(prog)s [RECIPE.yaml] (--train_file FILE | --dataset NAME) --output_dir DIR [FLAGS]"
+    parser.add_argument("recipe", nargs="?", help="A YAML file with the flags' names as keys.")
+    add_setting_flags(parser)
+    flags = parse(parser, argv)
+    _summarise(_runs().train(**flags))
+
+
+def ask(parser: ArgumentParser, argv: list[str]) -> None:
+    """Write the rows that are most worth labelling (active learning), with an empty column label."""
+    add = parser.add_argument
+    add("run", type=Path, help=_RUN)
+    add("--target_file", help=f"Rows from where the model will be used: {_FILE}. Default: the run's.")
+    add("--rows", type=int, default=32, help="How many to ask for. Default: 32.")
+    add("--output_file", type=Path, help=f"{_TABLE} Default: RUN/questions.csv.")
+    add("--overwrite", action="store_true", help="Replace that file, and any labels in it.")
+    flags = _with_reading(parser, argv)
+    run = _runs().open(flags.pop("run"))
+    flags["output_file"] = output = flags["output_file"] or run.path / "questions.csv"
+    run.ask(target=flags.pop("target_file"), **flags)
+    print(f"The rows are in {output}, the most telling first.")
+    print(
+        f"Write one of these into the column label, for as many rows as you can: {', '.join(run.results.classes[:50])}."
+    )
+    print("Then run:\n ", shlex.join(["hf-divbias", "select", str(run.path), "--selection_file", str(output)]))
+
+
+def select(parser: ArgumentParser, argv: list[str]) -> None:
+    """Choose a run's head, export it to model/ and renew the report. The backbone is not trained."""
+    add = parser.add_argument
+    add("run", type=Path, help=_RUN)
+    text = f"Labelled rows from where the model will be used: {_FILE}. Default: those that the run holds."
+    add("--selection_file", nargs="+", action="extend", default=[], help=text)
+    add("--head", metavar="ID", help="Take this head, such as control or diverse-7.")
+    add(
+        "--rule",
+        "--selection_rule",
+        help="posterior, accuracy, likelihood, worst_group or worst_class. Default: the run's.",
+    )
+    switch: dict = {"nargs": "?", "const": True, "metavar": "BOOL"}
+    add("--label_heads", **switch, help="Add heads that are fitted with the labels. Default: the run's.")
+    add("--average_heads", **switch, help="Average the best few heads. Default: the run's.")
+    flags = _with_reading(parser, argv)
+    _summarise(_runs().open(flags.pop("run")).select(*flags.pop("selection_file"), **flags))
+
+
+def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
+    """Score a classifier, overall and for each label × group_column."""
+    add = parser.add_argument
+    add("--test_file", nargs="+", action="extend", required=True, help=f"Labelled rows: {_FILE}.")
+    text = "The files have other classes than the model: give the AUC of each class that both know by one name."
+    add("--shared_classes", action="store_true", help=text)
+    add("--output_file", type=Path, help="A .json file for the scores, as fractions.")
+    flags = _with_model(parser, argv)
+    files, shared, output, overwrite = map(flags.pop, ("test_file", "shared_classes", "output_file", "overwrite"))
+    if output and output.exists() and not overwrite:
+        raise UserError(f"{output} exists already. Name another --output_file, or add --overwrite.")
+    classifier = _classifier(flags)
+    from hf_divbias.reporting.summary import print_scores
+    from hf_divbias.storage import write_text
+
+    splits = classifier.transfer(files) if shared else classifier.evaluate({name: name for name in files})
+    print_scores(splits)
+    if output:
+        write_text(
+            output, json.dumps({"splits": {name: one.stored() for name, one in splits.items()}}, indent=1) + "\n"
+        )
+
+
+def predict(parser: ArgumentParser, argv: list[str]) -> None:
+    """Write a file's rows with a classifier's predictions added."""
+    parser.add_argument("--target_file", "--input_file", "--test_file", required=True, help=f"The rows: {_FILE}.")
+    parser.add_argument("--output_file", type=Path, required=True, help=_TABLE)
+    flags = _with_model(parser, argv)
+    rows, output, overwrite = map(flags.pop, ("target_file", "output_file", "overwrite"))
+    print(f"Wrote {_classifier(flags).predict(rows, output, overwrite).iloc[:, -1].count():,} predictions to {output}.")
+
+
+def sweep(parser: ArgumentParser, argv: list[str]) -> None:
+    """Train for each point of a grid and each seed, and give the mean and spread. A flag holds for every cell."""
+    parser.usage, add = "%(prog)s SWEEP.yaml --output_dir OUT [--jobs N] [FLAGS]", parser.add_argument
+    add("sweep_file", type=Path, metavar="SWEEP.yaml", help="The recipe, the settings to vary and the seeds.")
+    add("--output_dir", type=Path, required=True, metavar="OUT", help="Give the same one again to go on.")
+    add("--jobs", type=int, default=1, metavar="N", help="Cells to run at once, dividing the cores. Default: 1.")
+    add_setting_flags(parser, leave_out=("output_dir", "resume_from_checkpoint"))
+    flags = parse(parser, argv)
+    sweep_file, output_dir, jobs = map(flags.pop, ("sweep_file", "output_dir", "jobs"))
+    _runs()
+    from hf_divbias import cli
+    from hf_divbias.sweeps.plan import read_plan
+    from hf_divbias.sweeps.sweep import run_sweep
+
+    plan = read_plan(sweep_file, flags)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cells are stopped too.
+    try:
+        problems = run_sweep(plan, output_dir.expanduser(), cli.main, jobs)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(f"The results are in {output_dir}.")
+    if problems:
+        raise UserError("\n".join([*problems, "The same command tries again, and keeps the finished cells."]))
+
+
+def push(parser: ArgumentParser, argv: list[str]) -> None:
+    """Upload a finished run's model, processor and card. The token comes from HF_TOKEN or your login."""
+    add = parser.add_argument
+    add("run", type=Path, help=_RUN)
+    add("--hub_model_id", dest="repo_id", required=True, help="The repository, as namespace/name.")
+    add("--split", help="Upload model_X/, the choice of the split selection_X, in place of model/.")
+    add("--hub_private_repo", dest="private", action="store_true", default=None, help="Make a new repository private.")
+    add("--hub_revision", dest="revision", help="The branch, which is made if it is missing.")
+    add("--push_heads", dest="include_heads", action="store_true", help="Upload all heads too, under heads/.")
+    flags = parse(parser, argv)
+    print(f"Uploaded: {_runs().open(flags.pop('run')).push_to_hub(**flags)}")
+
+
+def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
+    add_flags(parser, "reading files", declared("hf_divbias.run.reading", "Reading"))
+    return parse(parser, argv)
+
+
+def _with_model(parser: ArgumentParser, argv: list[str]) -> dict:
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help="Replace that file.")
+    add("model", help="A run's output_dir, a model's folder, or a Hub id.")
+    add("--class_names", nargs="+", metavar="NAME", help="Your names for the model's classes, in the model's order.")
+    return _with_reading(parser, argv)
+
+
+def _classifier(flags: dict) -> "Classifier":
+    _runs()
+    from hf_divbias.run.classifier import Classifier
+    from hf_divbias.run.reading import Reading
+
+    model, names = flags.pop("model"), flags.pop("class_names")
+    return Classifier(model, Reading.of(flags), names)
+
+
+def _runs() -> type["Run"]:
+    """Import the libraries. The garbage collector is spared their objects, or it would take a third of the start-up."""
+    ours = (
+        "torch" not in sys.modules and gc.isenabled()
+    )  # Or another program has called `main`, with its own collector.
+    if ours:
+        gc.disable()
+    module = import_module("hf_divbias.run.run")
+    if ours:
+        gc.freeze()
+        gc.enable()
+    import_module("transformers").logging.disable_progress_bar()  # Those of loading and saving weights.
+    return module.Run
+
+
+def _summarise(run: "Run") -> None:
+    from hf_divbias import processes
+    from hf_divbias.reporting.summary import print_summary
+
+    if processes.rank() == 0:
+        print_summary(run.results, run.path)

@@ -1,0 +1,27 @@
+"""The heads that the training loop gives."""
+
+from collections.abc import Mapping
+
+from hf_divbias.heads.kind import HeadKind, Provenance
+
+
+class Plain(HeadKind):
+    """The control."""
+
+    description, prior = "trained plainly", 1.0
+
+    @staticmethod
+    def provenance(details: Mapping[str, object] | None = None) -> Provenance:
+        """Return that of a control."""
+        return Provenance.model_validate({"kind": "plain", **(details or {})})
+
+
+class Diverse(HeadKind):
+    """Heads under the penalty on like input gradients."""
+
+    description = "trained to look at other features than its fellows (weight {weight:.3g})"
+
+    @staticmethod
+    def provenance(details: Mapping[str, object]) -> Provenance:
+        """Return that of a diverse head."""
+        return Provenance.model_validate({"kind": "diverse", **details})

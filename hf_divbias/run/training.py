@@ -1,0 +1,117 @@
+"""The main job: data in; a selected, checked model and its results out."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from hf_divbias import __version__, processes
+from hf_divbias.data.files import Data
+from hf_divbias.data.layout import Layout
+from hf_divbias.data.rows import row_keys
+from hf_divbias.diagnostics.survey import survey
+from hf_divbias.errors import UserError
+from hf_divbias.heads.pool import Pool
+from hf_divbias.hub.upload import check_access
+from hf_divbias.reporting.results import FORMAT_VERSION, Results
+from hf_divbias.reporting.summary import understood
+from hf_divbias.run.assembly import make_trainer, modality_wanted
+from hf_divbias.run.cards import run_facts
+from hf_divbias.run.conclude import conclude
+from hf_divbias.run.folder import RunFolder
+from hf_divbias.run.gather import gather
+from hf_divbias.run.outputs import keep_table
+from hf_divbias.run.push import push
+from hf_divbias.run.reading import load_task
+from hf_divbias.run.settings import Settings, Values, merge, resolve
+from hf_divbias.run.state import RunState
+from hf_divbias.run.tracking import HeadTracker
+from hf_divbias.selection.rules import selections_among
+
+logger = logging.getLogger(__name__)
+
+
+def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
+    """Carry a run through from wherever it stands, and upload its model if that is asked for."""
+    if not values.get("output_dir"):
+        raise UserError("Name the folder for the run with --output_dir.")
+    folder = RunFolder(str(values["output_dir"]))
+    resuming = str(values.get("resume_from_checkpoint")).lower() not in ("none", "false")
+    values = merge(folder.stored_settings() if resuming else {}, values, {"output_dir": str(folder.path)})
+    settings = resolve(values, in_memory)
+    processes.refuse_independent_copies(settings.args.world_size)
+    processes.use_the_machine(settings.run.num_threads)
+    processes.on_main(lambda: folder.check(settings))
+    destination = settings.args.destination() if settings.args.push_to_hub else None
+    if destination:
+        if settings.run.push_heads and not settings.method.pooled:
+            raise UserError("push_heads is set, but only the method diverse makes several heads.")
+        processes.on_main(lambda: check_access(destination).repo_id)
+        settings.args.push_to_hub = False  # The trainer would upload before a head is selected.
+    if not processes.on_main(folder.results.exists):
+        _run(settings, folder)
+    if destination:
+        url = processes.on_main(lambda: push(folder, destination, include_heads=settings.run.push_heads))
+        logger.info(f"Uploaded: {url}")
+    return folder
+
+
+def _run(settings: Settings, folder: RunFolder) -> None:
+    began, modality = time.perf_counter(), modality_wanted(settings.run)
+    task, target = load_task(settings, modality)
+    if modality and task.modality != modality:
+        model = settings.run.model_name_or_path
+        raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
+    keys = {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()}
+    data = processes.on_main(lambda: survey(task, keys))
+    logger.info(understood(data, task.classes))
+    trainer = make_trainer(settings, task)
+    tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
+    with folder.claimed(settings):
+        try:
+            if target and settings.method.pooled and not settings.run.target_file:
+                processes.on_main(lambda: keep_table(target, Layout(task.columns), folder.target))
+            output = trainer.train(settings.args.resume_from_checkpoint)
+            rows = gather(
+                trainer.data,
+                Pool(trainer.data.model, trainer.provenance()),
+                task,
+                keys,
+                settings.run.max_scored_train_rows,
+            )
+            pool, store = Pool(trainer.bare_model(), trainer.provenance()), trainer.data.store
+            training = output.metrics["train_runtime"] + trainer.fine_tuning_seconds
+            results = Results(
+                format_version=FORMAT_VERSION,
+                version=__version__,
+                method=settings.run.method,
+                seed=settings.args.seed,
+                processes=processes.world_size(),
+                steps=output.global_step,
+                classes=task.classes,
+                data=data,
+                candidates=pool.provenance,
+                selections={},
+                choices={},
+                splits={},
+                rows_extracted=store.rows_extracted if store else 0,
+                seconds={"features": store.seconds if store else 0.0, "training": training},
+                card=run_facts(trainer.card_facts(), settings, task),
+                history=trainer.state.log_history,
+                **trainer.result_entries(),
+            )
+            if tracker:
+                processes.on_main(lambda: tracker.draw(results.history, folder.path))
+            processes.on_main(lambda: _finish(RunState(folder, pool, trainer.processing_class, rows, results), began))
+        except BaseException as error:
+            if not isinstance(error, UserError):
+                error.add_note(f"To go on from what is stored:\n  {folder.resume_command()}")
+            raise
+
+
+def _finish(run: RunState, began: float) -> None:
+    selections = selections_among(run.rows.splits) if run.results.pooled else []
+    if run.results.selecting:
+        run.choose(selections, run.results.selecting)
+    conclude(run, selections)
+    run.results.seconds["total"] = time.perf_counter() - began
+    run.results.write(run.folder.results)

@@ -1,0 +1,82 @@
+"""What a release stored must open in every later one. tests/frozen/freeze.py made the archive."""
+
+import json
+import tarfile
+
+import pandas as pd
+import pytest
+import torch
+
+from hf_divbias import Run
+from hf_divbias.cli import main
+from hf_divbias.storage import Record
+from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
+from tests.tiny import ROOT, results, weights
+
+
+@pytest.fixture
+def frozen(tmp_path):
+    with tarfile.open(ROOT / "tests/frozen/version-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (*tmp_path.rglob("*.yaml"), *tmp_path.rglob("*.json")):
+        path.write_text(path.read_text().replace(ROOT_MARK, str(tmp_path)))
+    return tmp_path
+
+
+def unknown_keys(value):
+    if isinstance(value, Record):
+        own = [] if hasattr(value, "details") else list(value.model_extra)
+        return own + unknown_keys(dict(value))
+    return [key for part in value.values() for key in unknown_keys(part)] if isinstance(value, dict) else []
+
+
+def test_every_export_gives_its_logits(frozen):
+    wanted = json.loads((frozen / "logits.json").read_text())
+    assert {kind for kind, _ in wanted.values()} == {"BertForSequenceClassification", "OneHeadModel", "ToyModel"}
+    for name, folder in EXPORTS.items():
+        kind, found = logits(frozen, folder)
+        assert kind == wanted[name][0]
+        torch.testing.assert_close(found, wanted[name][1], atol=1e-4, rtol=1e-4)
+
+
+def test_every_key_of_the_results_is_read_and_would_be_written_again(frozen):
+    for name in EXPORTS:
+        run = Run.open(frozen / name)
+        stored, written = results(run.path), run.results.stored()
+        for selection, choice in stored["choices"].items():  # A choice writes all of its fields.
+            written["choices"][selection] = {key: written["choices"][selection][key] for key in choice}
+        if "selecting" in stored:
+            written["selecting"] = {key: written["selecting"][key] for key in stored["selecting"]}
+        assert written == stored
+        assert unknown_keys(run.results) == []
+        assert "On test" in repr(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "test"), [("text-selected", "test.csv"), ("pixels-selected", "test"), ("irm", "test.csv")]
+)
+def test_a_run_scores_as_it_did(frozen, name, test):
+    run = Run.open(frozen / name)
+    assert run.evaluate(frozen / test).accuracy == run.results.splits["test"].accuracy
+
+
+@pytest.mark.parametrize(("name", "answers"), [("text", "selection.csv"), ("pixels", "selection")])
+def test_select_makes_the_choice_that_the_release_made(frozen, name, answers):
+    run, wanted = Run.open(frozen / name), Run.open(frozen / f"{name}-selected")
+    assert len(run.ask(4)) == len(wanted.ask(4)) == 4
+    assert run.select(frozen / answers).results.head == wanted.results.head
+    torch.testing.assert_close(weights(run.path / "model"), weights(wanted.path / "model"), atol=1e-3, rtol=1e-3)
+    assert run.results.splits["test"].heads.each == wanted.results.splits["test"].heads.each
+
+
+def test_the_stored_selection_rows_choose_again(frozen):
+    run = Run.open(frozen / "text-selected")
+    before, predicted = run.results.head, run.predict(pd.read_csv(frozen / "test.csv"))
+    assert run.select(head="control").select().results.head == before
+    assert list(run.predict(frozen / "test.csv").prediction) == list(predicted.prediction)
+
+
+def test_a_stopped_run_goes_on_to_the_weights_of_the_whole_one(frozen, caplog):
+    assert main(["train", "--output_dir", str(frozen / "stopped"), "--resume_from_checkpoint"]) == 0
+    assert "checkpoint-20" in caplog.text
+    torch.testing.assert_close(weights(frozen / "stopped/model"), weights(frozen / "irm/model"), atol=1e-3, rtol=1e-3)
