@@ -13,7 +13,7 @@ import numpy as np
 from runs import accuracy, bare_pool, print_table, spread
 
 from hf_divbias.builders.build import build_dataset
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.linear import Moments
 from hf_divbias.models.values import all_logits
 from hf_divbias.run.run import Run
 from hf_divbias.selection.choose import Selecting, choose_from_pool

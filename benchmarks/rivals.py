@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_divbias.heads.moments import Moments, Spectrum
+from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.target import SHRINKAGE, blind_discriminant
 from hf_divbias.models.bank import Head
 

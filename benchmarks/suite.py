@@ -4,7 +4,7 @@ python benchmarks/suite.py --data_root DATA --output_dir runs/suite [--tasks dig
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -14,14 +14,12 @@ import planted
 import rivals
 import torch
 from datasets import DatasetDict
-from hf_divbias.heads.dfr import STRENGTH
-from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, print_table, spread
 
+from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.linear import fit_logistic
-from hf_divbias.heads.moments import Moments
-from hf_divbias.models.values import all_logits
-from hf_divbias.run.run import Run
-from hf_divbias.selection.choose import Selecting, choose_from_pool
+from hf_divbias.run.state import RunState
+from hf_divbias.selection.choose import Selecting, choose
+from hf_divbias.training.dfr import DFRConfig
 
 Splits = Callable[[Path, int], DatasetDict]
 
@@ -44,45 +42,47 @@ TASKS: dict[str, tuple[Splits | None, dict[str, Any]]] = {
 }
 
 
-def ablations(run: Run) -> dict[str, tuple[Callable[[Mapping[str, Any]], bool], Selecting]]:
+def ablations(run: RunState) -> dict[str, tuple[Callable[[Provenance], bool], Selecting]]:
     """Rungs of the ladder train independently, so leaving heads out gives the run that never had them."""
 
-    def at_weight_one(provenance: Mapping[str, Any]) -> bool:
-        return run.results["candidates"].get(provenance.get("of"), provenance).get("weight", 1) == 1
+    def at_weight_one(provenance: Provenance) -> bool:
+        return run.results.candidates.get(provenance.details.get("of"), provenance).details.get("weight", 1) == 1
 
     usual = Selecting("posterior", True, True)
     return {
         "One weight": (at_weight_one, usual),
-        "No refit": (lambda provenance: provenance["kind"] != "refit", usual),
-        "No target heads": (lambda provenance: provenance["kind"] != "target", usual),
-        "No word head": (lambda provenance: provenance["kind"] != "words", usual),
+        "No refit": (lambda provenance: provenance.kind != "refit", usual),
+        "No target heads": (lambda provenance: provenance.kind != "target", usual),
+        "No word head": (lambda provenance: provenance.kind != "words", usual),
         "No label heads": (lambda provenance: True, Selecting("posterior", False, True)),
         "No averaging": (lambda provenance: True, Selecting("posterior", True, False)),
         "By accuracy": (lambda provenance: True, Selecting("accuracy", True, False)),
     }
 
 
-def measure(run: Run) -> dict[str, float]:
+def measure(run: RunState) -> dict[str, float]:
     """Return every column for one run, as the mean over its test splits that have selection rows."""
-    splits, found, classes = run.stored.splits, defaultdict(list), len(run.results["classes"])
-    train = Moments.of(splits["train"].values, splits["train"].labels, classes)
-    for name in run.results["selections"]:
+    splits, found, classes = run.rows.splits, defaultdict(list), len(run.results.classes)
+    train = (source := run.labelled("train")).moments
+    for name in run.results.selections:
         rows, test = splits[name], splits[name.replace("selection", "test")]
-        scores = run.results["splits"][name.replace("selection", "test")]
-        dfr = train.space.head(*fit_logistic(train.space(rows.values), torch.tensor(rows.labels), classes, STRENGTH))
-        own = {"Control": scores["heads"]["control"], "DFR": accuracy(dfr, test), "Selected": scores["accuracy"]}
-        own["Oracle"] = max(scores["heads"]["each"].values())
+        scores = run.results.splits[name.replace("selection", "test")]
+        dfr = train.space.head(
+            *fit_logistic(train.space(rows.values), torch.tensor(rows.labels), classes, DFRConfig.dfr_strength)
+        )
+        own = {"Control": scores.heads.control, "DFR": accuracy(dfr, test), "Selected": scores.accuracy}
+        own["Oracle"] = max(scores.heads.each.values())
         for title, (keep, how) in ablations(run).items():
             model = bare_pool(run, keep)
-            choice = choose_from_pool(model, name, rows.values, rows.labels, rows.groups.codes, lambda: train, how)
+            choice = choose(model, name, run.labelled(name), lambda: source, how)
             own[title] = accuracy(model.head(choice.head), test)
         if "target" in splits and "clean" not in run.folder.path.name:
-            target, seed = splits["target"].values, run.results["seed"]
-            closed = rivals.closed_form(train, target, all_logits(run.model, target)[:, 0].argmax(-1))
+            target, seed = splits["target"].values, run.results.seed
+            closed = rivals.closed_form(train, target, torch.tensor(run.pool.predict(target).heads[0]).long())
             losses = [head for strength in (1, 10, 100) for head in rivals.divdis(train, target, strength, seed)]
             own["Closed form"] = accuracy(closed, test)
             own["DivDis (oracle of 6)"] = max(accuracy(head, test) for head in losses)
-            own["Split (oracle of 10)"] = max(v for n, v in scores["heads"]["each"].items() if n.startswith("target"))
+            own["Split (oracle of 10)"] = max(v for n, v in scores.heads.each.items() if n.startswith("target"))
         for title, value in own.items():
             found[title].append(value)
     return {title: fmean(values) for title, values in found.items()}
@@ -99,9 +99,9 @@ def main() -> None:
         for seed in given.seeds:
             splits = make and (lambda make=make, seed=seed: make(given.data_root, seed))
             folder = given.output_dir / f"{task}-{seed}"
-            run = Run.open(finished(folder, splits, **settings, seed=seed, data_root=str(given.data_root)))
+            run = opened(finished(folder, splits, **settings, seed=seed, data_root=str(given.data_root)))
             found.append(measure(run))
-            seconds.append(run.results["seconds"]["total"] - run.results["seconds"]["features"])
+            seconds.append(run.results.seconds["total"] - run.results.seconds["features"])
         cells = [(title, spread(one[title] for one in found)) for title in found[0]]
         tables[0].append({"Task": task, **dict(cells[:4]), "Seconds": f"{fmean(seconds):.0f}"})
         tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:11])})

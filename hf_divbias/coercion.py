@@ -1,8 +1,10 @@
-"""Read loosely typed values, from YAML, JSON or the command line, as the type that an annotation names."""
+"""Declare settings, and read their loosely typed values from YAML, JSON or the command line."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import field, fields
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
@@ -21,6 +23,32 @@ _WORDS: dict[object, str] = {
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
+def setting(default: object, text: str = "", least: float = -math.inf, most: float = math.inf) -> Any:
+    """Return a dataclass field whose help is `text`. `require_ranges` holds it, or its items, to the limits."""
+    metadata = {"help": text, "range": (least, most)}
+    return (
+        field(default_factory=default.copy, metadata=metadata)
+        if isinstance(default, list | dict)
+        else field(default=default, metadata=metadata)
+    )
+
+
+def require_ranges(settings: Any) -> None:
+    """Refuse numbers in a dataclass that lie outside the range of their `setting`."""
+    for found in fields(settings):
+        value, limits = getattr(settings, found.name), found.metadata.get("range", ())
+        if value is not None and any(map(math.isfinite, limits)):
+            require_range(found.name, value, *limits)
+
+
+def require_range(name: str, value: object, least: float, most: float = math.inf) -> None:
+    """Refuse anything but a finite number within these limits, or a list of one or more."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    if not all(isinstance(item, Real) and least <= float(item) <= most and math.isfinite(item) for item in items):
+        limits = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+        raise UserError(f"{name} is {value!r}, but must be a number {limits}.")
+
+
 def coerce(what: str, value: object, annotation: object) -> Any:
     """Return `value` as an `annotation`, or refuse it in a sentence that starts with `what`.
 
@@ -32,13 +60,6 @@ def coerce(what: str, value: object, annotation: object) -> Any:
         raise UserError(f"{what} is {value!r}, but must be {_describe(annotation)}.") from None
 
 
-def is_list(annotation: object) -> bool:
-    """Say whether `annotation` is a list or a tuple, or may be one."""
-    if _is_union(annotation):
-        return any(map(is_list, get_args(annotation)))
-    return get_origin(annotation) in (list, tuple, Sequence)
-
-
 def _is_union(annotation: object) -> bool:
     return get_origin(annotation) in (Union, UnionType)
 
@@ -46,7 +67,7 @@ def _is_union(annotation: object) -> bool:
 def _convert(value: object, annotation: object) -> object:
     if _is_union(annotation):
         return _first_fit(value, get_args(annotation))
-    if is_list(annotation):
+    if get_origin(annotation) in (list, tuple, Sequence):
         return _convert_list(value, annotation)
     if get_origin(annotation) is Literal:
         choices = get_args(annotation)
@@ -93,7 +114,7 @@ def _describe(annotation: object) -> str:
     parts = get_args(annotation)
     if _is_union(annotation):
         return " or ".join(map(_describe, parts))
-    if is_list(annotation):
+    if get_origin(annotation) in (list, tuple, Sequence):
         length = f" of {len(parts)}" if get_origin(annotation) is tuple and parts[-1] is not Ellipsis else ""
         return f"a list{length} with each item {_describe(parts[0])}"
     if get_origin(annotation) is Literal:

@@ -2,14 +2,15 @@
 
 import os
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image
 
 from hf_divbias.builders.base import Builder, Built, Context
-from hf_divbias.builders.shifted import ShiftedOptions, shifted_splits
+from hf_divbias.builders.domains import ShiftedOptions, shifted_splits
 from hf_divbias.builders.sources import BAR
+from hf_divbias.coercion import setting
 from hf_divbias.data.loading import open_dataset
 from hf_divbias.errors import UserError
 from hf_divbias.storage import cache_folder, cache_key, lock, staged
@@ -21,9 +22,7 @@ ACTIONS = ("climbing", "diving", "fishing", "pole vaulting", "racing", "throwing
 class BarOptions(ShiftedOptions):
     """The options of `bar`."""
 
-    repository: str = field(
-        default="https://github.com/alinlab/BAR", metadata={"help": "What git clones if no data root is given."}
-    )
+    repository: str = setting("https://github.com/alinlab/BAR", "What git clones if no data root is given.")
 
 
 def build(options: BarOptions, context: Context) -> Built:

@@ -9,6 +9,18 @@ import numpy as np
 from datasets import DatasetDict
 
 from hf_divbias.builders.sources import Source
+from hf_divbias.coercion import require_range, require_ranges
+
+
+@dataclass
+class Options:
+    """The base of a data set's options. Each of several training environments needs a row of every size."""
+
+    def __post_init__(self) -> None:
+        require_ranges(self)
+        for name in ("size", "validation_size"):
+            if getattr(self, name, None) is not None:
+                require_range(name, getattr(self, name), len(getattr(self, "strengths", "1")))
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ class Builder:
     Attributes:
         description: A paragraph for the card.
         task: `image-classification` or `text-classification`.
-        options: A dataclass whose fields have defaults and a `help` in their metadata. They are the keys of
+        options: A dataclass whose fields are each a `setting`. They are the keys of
             `--dataset_options` and the flags of the data set's script.
         build: Takes an instance of `options` and a `Context`.
         preset: The model that suits the data, and plain settings of its training; never a method's own. Those

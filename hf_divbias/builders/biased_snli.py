@@ -1,13 +1,13 @@
 """SNLI with a token in front of each hypothesis that tends to give its label away."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hf_divbias.builders.base import Builder, Built, Context
-from hf_divbias.builders.checks import require_flag
 from hf_divbias.builders.pairs import CPU_PRESET, LABELS, TEXTS, read_pairs
 from hf_divbias.builders.rows import finish
 from hf_divbias.builders.sources import SNLI, SNLI_HARD
 from hf_divbias.builders.token_bias import TokenBias, TokenBiasOptions
+from hf_divbias.coercion import setting
 
 TOKENS = ("<e>", "<n>", "<c>")
 
@@ -16,17 +16,8 @@ TOKENS = ("<e>", "<n>", "<c>")
 class BiasedSnliOptions(TokenBiasOptions):
     """The options of `biased-snli`."""
 
-    hard_tests: bool = field(
-        default=True, metadata={"help": "Add SNLI-hard at every test strength, if the data root holds snli_hard/."}
-    )
-    fixed_token_tests: bool = field(
-        default=False, metadata={"help": "Add three test splits, each with one and the same token on every row."}
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_flag("hard_tests", self.hard_tests)
-        require_flag("fixed_token_tests", self.fixed_token_tests)
+    hard_tests: bool = setting(True, "Add SNLI-hard at every test strength, if the data root holds snli_hard/.")
+    fixed_token_tests: bool = setting(False, "Add three test splits, each with one and the same token on every row.")
 
 
 def build(options: BiasedSnliOptions, context: Context) -> Built:

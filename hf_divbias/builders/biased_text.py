@@ -1,8 +1,7 @@
 """Any labelled text data set with a planted shortcut, to test a model's appetite for one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from datasets import ClassLabel, DatasetDict
@@ -12,6 +11,7 @@ from hf_divbias.builders.injection import choose_tokens, find_classes, number_la
 from hf_divbias.builders.pairs import CPU_PRESET, keep_usable
 from hf_divbias.builders.rows import Rows, count, finish, generator, stratified_order, strings, take
 from hf_divbias.builders.token_bias import TokenBias, TokenBiasOptions
+from hf_divbias.coercion import setting
 from hf_divbias.data.loading import open_dataset
 from hf_divbias.errors import UserError, suggestion
 
@@ -22,25 +22,19 @@ HELD_OUT_PART = 10  # A missing validation or test split takes one training row 
 class BiasedTextOptions(TokenBiasOptions):
     """The options of `biased-text`."""
 
-    source: str | None = field(
-        default=None, metadata={"help": "Required: a Hub id, a folder, or a folder's name under the data root."}
+    source: str | None = setting(None, "Required: a Hub id, a folder, or a folder's name under the data root.")
+    source_config: str | None = setting(None, "The source's configuration, if it has several.")
+    text_column: str = setting("text", "The source's text column.")
+    text_pair_column: str | None = setting(None, "Its second text column, if any, which then gets the token.")
+    label_column: str = setting("label", "Its label column: classes, integers or strings.")
+    train_split: str = setting("train", "Its split to train on.")
+    validation_split: str | None = setting(
+        None, "Its split to validate on. Default: `validation`, or else a tenth of train."
     )
-    source_config: str | None = field(default=None, metadata={"help": "The source's configuration, if it has several."})
-    text_column: str = field(default="text", metadata={"help": "The source's text column."})
-    text_pair_column: str | None = field(
-        default=None, metadata={"help": "Its second text column, if any, which then gets the token."}
+    test_split: str | None = setting(
+        None, "Its split to test on. Default: `test` if labelled, or else a tenth of train."
     )
-    label_column: str = field(default="label", metadata={"help": "Its label column: classes, integers or strings."})
-    train_split: str = field(default="train", metadata={"help": "Its split to train on."})
-    validation_split: str | None = field(
-        default=None, metadata={"help": "Its split to validate on. Default: `validation`, or else a tenth of train."}
-    )
-    test_split: str | None = field(
-        default=None, metadata={"help": "Its split to test on. Default: `test` if labelled, or else a tenth of train."}
-    )
-    tokens: list[str] | None = field(
-        default=None, metadata={"help": "One token for each class, in their order. Default: <0>, <1>, and so on."}
-    )
+    tokens: list[str] | None = setting(None, "One token for each class, in their order. Default: <0>, <1>, and so on.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,7 +92,7 @@ def _split_names(opened: DatasetDict, options: BiasedTextOptions) -> dict[str, s
     return names | {role: role for role in asked if role not in names and role in opened and role not in names.values()}
 
 
-def _rows(columns: dict[str, list[Any]], texts: dict[str, str], labels: np.ndarray) -> Rows:
+def _rows(columns: dict[str, list], texts: dict[str, str], labels: np.ndarray) -> Rows:
     return {**{new: strings([text or "" for text in columns[old]]) for new, old in texts.items()}, "label": labels}
 
 

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import get_type_hints
 
 from hf_divbias.builders import get_builder
-from hf_divbias.builders.base import BiasModel, Builder, Built, Context
+from hf_divbias.builders.base import BiasModel, Builder, Built, Context, Options
 from hf_divbias.coercion import coerce
 from hf_divbias.errors import UserError, suggestion
 
@@ -25,7 +25,7 @@ def build_dataset(name: str, options: Mapping[str, object], data_root: Path | No
     return built
 
 
-def parse_options(builder: Builder, options: Mapping[str, object], seed: int) -> tuple[Any, int]:
+def parse_options(builder: Builder, options: Mapping[str, object], seed: int) -> tuple[Options, int]:
     """Return an instance of `builder.options` and the seed to build with, or refuse the options."""
     if not isinstance(options, Mapping):
         raise UserError(f"The options of {builder.name} must be a mapping of names to values, not {options!r}.")

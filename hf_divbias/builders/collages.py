@@ -1,7 +1,7 @@
 """The collages of Teney et al. (CVPR 2022): four pictures in one, each of which could tell the label."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from datasets import Dataset, DatasetDict, load_from_disk
@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.pictures import independent_bits, picture_rows
 from hf_divbias.builders.sources import CIFAR10, FASHION_MNIST, MNIST, SVHN, Source
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.storage import cache_folder, cache_key, lock, staged
 
@@ -46,17 +47,16 @@ Pools = dict[str, list[np.ndarray]]  # For each block and label, pictures of (co
 class CollageOptions:
     """The options of `collages`."""
 
-    blocks: int = field(default=4, metadata={"help": "4, or 2 for MNIST above CIFAR."})
-    shuffle_blocks: bool = field(default=False, metadata={"help": "Place each collage's blocks in a random order."})
-    stride: int = field(default=4, metadata={"help": "Keep every so-manyth row and column, from 1 to 16."})
-    train_block: str = field(
-        default="all",
-        metadata={"help": "The only block that tells the label in train and validation (an upper-bound set), or all."},
+    blocks: int = setting(4, "4, or 2 for MNIST above CIFAR.")
+    shuffle_blocks: bool = setting(False, "Place each collage's blocks in a random order.")
+    stride: int = setting(4, "Keep every so-manyth row and column, from 1 to 16.")
+    train_block: str = setting(
+        "all", "The only block that tells the label in train and validation (an upper-bound set), or all."
     )
-    train_size: int = field(default=51_200, metadata={"help": "Rows of train."})
-    test_size: int = field(default=10_240, metadata={"help": "Rows of validation and of each test split."})
-    selection_size: int = field(default=256, metadata={"help": "Rows of each selection split."})
-    target_size: int = field(default=2_048, metadata={"help": "Rows of target; 0 leaves it out."})
+    train_size: int = setting(51_200, "Rows of train.")
+    test_size: int = setting(10_240, "Rows of validation and of each test split.")
+    selection_size: int = setting(256, "Rows of each selection split.")
+    target_size: int = setting(2_048, "Rows of target; 0 leaves it out.")
 
     def __post_init__(self) -> None:
         if self.blocks not in (2, 4) or not 1 <= self.stride <= 16:

@@ -1,6 +1,6 @@
 """The demo: handwritten digits beside a mark that gives their label away. It needs no download."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from datasets import Dataset, DatasetDict
@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.pictures import independent_bits, picture_rows
 from hf_divbias.builders.sources import DIGITS
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError
 
 MARKS = ("horizontal", "vertical")
@@ -21,7 +22,7 @@ _SHARES = {"train": 0.5, "validation": 0.05, "selection": 0.15, "target": 0.05, 
 class DigitsOptions:
     """The options of `digits`."""
 
-    digits: list[int] = field(default_factory=lambda: [3, 8], metadata={"help": "The two digits to tell apart."})
+    digits: list[int] = setting([3, 8], "The two digits to tell apart.")
 
     def __post_init__(self) -> None:
         if len(self.digits) != 2 or len(set(self.digits) & set(range(10))) != 2:

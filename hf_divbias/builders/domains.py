@@ -1,15 +1,15 @@
-"""Leave one domain out: the protocol that PACS and VLCS share."""
+"""Shifted test images that also give selection rows, and leaving one domain out, as PACS and VLCS do."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, Value
 
-from hf_divbias.builders.base import Built
-from hf_divbias.builders.shifted import ShiftedOptions, part, shifted_splits
+from hf_divbias.builders.base import Built, Options
+from hf_divbias.coercion import setting
 from hf_divbias.data.images import ENDINGS
 from hf_divbias.errors import UserError
 
@@ -24,12 +24,34 @@ SPLITS = (
 
 
 @dataclass
+class ShiftedOptions(Options):
+    """The option of data sets whose selection rows come out of their test images."""
+
+    selection_per_class: int = setting(10, "Test images of each class that go into selection_shifted.", least=1)
+
+
+def shifted_splits(test: Dataset, options: ShiftedOptions, seed: int) -> dict[str, Dataset]:
+    """Return `test`, and its images once more, divided into `selection_shifted` and `test_shifted`."""
+    labels, rng = np.array(test["label"][:]), np.random.default_rng(seed)
+    rarest = np.unique(labels, return_counts=True)[1].min()
+    if options.selection_per_class >= rarest:
+        raise UserError(f"selection_per_class must be {rarest - 1} or less: the rarest class has {rarest} test images.")
+    chosen = np.zeros(len(test), dtype=bool)
+    for label in np.unique(labels):
+        chosen[rng.choice(np.flatnonzero(labels == label), options.selection_per_class, replace=False)] = True
+    return {"test": test, "selection_shifted": part(test, chosen), "test_shifted": part(test, ~chosen)}
+
+
+def part(rows: Dataset, mask: np.ndarray) -> Dataset:
+    """Return the rows where `mask` is true, and write nothing beside the source."""
+    return rows.select(np.flatnonzero(mask), keep_in_memory=True)
+
+
+@dataclass
 class DomainOptions(ShiftedOptions):
     """The options that data sets of several domains share."""
 
-    validation_share: float = field(
-        default=0.1, metadata={"help": "The share of each class in each training domain that goes into validation."}
-    )
+    validation_share: float = setting(0.1, "The share of each class in each training domain that goes into validation.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

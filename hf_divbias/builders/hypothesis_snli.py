@@ -1,24 +1,20 @@
 """SNLI in environments that differ in how often the hypothesis alone gives the label away."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hf_divbias.builders.base import Builder, Built, Context
-from hf_divbias.builders.checks import require_flag
 from hf_divbias.builders.natural import NaturalBiasOptions, natural_splits
 from hf_divbias.builders.pairs import CPU_PRESET, LABELS, TEXTS, read_pairs
 from hf_divbias.builders.rows import finish
 from hf_divbias.builders.sources import SNLI, SNLI_HARD
+from hf_divbias.coercion import setting
 
 
 @dataclass
 class HypothesisSnliOptions(NaturalBiasOptions):
     """The options of `hypothesis-snli`."""
 
-    hard_tests: bool = field(default=True, metadata={"help": "Add SNLI-hard, if the data root holds snli_hard/."})
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_flag("hard_tests", self.hard_tests)
+    hard_tests: bool = setting(True, "Add SNLI-hard, if the data root holds snli_hard/.")
 
 
 def build(options: HypothesisSnliOptions, context: Context) -> Built:

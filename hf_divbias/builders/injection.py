@@ -6,13 +6,12 @@ are marked at all. The scheme is that of Dranker, He and Belinkov (2021), for an
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from datasets import ClassLabel, Dataset
 
-from hf_divbias.builders.checks import exact, require_share
-from hf_divbias.builders.rows import ALIGNED, MISALIGNED, UNBIASED, generator, strings
+from hf_divbias.builders.rows import ALIGNED, MISALIGNED, UNBIASED, exact, generator, strings
+from hf_divbias.coercion import require_range
 from hf_divbias.errors import UserError, suggestion
 
 NO_CUE = -1
@@ -25,7 +24,7 @@ def inject_bias(
     *,
     text_column: str = "text",
     label_column: str = "label",
-    tokens: Sequence[str] | Mapping[Any, str] | None = None,
+    tokens: Sequence[str] | Mapping | None = None,
     group_column: str | None = None,
     seed: int = 42,
 ) -> Dataset:
@@ -47,8 +46,8 @@ def inject_bias(
     Raises:
         ValueError: If a setting or column is wrong, or the rarest label has too few rows for `prevalence`.
     """
-    require_share("strength", strength)
-    require_share("prevalence", prevalence)
+    require_range("strength", strength, 0, 1)
+    require_range("prevalence", prevalence, 0, 1)
     columns = read_columns(dataset, [text_column], label_column)
     if group_column in dataset.column_names:
         raise UserError(f"The data set already has a column {group_column!r}. Choose another group_column.")
@@ -113,7 +112,7 @@ def prepend(texts: Iterable[str | None], cues: np.ndarray, tokens: Sequence[str]
     return strings([text if cue == NO_CUE else f"{tokens[cue]} {text}" if text else tokens[cue] for text, cue in pairs])
 
 
-def read_columns(dataset: Dataset, text_columns: Sequence[str], label_column: str) -> dict[str, list[Any]]:
+def read_columns(dataset: Dataset, text_columns: Sequence[str], label_column: str) -> dict[str, list]:
     """Return the named columns as lists, having checked that they hold text and labels."""
     if not isinstance(dataset, Dataset):
         raise UserError(f"Expected one split, as a datasets.Dataset, but got a {type(dataset).__name__}.")
@@ -130,13 +129,13 @@ def read_columns(dataset: Dataset, text_columns: Sequence[str], label_column: st
     return dataset.select_columns(names).to_dict()
 
 
-def find_classes(feature: Any, values: Iterable[Any]) -> list[Any]:
+def find_classes(feature: object, values: Iterable) -> list:
     """Return the labels that a column can hold, in order."""
     return list(range(feature.num_classes)) if isinstance(feature, ClassLabel) else sorted(set(values) - {None, -1})
 
 
-def number_labels(values: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
-    """Return each label's place among `classes`, or -1 for a row without a label."""
+def number_labels(values: Sequence, classes: Sequence) -> np.ndarray:
+    """Return each label's index among `classes`, or -1 for a row without a label."""
     numbers = {None: -1, -1: -1} | {label: number for number, label in enumerate(classes)}
     if unknown := set(values) - set(numbers):
         raise UserError(f"The label {min(unknown)!r} is not among the classes {list(classes)}.")
@@ -156,8 +155,8 @@ def choose_tokens(tokens: Sequence[str] | None, num_classes: int) -> list[str]:
 
 
 def _classes_and_tokens(
-    feature: Any, values: Sequence[Any], tokens: Sequence[str] | Mapping[Any, str] | None
-) -> tuple[list[Any], list[str]]:
+    feature: object, values: Sequence, tokens: Sequence[str] | Mapping | None
+) -> tuple[list, list[str]]:
     if not isinstance(tokens, Mapping):
         classes = find_classes(feature, values)
         return classes, choose_tokens(tokens, len(classes))

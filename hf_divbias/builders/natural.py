@@ -1,13 +1,11 @@
 """Environments from a bias that the data already has, as judged by a model that sees only the shortcut."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from hf_divbias.builders.base import BiasModel, Context
-from hf_divbias.builders.checks import require_count, require_share, require_shares
+from hf_divbias.builders.base import BiasModel, Context, Options
 from hf_divbias.builders.quotas import Counts, Request, plan_environments
 from hf_divbias.builders.rows import (
     ALIGNED,
@@ -22,65 +20,38 @@ from hf_divbias.builders.rows import (
     strings,
     take,
 )
-from hf_divbias.errors import UserError
+from hf_divbias.coercion import setting
 
 AMBIGUOUS = "ambiguous"
 
 
 @dataclass
-class NaturalBiasOptions:
+class NaturalBiasOptions(Options):
     """What both natural-bias data sets can be asked for. Each has its own model and thresholds."""
 
-    strengths: list[float] = field(
-        default_factory=lambda: [0.7, 0.9],
-        metadata={"help": "For each training environment, the share of its biased rows that are aligned."},
+    strengths: list[float] = setting(
+        [0.7, 0.9], "For each training environment, the share of its biased rows that are aligned.", least=0, most=1
     )
-    prevalence: float | None = field(
-        default=None, metadata={"help": "The share of biased rows in every environment. Default: what the data gives."}
+    prevalence: float | None = setting(
+        None, "The share of biased rows in every environment. Default: what the data gives.", least=0, most=1
     )
-    size: int | None = field(
-        default=None, metadata={"help": "Training rows over all environments. Default: as many as possible."}
+    size: int | None = setting(None, "Training rows over all environments. Default: as many as possible.")
+    validation_size: int | None = setting(None, "Validation rows over all environments. Default: as many as possible.")
+    max_test_rows: int | None = setting(None, "Cap on every split but `train` and `validation`.", least=1)
+    unbiased_threshold: float = setting(
+        0.205, "A row is unbiased if its scores are this near to uniform, in total variation.", least=0, most=1
     )
-    validation_size: int | None = field(
-        default=None, metadata={"help": "Validation rows over all environments. Default: as many as possible."}
+    margin_threshold: float = setting(
+        0.5, "Any other row is biased if its two highest scores differ by more than this.", least=0, most=1
     )
-    max_test_rows: int | None = field(
-        default=None, metadata={"help": "Cap on every split but `train` and `validation`."}
+    bias_model: str = setting(
+        "ngrams", "`ngrams` for a logistic regression on the hypothesis, or a model to fine-tune on it."
     )
-    unbiased_threshold: float = field(
-        default=0.205,
-        metadata={"help": "A row is unbiased if its scores are this near to uniform, in total variation."},
-    )
-    margin_threshold: float = field(
-        default=0.5, metadata={"help": "Any other row is biased if its two highest scores differ by more than this."}
-    )
-    bias_model: str = field(
-        default="ngrams",
-        metadata={"help": "`ngrams` for a logistic regression on the hypothesis, or a model to fine-tune on it."},
-    )
-    bias_folds: int = field(default=4, metadata={"help": "The number of folds, and so of biased models."})
-    bias_seed: int = field(default=0, metadata={"help": "Seeds the folds and their models, for every run alike."})
-    bias_epochs: int | None = field(
-        default=None, metadata={"help": "The most epochs for a biased network. Default: the study's."}
-    )
-    bias_batch_size: int = field(default=512, metadata={"help": "Its batch size, over all devices."})
-    bias_learning_rate: float | None = field(default=None, metadata={"help": "Its rate. Default: the study's."})
-
-    def __post_init__(self) -> None:
-        require_shares("strengths", self.strengths)
-        if self.prevalence is not None:
-            require_share("prevalence", self.prevalence)
-        for name in ("size", "validation_size"):
-            require_count(name, getattr(self, name), len(self.strengths), optional=True)
-        for name in ("max_test_rows", "bias_epochs"):
-            require_count(name, getattr(self, name), optional=True)
-        for name in ("unbiased_threshold", "margin_threshold"):
-            require_share(name, getattr(self, name))
-        for name, minimum in {"bias_folds": 2, "bias_seed": 0, "bias_batch_size": 1}.items():
-            require_count(name, getattr(self, name), minimum)
-        rate = self.bias_learning_rate
-        if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
-            raise UserError(f"bias_learning_rate is {rate!r}, but must be a number above 0.")
+    bias_folds: int = setting(4, "The number of folds, and so of biased models.", least=2)
+    bias_seed: int = setting(0, "Seeds the folds and their models, for every run alike.", least=0)
+    bias_epochs: int | None = setting(None, "The most epochs for a biased network. Default: the study's.", least=1)
+    bias_batch_size: int = setting(512, "Its batch size, over all devices.", least=1)
+    bias_learning_rate: float | None = setting(None, "Its rate. Default: the study's.", least=1e-12)
 
 
 def classify(scores: np.ndarray, labels: np.ndarray, unbiased_threshold: float, margin_threshold: float) -> np.ndarray:

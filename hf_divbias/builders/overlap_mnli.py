@@ -1,16 +1,16 @@
 """MultiNLI in environments that differ in how often word overlap gives the label away."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from hf_divbias.builders.base import Builder, Built, Context
-from hf_divbias.builders.checks import require_flag
 from hf_divbias.builders.injection import cue_groups
 from hf_divbias.builders.natural import NaturalBiasOptions, held_out, natural_splits
 from hf_divbias.builders.pairs import CPU_MODEL, CPU_PRESET, PARSE, TEXTS, read_pairs
 from hf_divbias.builders.rows import Rows, finish, take
 from hf_divbias.builders.sources import HANS, MNLI
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError
 
 LABELS = ("non-entailment", "entailment")
@@ -21,16 +21,10 @@ SPLITS = {"train": "train", "validation": "validation_matched", "test": "validat
 class OverlapMnliOptions(NaturalBiasOptions):
     """The options of `overlap-mnli`."""
 
-    unbiased_threshold: float = field(default=0.11)
-    margin_threshold: float = field(default=0.4)
-    bias_model: str = field(
-        default=CPU_MODEL, metadata={"help": "The frozen encoder whose vectors give the similarity features."}
-    )
-    hans_tests: bool = field(default=True, metadata={"help": "Add a test split for each heuristic of HANS."})
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_flag("hans_tests", self.hans_tests)
+    unbiased_threshold: float = setting(0.11, least=0, most=1)
+    margin_threshold: float = setting(0.4, least=0, most=1)
+    bias_model: str = setting(CPU_MODEL, "The frozen encoder whose vectors give the similarity features.")
+    hans_tests: bool = setting(True, "Add a test split for each heuristic of HANS.")
 
 
 def build(options: OverlapMnliOptions, context: Context) -> Built:

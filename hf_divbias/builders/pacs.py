@@ -1,11 +1,12 @@
 """PACS (Li, Yang, Song and Hospedales, ICCV 2017): seven classes in four styles."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hf_divbias.builders import domains
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.domains import DomainOptions
 from hf_divbias.builders.sources import PACS
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError
 
 CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
@@ -16,9 +17,7 @@ STYLES = {"art_painting": ("art",), "cartoon": (), "photo": (), "sketch": ()}
 class PacsOptions(DomainOptions):
     """The options of `pacs`."""
 
-    test_domain: str = field(
-        default="art_painting", metadata={"help": "Left out: art_painting, cartoon, photo or sketch."}
-    )
+    test_domain: str = setting("art_painting", "Left out: art_painting, cartoon, photo or sketch.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

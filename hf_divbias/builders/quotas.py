@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from hf_divbias.builders.checks import exact
+from hf_divbias.builders.rows import exact
 from hf_divbias.errors import UserError
 
 SIZE_OPTIONS = {"train": "size", "validation": "validation_size"}

@@ -3,13 +3,12 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 
 from hf_divbias.builders.base import Built
-from hf_divbias.builders.checks import exact
 
 Rows = dict[str, np.ndarray]
 """Columns of one length. `label` holds class numbers, and the rest hold strings."""
@@ -17,7 +16,12 @@ Rows = dict[str, np.ndarray]
 UNBIASED, ALIGNED, MISALIGNED = "unbiased", "aligned", "misaligned"
 
 
-def strings(values: Any) -> np.ndarray:
+def exact(share: float) -> Fraction:
+    """Return the fraction that a float stands for, so that 0.29 of 100 rows is 29 and 1/3 of 3 rows is 1."""
+    return Fraction(float(share)).limit_denominator(10**6)
+
+
+def strings(values: object) -> np.ndarray:
     """Return a column of Python strings, which NumPy would otherwise pad to the longest."""
     return np.array(values, dtype=object)
 
@@ -76,7 +80,7 @@ def join_environments(parts: Sequence[Rows], strengths: Sequence[float], rng: np
     return take(joined, rng.permutation(count(joined)))
 
 
-def measure(rows: Rows) -> dict[str, Any]:
+def measure(rows: Rows) -> dict[str, float]:
     """Return the strength and prevalence found in the `group` column, overall and in each of several environments."""
     facts = _strength_and_prevalence(rows["group"])
     environments = sorted(set(rows["environment"]))
@@ -87,7 +91,7 @@ def measure(rows: Rows) -> dict[str, Any]:
     return facts
 
 
-def _strength_and_prevalence(groups: np.ndarray) -> dict[str, Any]:
+def _strength_and_prevalence(groups: np.ndarray) -> dict[str, float]:
     aligned = int(np.sum(groups == ALIGNED))
     biased = aligned + int(np.sum(groups == MISALIGNED))
     return {"p": aligned / biased, "alpha": biased / len(groups)} if biased else {"alpha": 0.0}

@@ -1,11 +1,11 @@
 """The splits of a synthetic-bias experiment, made from the train, validation and test rows of any labelled text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from hf_divbias.builders.checks import require_count, require_share, require_shares
+from hf_divbias.builders.base import Options
 from hf_divbias.builders.injection import assign_cues, cue_groups, prepend, require_prevalence
 from hf_divbias.builders.rows import (
     Rows,
@@ -18,45 +18,37 @@ from hf_divbias.builders.rows import (
     strength_name,
     take,
 )
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError
 
 
 @dataclass
-class TokenBiasOptions:
+class TokenBiasOptions(Options):
     """What every data set with planted tokens can be asked for."""
 
-    strengths: list[float] = field(
-        default_factory=lambda: [0.7, 0.9],
-        metadata={"help": "For each training environment, the share of its tokens that point to the true label."},
+    strengths: list[float] = setting(
+        [0.7, 0.9],
+        "For each training environment, the share of its tokens that point to the true label.",
+        least=0,
+        most=1,
     )
-    prevalence: float = field(
-        default=1.0, metadata={"help": "The share of training and validation rows that get a token."}
+    prevalence: float = setting(1.0, "The share of training and validation rows that get a token.", least=0, most=1)
+    size: int | None = setting(None, "Training rows over all environments. Default: all.")
+    validation_size: int | None = setting(None, "Validation rows over all environments. Default: all.")
+    test_strengths: list[float] | None = setting(
+        None, "One test split for each. Default: 0.8, chance and 0.", least=0, most=1
     )
-    size: int | None = field(default=None, metadata={"help": "Training rows over all environments. Default: all."})
-    validation_size: int | None = field(
-        default=None, metadata={"help": "Validation rows over all environments. Default: all."}
+    selection_rows: int = setting(
+        300, "Validation rows for `selection`, at most half. The rest become `target`.", least=0
     )
-    test_strengths: list[float] | None = field(
-        default=None, metadata={"help": "One test split for each. Default: 0.8, chance and 0."}
-    )
-    selection_rows: int = field(
-        default=300, metadata={"help": "Validation rows for `selection`, at most half. The rest become `target`."}
-    )
-    max_test_rows: int | None = field(
-        default=None, metadata={"help": "Cap on every test split and on the out-of-distribution validation split."}
+    max_test_rows: int | None = setting(
+        None, "Cap on every test split and on the out-of-distribution validation split.", least=1
     )
 
     def __post_init__(self) -> None:
-        require_shares("strengths", self.strengths)
-        require_share("prevalence", self.prevalence)
-        require_count("size", self.size, len(self.strengths), optional=True)
-        require_count("validation_size", self.validation_size, len(self.strengths), optional=True)
-        require_count("selection_rows", self.selection_rows, 0)
-        require_count("max_test_rows", self.max_test_rows, optional=True)
-        if self.test_strengths is not None:
-            require_shares("test_strengths", self.test_strengths)
-            if len({strength_name(strength) for strength in self.test_strengths}) < len(self.test_strengths):
-                raise UserError("test_strengths must differ in their first two decimals, which name the splits.")
+        super().__post_init__()
+        if len({*map(strength_name, self.test_strengths or ())}) < len(self.test_strengths or ()):
+            raise UserError("test_strengths must differ in their first two decimals, which name the splits.")
 
 
 @dataclass(frozen=True)

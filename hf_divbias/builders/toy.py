@@ -1,14 +1,14 @@
 """The toy inference task: are two characters the same? A third character tends to give the noisy label away."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from hf_divbias.builders.base import Builder, Built, Context
-from hf_divbias.builders.checks import require_count, require_share, require_shares
+from hf_divbias.builders.base import Builder, Built, Context, Options
 from hf_divbias.builders.injection import NO_CUE, assign_cues, cue_groups, require_prevalence
 from hf_divbias.builders.pairs import TEXTS
 from hf_divbias.builders.rows import Rows, finish, generator, join_environments, strength_name, strings
+from hf_divbias.coercion import setting
 
 LABELS = ("non-entailment", "entailment")
 SIGNALS = strings(["a", "b"])
@@ -16,33 +16,23 @@ CUES = strings(["c", "d"])
 
 
 @dataclass
-class ToyOptions:
+class ToyOptions(Options):
     """The options of `toy`."""
 
-    strengths: list[float] = field(
-        default_factory=lambda: [0.8, 0.9],
-        metadata={"help": "For each training environment, the share of bias characters that match the noisy label."},
+    strengths: list[float] = setting(
+        [0.8, 0.9],
+        "For each training environment, the share of bias characters that match the noisy label.",
+        least=0,
+        most=1,
     )
-    prevalence: float = field(
-        default=1.0, metadata={"help": "The share of training and validation rows that get a bias character."}
+    prevalence: float = setting(
+        1.0, "The share of training and validation rows that get a bias character.", least=0, most=1
     )
-    label_noise: float = field(
-        default=0.25, metadata={"help": "The chance that a training or validation label is flipped."}
-    )
-    size: int = field(default=20_000, metadata={"help": "Training rows over all environments."})
-    validation_size: int = field(default=2_000, metadata={"help": "Validation rows over all environments."})
-    test_size: int = field(
-        default=1_000, metadata={"help": "Rows of the test split, and of the out-of-distribution validation split."}
-    )
-    test_strength: float = field(default=0.0, metadata={"help": "The strength of the bias in those two splits."})
-
-    def __post_init__(self) -> None:
-        require_shares("strengths", self.strengths)
-        for name in ("prevalence", "label_noise", "test_strength"):
-            require_share(name, getattr(self, name))
-        require_count("size", self.size, len(self.strengths))
-        require_count("validation_size", self.validation_size, len(self.strengths))
-        require_count("test_size", self.test_size)
+    label_noise: float = setting(0.25, "The chance that a training or validation label is flipped.", least=0, most=1)
+    size: int = setting(20_000, "Training rows over all environments.")
+    validation_size: int = setting(2_000, "Validation rows over all environments.")
+    test_size: int = setting(1_000, "Rows of the test split, and of the out-of-distribution validation split.", least=1)
+    test_strength: float = setting(0.0, "The strength of the bias in those two splits.", least=0, most=1)
 
 
 def build(options: ToyOptions, context: Context) -> Built:

@@ -1,11 +1,12 @@
 """VLCS (Fang, Xu and Rockmore, ICCV 2013): five classes in photographs from four collections."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hf_divbias.builders import domains
 from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.domains import DomainOptions
 from hf_divbias.builders.sources import VLCS
+from hf_divbias.coercion import setting
 from hf_divbias.errors import UserError
 
 CLASSES = ("bird", "car", "chair", "dog", "person")
@@ -16,7 +17,7 @@ COLLECTIONS = {"Caltech101": ("CALTECH",), "LabelMe": (), "SUN09": ("SUN",), "VO
 class VlcsOptions(DomainOptions):
     """The options of `vlcs`."""
 
-    test_domain: str = field(default="VOC2007", metadata={"help": "Left out: Caltech101, LabelMe, SUN09 or VOC2007."})
+    test_domain: str = setting("VOC2007", "Left out: Caltech101, LabelMe, SUN09 or VOC2007.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

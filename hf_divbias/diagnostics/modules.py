@@ -1,5 +1,6 @@
 """The metrics as `evaluate` modules that need no download."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import evaluate
@@ -21,13 +22,13 @@ class _Metric(evaluate.Metric):
             features = [Features(**columns, groups=Value(kind)) for kind in ("string", "int64")]
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
-    def _compute(self, predictions: Any, references: Any, **groups: Any) -> dict[str, Any]:
+    def _compute(self, predictions: Iterable, references: Iterable, **groups: Iterable) -> dict[str, object]:
         indices = np.array([list(predictions), list(references)])
         if (indices != indices.round()).any():
             raise ValueError("predictions and references must be class indices. Take the argmax of scores first.")
         return self.scores(*indices.astype(np.int64), *(np.array(list(values)) for values in groups.values()))
 
-    def scores(self, *columns: np.ndarray) -> dict[str, Any]:
+    def scores(self, *columns: np.ndarray) -> dict[str, object]:
         return {self.name: getattr(metrics, self.name)(*columns)}
 
 
@@ -48,7 +49,7 @@ class GroupAccuracy(_Metric):
 
     grouped = True
 
-    def scores(self, *columns: np.ndarray) -> dict[str, Any]:
+    def scores(self, *columns: np.ndarray) -> dict[str, object]:
         return {self.name: metrics.group_accuracies(*columns)}
 
 
@@ -67,7 +68,7 @@ _MODULES = {
 }
 
 
-def load_metric(name: str, **arguments: Any) -> evaluate.Metric:
+def load_metric(name: str, **arguments: object) -> evaluate.Metric:
     """Return `accuracy`, `balanced_accuracy`, `macro_f1`, `group_accuracy` or `worst_group_accuracy`.
 
     `compute` takes class indices as `predictions` and `references`; the last two metrics also take `groups`, a word or

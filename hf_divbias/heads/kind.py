@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import Head
 from hf_divbias.storage import Record
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from hf_divbias.diagnostics.calibration import best_scale
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind
-from hf_divbias.heads.moments import Moments, Spectrum
+from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.pool import Pool
 
 RIDGE = 0.25

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
-from hf_divbias.heads.linear import Linear
-from hf_divbias.heads.moments import Moments, Spectrum
+from hf_divbias.heads.linear import Linear, Moments, Spectrum
 from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.split import Parts, splits
 

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import DatasetCard, DatasetCardData
@@ -44,9 +43,9 @@ class Variant:
     files: dict[str, list[str]]
     rows: dict[str, int]
     labels: list[str]
-    facts: dict[str, dict[str, Any]]
+    facts: dict[str, dict]
     notes: list[str]
-    sources: list[dict[str, Any]]
+    sources: list[dict]
     command: str
     version: str
 
@@ -60,7 +59,7 @@ def configs_in(card: str | None) -> dict[str, str | None]:
 
 
 def with_variant(card: str | None, variant: Variant, location: str) -> str:
-    """Return `card`, or a new one, with `variant` added or put in the index of its namesake. All else is kept.
+    """Return `card`, or a new one, with `variant` added or put in the place of its namesake. All else is kept.
 
     Args:
         location: What the usage example gives to `load_dataset`.
@@ -100,7 +99,7 @@ def _add_metadata(data: DatasetCardData, variant: Variant) -> None:
     data["dataset_info"] = others or None
 
 
-def _with_config(configs: list[dict[str, Any]], variant: Variant) -> list[dict[str, Any]]:
+def _with_config(configs: list[dict], variant: Variant) -> list[dict]:
     """List every split's files: left to guess, `datasets` would take `test_p80` and `test_p00` for one split."""
     by_name = {config["config_name"]: config for config in configs}
     chosen = next((name for name, config in by_name.items() if config.pop("default", False)), None)
@@ -111,11 +110,11 @@ def _with_config(configs: list[dict[str, Any]], variant: Variant) -> list[dict[s
     return list(by_name.values())
 
 
-def _config_of(info: dict[str, Any]) -> str:
+def _config_of(info: dict) -> str:
     return info.get("config_name", DEFAULT_CONFIG)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list:
     return value if isinstance(value, list) else [value] if value else []
 
 
@@ -135,7 +134,7 @@ def _with_section(text: str, config: str, section: str) -> str:
     return f"{text.rstrip()}\n\n{section}\n"
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3f}"
     if type(value) is int:

@@ -9,7 +9,6 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
 from hf_divbias.diagnostics.scores import SplitScores
-from hf_divbias.hub.markdown import escaped
 from hf_divbias.hub.upload import UNPUBLISHED
 
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
@@ -44,6 +43,11 @@ class CardFacts:
     limit: str = ""
     pooled: bool = False
     plain: bool = False
+
+
+def escaped(text: object) -> str:
+    """Return `text` on one line, in a form that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", " ".join(str(text).split()))
 
 
 def hub_id(name: str | None) -> str | None:

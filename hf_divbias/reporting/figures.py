@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -30,7 +29,7 @@ def panels(path: Path, count: int, columns: int, size: tuple[float, float]) -> I
             canvas.savefig(draft, format="png", dpi=150, bbox_inches="tight")
 
 
-def write_curves(history: Sequence[Mapping[str, Any]], folder: Path) -> None:
+def write_curves(history: Sequence[Mapping], folder: Path) -> None:
     """Draw a panel for each tracked split, with a line for each head."""
     points = [entry for entry in history if "head_accuracy" in entry]
     steps, splits = [entry["step"] for entry in points], list(points[0]["head_accuracy"])

@@ -15,7 +15,7 @@ from hf_divbias.reporting.results import Results
 from hf_divbias.run.settings import FILE_SPLITS, Settings, Values, read_recipe
 from hf_divbias.storage import lock, write_text
 from hf_divbias.training import fine_tuning
-from hf_divbias.training.checkpoints import numbered_checkpoints
+from hf_divbias.training.saving import numbered_checkpoints
 
 # Settings that bear on where a run works and reports, not on the model that it ends with.
 INCIDENTAL = (

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, fields
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ import yaml
 
 from hf_divbias import builders
 from hf_divbias.builders.build import parse_options
-from hf_divbias.coercion import coerce
+from hf_divbias.coercion import coerce, require_ranges
 from hf_divbias.data.files import Data
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
@@ -42,22 +42,25 @@ class RunSettings(Reading):
     test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
     dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
-    dataset_options: dict = field(
-        default_factory=dict, metadata={"help": "A built-in data set's options, as in '{stride: 2}' or stride=2."}
-    )
+    dataset_options: dict = setting({}, "A built-in data set's options, as in '{stride: 2}' or stride=2.")
     data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
     method: str = setting("diverse", "How the model is trained.")
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
-    num_heads: int = setting(64, "The number of diverse heads, beside the control.")
-    head_hidden_sizes: list[int] = field(
-        default_factory=list,
-        metadata={"help": "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."},
+    num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
+    head_hidden_sizes: list[int] = setting(
+        [], "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."
     )
     pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
-    max_length: int | None = setting(None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.")
-    image_size: int | None = setting(None, "For raw pixels, the side of the square that images are resized to.")
-    max_scored_train_rows: int = setting(20_000, "Under joint, train is scored on a sample of at most this size.")
-    num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.")
+    max_length: int | None = setting(
+        None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.", least=1
+    )
+    image_size: int | None = setting(
+        None, "For raw pixels, the side of the square that images are resized to.", least=1
+    )
+    max_scored_train_rows: int = setting(
+        20_000, "Under joint, train is scored on a sample of at most this size.", least=1
+    )
+    num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.", least=1)
     head_figures: bool = setting(
         False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
@@ -65,9 +68,7 @@ class RunSettings(Reading):
 
     def __post_init__(self) -> None:
         require_choice("pooling", self.pooling, POOLINGS)
-        for name in ("num_heads", "max_length", "image_size", "max_scored_train_rows", "num_threads"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise UserError(f"{name} is {getattr(self, name)}, but must be 1 or more.")
+        require_ranges(self)
 
 
 @dataclass(frozen=True)

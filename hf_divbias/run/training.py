@@ -14,7 +14,7 @@ from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
 from hf_divbias.reporting.results import FORMAT_VERSION, Results
 from hf_divbias.reporting.summary import understood
-from hf_divbias.run.assembly import make_trainer, modality_wanted
+from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted
 from hf_divbias.run.cards import run_facts
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.folder import RunFolder
@@ -24,7 +24,6 @@ from hf_divbias.run.push import push
 from hf_divbias.run.reading import load_task
 from hf_divbias.run.settings import Settings, Values, merge, resolve
 from hf_divbias.run.state import RunState
-from hf_divbias.run.tracking import HeadTracker
 from hf_divbias.selection.rules import selections_among
 
 logger = logging.getLogger(__name__)

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from hf_divbias import __version__
 from hf_divbias.coercion import coerce
 from hf_divbias.errors import UserError, require_choice, suggestion
-from hf_divbias.run.settings import merge, read_recipe, resolve
+from hf_divbias.run.settings import Values, merge, read_recipe, resolve
 from hf_divbias.storage import cache_key
 from hf_divbias.sweeps.tables import label
 
@@ -40,7 +39,7 @@ class Cell:
     """
 
     title: str
-    values: Mapping[str, Any]
+    values: Values
     key: str
 
 
@@ -56,14 +55,14 @@ class Plan:
         mean_over: The key over whose values the table gives a mean, if any.
     """
 
-    points: list[tuple[dict[str, Any], list[Cell]]]
+    points: list[tuple[Values, list[Cell]]]
     report: list[str]
     x: str | None
     y: str | None
     mean_over: str | None
 
 
-def read_plan(path: Path, flags: Mapping[str, Any]) -> Plan:
+def read_plan(path: Path, flags: Values) -> Plan:
     """Return the sweep in `path`. `flags` override its `settings`, which override its recipe."""
     sweep = _read_sections(path)
     grid, seeds = sweep.get("grid", {}), sweep.get("seeds")
@@ -81,7 +80,7 @@ def read_plan(path: Path, flags: Mapping[str, Any]) -> Plan:
     return Plan(cells, sweep.get("report", []), *_plot_keys(sweep.get("plot", {}), axes), sweep.get("mean_over"))
 
 
-def _read_sections(path: Path) -> dict[str, Any]:
+def _read_sections(path: Path) -> Values:
     try:
         sweep = yaml.safe_load(path.read_text(encoding="utf-8"))
     except (OSError, UnicodeError, yaml.YAMLError) as error:
@@ -95,7 +94,7 @@ def _read_sections(path: Path) -> dict[str, Any]:
     return {key: coerce(f"{key} in {path}", value, _SECTIONS[key]) for key, value in sweep.items() if value is not None}
 
 
-def _check_axes(grid: Mapping[str, Any], seeds: list[int] | None, fixed: Mapping, flags: Mapping) -> None:
+def _check_axes(grid: Values, seeds: list[int] | None, fixed: Mapping, flags: Mapping) -> None:
     if "seed" in grid:
         raise UserError("List the seeds under `seeds`, not in the grid, so that the table can average over them.")
     for key in SET_PER_RUN:
@@ -110,14 +109,12 @@ def _check_axes(grid: Mapping[str, Any], seeds: list[int] | None, fixed: Mapping
             raise UserError(f"The sweep varies {key}, so a flag cannot set it. Change the sweep file instead.")
 
 
-def _is_set(values: Any, dotted: str) -> bool:
+def _is_set(values: object, dotted: str) -> bool:
     key, _, rest = dotted.partition(".")
     return isinstance(values, Mapping) and key in values and (not rest or _is_set(values[key], rest))
 
 
-def _variants(
-    given: Mapping[Any, Any], grid: Mapping[str, Any], seeds: list[int] | None, flags: Mapping
-) -> dict[str, dict[str, Any]]:
+def _variants(given: Mapping, grid: Values, seeds: list[int] | None, flags: Mapping) -> dict[str, Values]:
     variants = {str(name): _nested(coerce(f"The variant {name}", own or {}, dict)) for name, own in given.items()}
     taken = [*grid, *SET_PER_RUN, *["seed"] * bool(seeds), *_dotted(flags)]
     for name, own in variants.items():
@@ -126,12 +123,12 @@ def _variants(
     return variants
 
 
-def _dotted(values: Mapping[str, Any]) -> list[str]:
+def _dotted(values: Mapping) -> list[str]:
     inner = {key: _dotted(value) if isinstance(value, Mapping) else [""] for key, value in values.items()}
     return [f"{key}.{rest}".rstrip(".") for key, rests in inner.items() for rest in rests]
 
 
-def _plot_keys(plot: Mapping[str, Any], axes: Mapping[str, Any]) -> tuple[str | None, str | None]:
+def _plot_keys(plot: Values, axes: Values) -> tuple[str | None, str | None]:
     for key, value in plot.items():
         require_choice("A key of plot", key, ["x", "y"])
         require_choice(f"plot.{key}", value, axes)
@@ -142,7 +139,7 @@ def _plot_keys(plot: Mapping[str, Any], axes: Mapping[str, Any]) -> tuple[str | 
     return x, plot.get("y")
 
 
-def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(values: Values) -> Values:
     """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`."""
     parts = []
     for dotted, value in values.items():
@@ -152,7 +149,7 @@ def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
     return merge(*parts)
 
 
-def _cell(shared: Mapping[str, Any], variants: Mapping[str, Mapping[str, Any]], own: Mapping[str, Any]) -> Cell:
+def _cell(shared: Values, variants: Mapping[str, Values], own: Values) -> Cell:
     title = ", ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in own.items()) or "run"
     values = merge(shared, _nested(own))
     if variants:

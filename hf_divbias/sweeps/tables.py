@@ -64,7 +64,7 @@ def with_means(rows: Sequence[Row], key: str) -> list[Row]:
     return table
 
 
-def _numbers(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+def _numbers(value: object, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _numbers(inner, (*keys, key))
@@ -82,7 +82,7 @@ def default_figures(rows: Sequence[Row]) -> list[str]:
     return [path for path in known_figures(rows) if _TEST_ACCURACY.fullmatch(path)]
 
 
-def label(value: Any) -> str:
+def label(value: object) -> str:
     """Return a setting's value as one line of text."""
     return " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -132,5 +132,5 @@ def _spread_text(spread: tuple[float, float] | None) -> str:
     return "" if spread is None else "{:.3f} ± {:.3f}".format(*spread)
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: object) -> object:
     return value if type(value) in (int, float) else guarded(label(value))

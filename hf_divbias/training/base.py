@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, seed_worker
+from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, find_column, read_categories, require_column
@@ -28,11 +29,10 @@ from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training import fine_tuning
-from hf_divbias.training.checkpoints import find_checkpoint
 from hf_divbias.training.config import BaseConfig, head_updates
 from hf_divbias.training.data import Batches, TrainerData, as_it_is
 from hf_divbias.training.sampler import StreamSampler
-from hf_divbias.training.saving import SavingTrainer
+from hf_divbias.training.saving import SavingTrainer, find_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +46,11 @@ class BaseTrainer(SavingTrainer):
     """
 
     config_class: type[BaseConfig] = BaseConfig
-    train_dataset: Any
-    eval_dataset: Any
+    train_dataset: Dataset
+    eval_dataset: Dataset
 
     def __init__(
-        self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **named: Any
+        self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: object, **named: object
     ) -> None:
         args = self.config_class("trainer_output") if args is None else args
         if not isinstance(args, self.config_class):
@@ -86,7 +86,9 @@ class BaseTrainer(SavingTrainer):
         """Return the splits that only this trainer takes, as its arguments."""
         return {}
 
-    def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_terms(
+        self, output: ModelOutput, labels: Tensor, strata: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of a training batch, and the named scalars to log. `strata` are from `batch_strata`."""
         risk = self.risk(output["logits"], labels)
         return risk, {"risk": risk}
@@ -120,7 +122,7 @@ class BaseTrainer(SavingTrainer):
             self._term_sums, self._term_batches = Counter(), 0
         super().log(logs, start_time)
 
-    def train(self, resume_from_checkpoint: Any = None, *rest: Any, **named: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *rest: object, **named: object) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the newest whole checkpoint, or starts afresh if there is none."""
         folder = Path(self.args.output_dir)
         checkpoint = processes.on_main(lambda: find_checkpoint(resume_from_checkpoint, folder))
@@ -136,7 +138,7 @@ class BaseTrainer(SavingTrainer):
             self.push_to_hub()
         return output
 
-    def fit(self, checkpoint: str | None, *rest: Any, **named: Any) -> TrainOutput:
+    def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Do the method's own part of `train`."""
         with self.data.model.resting_backbone() if self.data.cached else nullcontext():
             return super().train(checkpoint, *rest, **named)
@@ -179,24 +181,24 @@ class BaseTrainer(SavingTrainer):
             batches.augment_by = sampler
         return self._loader(batches, self._train_batch_size, sampler)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+    def get_eval_dataloader(self, eval_dataset: Dataset = None) -> DataLoader:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
             raise UserError("Evaluation needs an eval_dataset.")
         rows = self.eval_dataset[rows] if isinstance(rows, str) else self._labelled(rows)
         return self._loader_for_scoring(rows, "validation", with_labels=True)
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
         labelled = find_column("label", column_names(test_dataset)) is not None
         labelled = labelled and int(self.data.rows(test_dataset).labels(self.data.classes, "test").min()) >= 0
         return self._loader_for_scoring(test_dataset, "test", labelled)
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: DataLoader,
         description: str,
         prediction_loss_only: bool | None = None,
-        ignore_keys: Any = None,
+        ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Evaluate as `Trainer` does, and add the metrics that need the rows' groups or environments."""
@@ -209,7 +211,7 @@ class BaseTrainer(SavingTrainer):
                 output.metrics.setdefault(f"{metric_key_prefix}_{name}", value)
         return output
 
-    def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
+    def score(self, logits: Tensor, labels: np.ndarray, rows: Dataset) -> dict[str, float]:
         """Return the metrics that every evaluation reports."""
         scores = score_model(logits.argmax(-1).numpy(), labels, self.data.groups(rows, labels))
         return scores.model_dump(exclude={"groups"})
@@ -219,7 +221,7 @@ class BaseTrainer(SavingTrainer):
             return [name for name, _ in model.named_parameters()]
         return super().get_decay_parameter_names(model)
 
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         """Give a backbone that trains under heads its own learning rate."""
         fresh = self.optimizer is None
         optimizer, rate = super().create_optimizer(model), self.args.backbone_learning_rate
@@ -236,13 +238,13 @@ class BaseTrainer(SavingTrainer):
         """Say whether no update is left to make."""
         return self.state.global_step >= self.state.max_steps
 
-    def _run_epoch(self, *arguments: Any, **named: Any) -> None:
+    def _run_epoch(self, *arguments: object, **named: object) -> None:
         if self.is_finished():  # Trainer would make one more update when it resumes from the last checkpoint.
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*arguments, **named)
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | None:
         """Measure the gradient only on steps that log it: for small heads this is a good part of a step."""
         logged = (self.state.global_step + 1) % max(1, self.state.logging_steps) == 0
         return super()._get_grad_norm(model, grad_norm) if logged else grad_norm
@@ -273,7 +275,7 @@ class BaseTrainer(SavingTrainer):
         if adapted and (self.data.cached or not any(weight.requires_grad for weight in model.bank.parameters())):
             raise UserError("PEFT on a MultiHeadModel needs backbone_training='joint' and modules_to_save=['bank'].")
 
-    def _labelled(self, rows: Any) -> Any:
+    def _labelled(self, rows: Dataset) -> Dataset:
         if isinstance(rows, dict):
             return {name: self.data.labelled(part, name) for name, part in rows.items()}
         return self.data.labelled(rows, "validation")
@@ -286,7 +288,7 @@ class BaseTrainer(SavingTrainer):
             model.backbone.requires_grad_(False)
         model.bank.set_statistics(mean, 1.0 if model.backbone is None or variance == 0 else variance)
 
-    def _loader_for_scoring(self, rows: Any, name: str, with_labels: bool) -> DataLoader:
+    def _loader_for_scoring(self, rows: Dataset, name: str, with_labels: bool) -> DataLoader:
         self._scored_rows = rows
         return self._loader(self.data.batches(rows, name, with_labels), self.args.eval_batch_size)
 

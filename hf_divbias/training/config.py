@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from transformers import TrainingArguments
 
+from hf_divbias.coercion import require_range, require_ranges, setting
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.features.store import PRECISIONS
 from hf_divbias.hub.upload import Destination
@@ -19,17 +20,14 @@ FINE_TUNING_RATE = 5e-5
 # What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
 HEAD_DEFAULTS = {"learning_rate": 3e-3, "per_device_train_batch_size": 64, "max_grad_norm": 0.0}
 WHOLE_MODEL_DEFAULTS = {name: TrainingArguments.__dataclass_fields__[name].default for name in HEAD_DEFAULTS}
+_LEAST = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1)
+_LEAST |= dict.fromkeys(["learning_rate", "num_train_epochs", "seed", "data_seed", "weight_decay"], 0)
 _HEAD_EPOCHS, _FEWEST_HEAD_UPDATES, MOST_HEAD_UPDATES = 20, 600, 3000
 
 
 def head_updates(rows: int, batch_size: int) -> int:
     """Return the default length of training for heads on fixed features."""
     return min(max(_HEAD_EPOCHS * rows // batch_size, _FEWEST_HEAD_UPDATES), MOST_HEAD_UPDATES)
-
-
-def setting(default: object, text: str) -> Any:
-    """Return a dataclass field whose help is `text`."""
-    return field(default=default, metadata={"help": text})
 
 
 def new_default(name: str, default: object) -> Any:
@@ -52,20 +50,24 @@ class BaseConfig(TrainingArguments):
         "Default: by the method.",
     )
     backbone_learning_rate: float | None = setting(
-        None, "The backbone's own rate under first (5e-5 if unset) and, where heads sit on it, under joint."
+        None, "The backbone's own rate under first (5e-5 if unset) and, where heads sit on it, under joint.", least=0
     )
     backbone_head_learning_rate: float | None = setting(
-        None, "The rate of the linear head that the fine-tuning under first throws away. Default: the backbone's."
+        None,
+        "The rate of the linear head that the fine-tuning under first throws away. Default: the backbone's.",
+        least=0,
     )
-    backbone_epochs: float = setting(3.0, "The length of the fine-tuning under first.")
+    backbone_epochs: float = setting(3.0, "The length of the fine-tuning under first.", least=0)
     backbone_max_steps: int = setting(-1, "If positive, overrides backbone_epochs.")
-    backbone_batch_size: int = setting(32, "Rows for each device in the fine-tuning under first.")
+    backbone_batch_size: int = setting(32, "Rows for each device in the fine-tuning under first.", least=1)
     backbone_seed: int | None = setting(
-        None, "The seed of the fine-tuning under first, so that runs of several seeds can share it. Default: seed."
+        None,
+        "The seed of the fine-tuning under first, so that runs of several seeds can share it. Default: seed.",
+        least=0,
     )
     backbone_sampling: str | None = setting(None, "How the fine-tuning under first draws rows. Default: as sampling.")
     backbone_checkpoints: int = setting(
-        0, "Under first, score validation so many times and keep the best backbone. 0 keeps the last."
+        0, "Under first, score validation so many times and keep the best backbone. 0 keeps the last.", least=0
     )
     augment: bool = setting(False, "Crop, flip and recolour training images at random while the backbone trains.")
     feature_precision: str = setting(
@@ -96,11 +98,10 @@ class BaseConfig(TrainingArguments):
         self.sampling = self.sampling or "shuffled"
         require_choice("sampling", self.sampling, SAMPLINGS)
         require_choice("backbone_sampling", self.backbone_sampling or self.sampling, SAMPLINGS)
-        self.require_at_least(1, "per_device_train_batch_size", "per_device_eval_batch_size", "backbone_batch_size")
-        self.require_at_least(1, "gradient_accumulation_steps")
-        self.require_at_least(0, "learning_rate", "backbone_learning_rate", "backbone_epochs", "num_train_epochs")
-        self.require_at_least(0, "backbone_head_learning_rate")
-        self.require_at_least(0, "seed", "data_seed", "weight_decay", "backbone_seed", "backbone_checkpoints")
+        require_ranges(self)
+        for name, least in _LEAST.items():
+            if getattr(self, name) is not None:
+                require_range(name, getattr(self, name), least)
         if self.train_sampling_strategy != "random":
             raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")
         if self.bf16 and not torch.accelerator.is_available():
@@ -124,10 +125,3 @@ class BaseConfig(TrainingArguments):
         """Return where uploads go. As in `Trainer`, the repository is named after `output_dir` unless it is given."""
         name = self.hub_model_id or Path(self.output_dir).absolute().name
         return Destination(name, self.hub_private_repo, self.hub_revision, self.hub_token)
-
-    def require_at_least(self, least: float, *names: str) -> None:
-        """Refuse settings that are below `least`, or not finite."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not least <= value < float("inf"):
-                raise UserError(f"{name} is {value}, but must be a number of at least {least}.")

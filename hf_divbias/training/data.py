@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from hf_divbias.data.columns import Categories, column_names, find_column, find_inputs, read_categories
 from hf_divbias.data.labels import UNLABELLED
@@ -64,7 +64,7 @@ class TrainerData:
         self._features: dict[int, tuple[Any, np.ndarray]] = {}
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The trainer's model, without a PEFT wrapper."""
         model = self.trainer.model
         return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -86,7 +86,7 @@ class TrainerData:
         """Call this when the backbone's weights may have changed."""
         self.store, self._features = None, {}
 
-    def rows(self, dataset: Any) -> Rows:
+    def rows(self, dataset: Dataset) -> Rows:
         """Take rows that are prepared as for any `Trainer` as they are; process raw text or images on the way."""
         trainer = self.trainer
         if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
@@ -100,7 +100,7 @@ class TrainerData:
             return Rows(trainer._remove_unused_columns(dataset), self._collate)
         return Rows(dataset, self._collate)
 
-    def require_augmentable(self, dataset: Any) -> None:
+    def require_augmentable(self, dataset: Dataset) -> None:
         """Refuse `augment` where it could do nothing."""
         rows = self.rows(dataset)
         if not isinstance(rows, RawRows) or rows.preprocessor.modality != "image":
@@ -111,14 +111,14 @@ class TrainerData:
                 "backbone_training to first or joint, or augment to false."
             )
 
-    def labels(self, dataset: Any, name: str) -> np.ndarray:
+    def labels(self, dataset: Dataset, name: str) -> np.ndarray:
         """Return each row's class index."""
         labels = self.rows(dataset).labels(self.classes, name)
         if (labels == UNLABELLED).any():
             raise UserError(f"{name} has rows labelled -1. Leave them out with filter(lambda row: row['label'] != -1).")
         return labels
 
-    def labelled(self, dataset: Any, name: str) -> Any:
+    def labelled(self, dataset: Dataset, name: str) -> Dataset:
         """Return a `datasets.Dataset` without its rows labelled -1, and say how many there were."""
         if not isinstance(dataset, Dataset):
             return dataset
@@ -132,7 +132,7 @@ class TrainerData:
         )
         return dataset.select(kept, keep_in_memory=True)
 
-    def categories(self, dataset: Any, role: str) -> Categories | None:
+    def categories(self, dataset: Dataset, role: str) -> Categories | None:
         """Return the `environment` or `group` of each row, or None if these rows have no such column."""
         columns, args = column_names(dataset), self.trainer.args
         try:
@@ -142,17 +142,17 @@ class TrainerData:
             return None
         return None if column is None else read_categories(dataset, column)
 
-    def groups(self, dataset: Any, labels: np.ndarray) -> Categories:
+    def groups(self, dataset: Dataset, labels: np.ndarray) -> Categories:
         """Return label × group for each row, or the label alone where there is no group column."""
         return Categories(labels, tuple(self.classes)).crossed(self.categories(dataset, "group"))
 
-    def features(self, dataset: Any, name: str) -> np.ndarray:
+    def features(self, dataset: Dataset, name: str) -> np.ndarray:
         """Return the backbone's features, (rows, features). Every process must call this."""
         if id(dataset) not in self._features:  # The data set is kept, so that its id is not given to another.
             self._features[id(dataset)] = dataset, self._store().features(self.rows(dataset), name)
         return self._features[id(dataset)][1]
 
-    def batches(self, dataset: Any, name: str, with_labels: bool = True) -> Batches:
+    def batches(self, dataset: Dataset, name: str, with_labels: bool = True) -> Batches:
         """Return what a loader reads. Prepared rows bring their own labels along."""
         rows = self.rows(dataset)
         own_labels = with_labels and (self.cached or isinstance(rows, RawRows))
@@ -161,7 +161,7 @@ class TrainerData:
             return Batches(None, {"features": self.features(dataset, name), **arrays})
         return Batches(rows, arrays)
 
-    def values(self, dataset: Any, name: str) -> np.ndarray:
+    def values(self, dataset: Dataset, name: str) -> np.ndarray:
         """Return the features under a `MultiHeadModel`, or else the logits. Every process must call this."""
         self.trainer.model.eval()
         if isinstance(self.model, MultiHeadModel):
@@ -184,7 +184,7 @@ class TrainerData:
             self.store = FeatureStore(self.model, args.eval_batch_size, args.feature_precision, args.disable_tqdm)
         return self.store
 
-    def _collate(self, rows: list[Any]) -> Any:
+    def _collate(self, rows: list) -> Batch:
         """Run the trainer's collator, and keep from it and from the model the columns that are only ours."""
         trainer = self.trainer
         ours = {trainer.args.environment_column or "environment", trainer.args.group_column or "group"}

@@ -33,12 +33,11 @@ class DFRConfig(BaseConfig):
     dfr_split: str | None = setting(
         None, "The rows that DFR fits on. Default: selection, or else validation under first, or else train."
     )
-    dfr_strength: float = setting(0.01, "The weight of the L2 penalty in DFR's logistic regression.")
+    dfr_strength: float = setting(0.01, "The weight of the L2 penalty in DFR's logistic regression.", least=0)
 
     backbone_training: str = new_default("backbone_training", "frozen")
 
     def __post_init__(self) -> None:
-        self.require_at_least(0, "dfr_strength")
         if self.backbone_training == "joint":
             raise UserError("DFR refits the last layer on fixed features. Set backbone_training to frozen or first.")
         super().__post_init__()

@@ -5,15 +5,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
+from transformers.utils import ModelOutput
 
 from hf_divbias import processes
+from hf_divbias.coercion import require_range
 from hf_divbias.data.rows import RawRows, stored_rows
 from hf_divbias.diagnostics.scores import agreement_with_control, only_class
 from hf_divbias.errors import UserError, require_choice
@@ -85,7 +86,7 @@ class DiversityConfig(BaseConfig):
         "A further penalty on each diverse head: gradient_l1, jacobian, rectified, feature_gradient_l1, "
         "feature_gradient_l2, spectral or none.",
     )
-    regulariser_weight: float = setting(0.1, "Its weight. Set diversity_weight to 0 to have it alone.")
+    regulariser_weight: float = setting(0.1, "Its weight. Set diversity_weight to 0 to have it alone.", least=0)
     head_dropout: float = setting(0.0, "The rate of dropout on the input of each layer of the diverse heads.")
 
     backbone_training: str = new_default("backbone_training", "frozen")
@@ -101,7 +102,6 @@ class DiversityConfig(BaseConfig):
         require_choice("diversity_similarity", self.diversity_similarity, SIMILARITIES)
         self.regulariser = self.regulariser or NONE
         require_choice("regulariser", self.regulariser, (NONE, *REGULARISERS))
-        self.require_at_least(0, "regulariser_weight")
         if not 0 <= self.head_dropout < 1:
             raise UserError(f"head_dropout is {self.head_dropout}, but must be at least 0 and below 1.")
         automatic = self.diversity_weight in (AUTO, None)
@@ -110,7 +110,7 @@ class DiversityConfig(BaseConfig):
         except ValueError:
             raise UserError(f"diversity_weight is {self.diversity_weight!r}, but must be auto or a number.") from None
         if not automatic:
-            self.require_at_least(0, "diversity_weight")
+            require_range("diversity_weight", self.diversity_weight, 0)
         for name in PARTS:
             setattr(self, name, automatic if getattr(self, name) is None else getattr(self, name))
         self.selection_rule = self.selecting(
@@ -170,7 +170,7 @@ class DiversityTrainer(BaseTrainer):
         return Pool(self.data.model, self.provenance())
 
     def compute_terms(
-        self, output: Any, labels: Tensor, environments: Tensor | None
+        self, output: ModelOutput, labels: Tensor, environments: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Average the risk over the diverse heads and add the penalty. The control has one head's share of the loss."""
         args, bank, outputs = self.args, self.data.model.bank, output["layer_outputs"]

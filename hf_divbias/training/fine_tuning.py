@@ -6,9 +6,11 @@ import logging
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from datasets import Dataset
 from safetensors.torch import load_model, save_model
+from torch import nn
 from transformers import IntervalStrategy, set_seed
 from transformers.trainer_utils import SaveStrategy
 
@@ -17,6 +19,9 @@ from hf_divbias.errors import UserError
 from hf_divbias.features.store import backbone_identity
 from hf_divbias.storage import cache_folder, cache_key, lock, require_shared, staged
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
+
+if TYPE_CHECKING:
+    from hf_divbias.training.base import BaseTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +36,7 @@ _IDLE = (
 )
 
 
-def fine_tune_backbone(trainer: Any, plain_trainer: type, resume: bool) -> float:
+def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool) -> float:
     """Train the backbone under a linear head that is then thrown away, and return the seconds that this took."""
     args, model, seconds = _plain_arguments(trainer.args), trainer.data.model, 0.0
     validation = _validation(trainer) if args.backbone_checkpoints else None
@@ -77,7 +82,7 @@ def _plain_arguments(given: BaseConfig) -> BaseConfig:
     return args
 
 
-def _validation(trainer: Any) -> Any:
+def _validation(trainer: "BaseTrainer") -> Dataset:
     rows = trainer.eval_dataset
     rows = rows.get("validation") if isinstance(rows, dict) else rows
     if rows is None:
@@ -88,7 +93,7 @@ def _validation(trainer: Any) -> Any:
     return rows
 
 
-def _key(plain: Any) -> str:
+def _key(plain: "BaseTrainer") -> str:
     data, args = plain.data, plain.args
     numbers = hashlib.sha256(plain.strata().astype("int64").tobytes())
     splits = {"train": plain.train_dataset} | ({"validation": plain.eval_dataset} if args.backbone_checkpoints else {})
@@ -101,6 +106,6 @@ def _key(plain: Any) -> str:
     return cache_key(_FORMAT, backbone_identity(data.model), data.classes, numbers.hexdigest(), settings, machine)
 
 
-def _save(backbone: Any, path: Path) -> None:
+def _save(backbone: nn.Module, path: Path) -> None:
     with staged(path) as draft:
         save_model(backbone, str(draft))

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, find_column, require_column
@@ -26,10 +26,9 @@ _MOST_LOGGED = 32
 class GroupDROConfig(BaseConfig):
     """The arguments of `GroupDROTrainer`: those of `TrainingArguments`, and the step size of the groups' weights."""
 
-    group_step_size: float = setting(0.01, "How fast GroupDRO shifts weight to the groups with high risk.")
+    group_step_size: float = setting(0.01, "How fast GroupDRO shifts weight to the groups with high risk.", least=0)
 
     def __post_init__(self) -> None:
-        self.require_at_least(0, "group_step_size")
         self.sampling = self.sampling or "groups"
         super().__post_init__()
 
@@ -57,7 +56,9 @@ class GroupDROTrainer(BaseTrainer):
         self.groups = self.data.groups(rows, self.data.labels(rows, "train"))
         return super().strata()
 
-    def compute_terms(self, output: Any, labels: Tensor, strata: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_terms(
+        self, output: ModelOutput, labels: Tensor, strata: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         assert strata is not None
         smoothing, logits = self.args.label_smoothing_factor, two_sided(output["logits"].float())
         risks = processes.pooled(

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import IntervalStrategy, TrainerCallback
+from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, read_categories, require_column
@@ -33,20 +35,22 @@ class IRMConfig(BaseConfig):
     `per_device_train_batch_size` counts the rows of all environments together.
     """
 
-    penalty_weight: float = setting(100.0, "λ, the weight of the IRM penalty after the warm-up. 0 is plain training.")
-    penalty_warmup_steps: float = setting(0.5, "Optimiser steps before λ applies; below 1, a share of all steps.")
-    penalty_warmup_weight: float = setting(1.0, "The weight during the warm-up, unless λ is lower.")
+    penalty_weight: float = setting(
+        100.0, "λ, the weight of the IRM penalty after the warm-up. 0 is plain training.", least=0
+    )
+    penalty_warmup_steps: float = setting(
+        0.5, "Optimiser steps before λ applies; below 1, a share of all steps.", least=0
+    )
+    penalty_warmup_weight: float = setting(1.0, "The weight during the warm-up, unless λ is lower.", least=0)
     penalty_form: str = setting("per_class", "per_class (a multiplier for each class), scalar or unbiased.")
     divide_by_penalty_weight: bool = setting(True, "Divide the loss by the penalty's weight where that is above 1.")
     reset_optimizer_at_switch: bool = setting(False, "Clear the optimiser's state when the warm-up ends.")
     early_stopping: str = setting("none", "none, strict or tolerant: two-phase stopping on the validation rows.")
-    early_stopping_patience: int = setting(5, "Bad rounds in a row that end a phase.")
+    early_stopping_patience: int = setting(5, "Bad rounds in a row that end a phase.", least=1)
 
     def __post_init__(self) -> None:
         require_choice("penalty_form", self.penalty_form, PENALTY_FORMS)
         require_choice("early_stopping", self.early_stopping, STOPPING_RULES)
-        self.require_at_least(0, "penalty_weight", "penalty_warmup_steps", "penalty_warmup_weight")
-        self.require_at_least(1, "early_stopping_patience")
         if self.sampling is None and (self.penalty_weight or self.environment_column):
             self.sampling = "environments"
         if self.penalty_weight and self.sampling != "environments":
@@ -66,7 +70,7 @@ class IRMTrainer(BaseTrainer):
 
     config_class = IRMConfig
 
-    def __init__(self, *arguments: Any, **named: Any) -> None:
+    def __init__(self, *arguments: object, **named: object) -> None:
         super().__init__(*arguments, **named)
         self.stopper = Stopper(self.args.early_stopping, self.args.early_stopping_patience)
         if self.stops_early:
@@ -114,7 +118,7 @@ class IRMTrainer(BaseTrainer):
         return strata
 
     def compute_terms(
-        self, output: Any, labels: Tensor, environments: Tensor | None
+        self, output: ModelOutput, labels: Tensor, environments: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         logits, labels = processes.pooled(output["logits"].float()), processes.pooled(labels)
         if environments is None:
@@ -135,7 +139,7 @@ class IRMTrainer(BaseTrainer):
         weight = {"penalty_weight": self.weight_at(self.state.global_step - 1)} if "loss" in logs else {}
         super().log(logs | weight, start_time)
 
-    def score(self, logits: Tensor, labels: np.ndarray, rows: Any) -> dict[str, float]:
+    def score(self, logits: Tensor, labels: np.ndarray, rows: Dataset) -> dict[str, float]:
         """Add each environment's accuracy, and the objective, which is taken on batches as large as training's."""
         scores, truth = super().score(logits, labels, rows), torch.tensor(labels)
         found = self.data.categories(rows, "environment")

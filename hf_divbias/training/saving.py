@@ -1,26 +1,53 @@
 """How our trainers save and share: checkpoints that resume exactly, and uploads of the model alone."""
 
+import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
+from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_divbias import processes
-from hf_divbias.errors import WriteError, first_line
+from hf_divbias.errors import UserError, WriteError, first_line
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.trained import Plain
 from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.training.checkpoints import is_whole, numbered_checkpoints
 from hf_divbias.training.methods import with_method_text
 
 _CHECKED_ROWS = 8
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Say whether the trainer's state, which is written after everything else and by one process, is complete."""
+    try:
+        return "global_step" in json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
+def numbered_checkpoints(folder: Path) -> list[Path]:
+    """Return the checkpoint folders of a run, whole or not, from the oldest to the newest."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
+    return sorted((path for path in steps if steps[path].isdigit()), key=lambda path: int(steps[path]))
+
+
+def find_checkpoint(asked: str | Path | bool | None, folder: Path) -> str | None:
+    """Return the checkpoint to go on from. `True` asks for the newest whole one, or a fresh start if there is none."""
+    if not asked:
+        return None
+    if asked is True:
+        return next((str(path) for path in reversed(numbered_checkpoints(folder)) if is_whole(path)), None)
+    if not is_whole(Path(asked)):
+        raise UserError(
+            f"{asked} is not a whole checkpoint. Give resume_from_checkpoint no path to take the newest one that is."
+        )
+    return str(asked)
 
 
 class SavingTrainer(Trainer):
@@ -61,7 +88,7 @@ class SavingTrainer(Trainer):
         token: str | None = None,
         revision: str | None = None,
         include_heads: bool = False,
-        **card_arguments: Any,
+        **card_arguments: object,
     ) -> str:
         """Upload the model, its processor and its card to `hub_model_id`, and nothing else of the output folder.
 
@@ -96,7 +123,7 @@ class SavingTrainer(Trainer):
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Upload nothing while training: `Trainer` would send the whole output folder."""
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         folder = Path(self._get_output_dir(trial))
         processes.on_main(lambda: _clear_way(folder, self.state.global_step))
         try:
@@ -110,7 +137,7 @@ class SavingTrainer(Trainer):
         processes.barrier()
         processes.on_main(lambda: self.save_method_state(Path(output_dir)))
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         """Save as `Trainer` does, but without pickling the arguments, which hold the Hub token."""
         if not self.args.should_save:
             return

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from hf_divbias.heads.labelled import RIDGE, Blend, LabelsAlone, label_heads
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import apply_head
 
 WORTHS = LabelsAlone.worths | Blend.worths

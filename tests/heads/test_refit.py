@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from hf_divbias.heads.kind import Schedule
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.linear import Moments
 from hf_divbias.heads.refit import claims, refit_heads
 from hf_divbias.models.bank import HeadBank, apply_head
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_divbias.heads.moments import Moments
+from hf_divbias.heads.linear import Moments
 from hf_divbias.heads.split import splits
 from hf_divbias.heads.target import blind_discriminant, target_heads
 from hf_divbias.models.bank import apply_head
