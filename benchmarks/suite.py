@@ -14,6 +14,7 @@ import planted
 import rivals
 import torch
 from datasets import DatasetDict
+from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, opened, print_table, spread
 
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.linear import fit_logistic
