@@ -121,7 +121,8 @@ def _describe(model: EncoderModel) -> list[object]:
     config = model.config
     backbone = config.backbone_config.to_dict() if config.backbone_config is not None else {}
     idle = ("id2label", "label2id", "label_names", "num_classes", "_name_or_path", "architectures")
-    return [config.pooling, config.pixel_shape, {key: value for key, value in backbone.items() if key not in idle}]
+    pooling = [config.pooling, config.unpooled_tokens, config.dense_layers, config.normalisation]
+    return [pooling, config.pixel_shape, {key: value for key, value in backbone.items() if key not in idle}]
 
 
 def _weights_digest(backbone: nn.Module | None) -> str:

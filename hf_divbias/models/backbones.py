@@ -13,10 +13,11 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
-from transformers.utils import cached_file
 
 from hf_divbias.errors import UserError, first_line, require_choice
-from hf_divbias.models.encoder import STOCK_CLASSES, pool, without_classifier
+from hf_divbias.models.encoder import STOCK_CLASSES, EncoderConfig, add_dense_layers, features_of, without_classifier
+from hf_divbias.models.sentence import is_sentence_transformer, prompt_tokens, read_modules, trained_length, with_prompt
+from hf_divbias.models.stock import can_pool
 
 POOLINGS = ("auto", "classifier", "mean", "cls")
 DEFAULT_MAX_LENGTH = 512
@@ -49,11 +50,14 @@ def load_processor(name: str, max_length: int | None = None) -> Any:
             return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         positions = getattr(AutoConfig.from_pretrained(name), "max_position_embeddings", None)
+        usual = DEFAULT_MAX_LENGTH
+        if is_sentence_transformer(name):
+            tokenizer, usual = with_prompt(tokenizer, name), min(usual, trained_length(name) or usual)
     limit = min(tokenizer.model_max_length, positions or max_length or DEFAULT_MAX_LENGTH)
     shortest = tokenizer.num_special_tokens_to_add(pair=True) + 2
     if max_length is not None and not shortest <= max_length <= limit:
         raise UserError(f"max_length is {max_length}, but {name!r} needs it to be from {shortest} to {limit}.")
-    tokenizer.model_max_length = max_length or min(limit, DEFAULT_MAX_LENGTH)
+    tokenizer.model_max_length = max_length or min(limit, usual)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
@@ -87,40 +91,56 @@ def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, 
 def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Return a model that gives features, and the entries of an `EncoderConfig` that describe it.
 
-    `auto` takes what the stock classifier reads, so that a linear head can go back into the stock class. It takes the
-    mean for sentence-transformers models, which were trained for that, and for models with no such single layer.
+    `auto` takes a sentence-transformers model's own embedding. Of any other it takes what the stock classifier reads,
+    so that a linear head can go back into the stock class, or the mean where that class has no such single layer.
     """
     require_choice("pooling", pooling, POOLINGS)
-    modality = modality_of(name)
-    example = _example(load_processor(name), modality)
-    path = None
-    if pooling == "classifier" or (pooling == "auto" and not _is_sentence_transformer(name)):
+    modality, processor = modality_of(name), load_processor(name)
+    example = _example(processor, modality)
+    settings: dict[str, Any] = {}
+    if pooling == "auto" and is_sentence_transformer(name):
+        backbone, settings = _sentence_backbone(name, processor)
+    elif pooling in ("auto", "classifier"):
         backbone, missing = load_classifier(name, labels)
-        path = _find_classifier(backbone, example)
-        if path is None and pooling == "classifier":
+        if path := _find_classifier(backbone, example):
+            _neutralise(backbone, missing)
+            settings = {"pooling": "classifier", "classifier_path": path}
+        elif pooling == "classifier":
             raise UserError(f"The logits of {name!r} do not come from one linear layer. Set pooling to mean.")
-        _neutralise(backbone, missing)
-    if path is None:
-        with loading(name):
-            backbone = AutoModel.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, **timm_arguments(name)
-            )
-    pooling = "classifier" if path else "mean" if pooling == "auto" else pooling
+    if not settings:
+        backbone, settings = _bare_backbone(name), {"pooling": "mean" if pooling == "auto" else pooling}
+    without_classifier(backbone, settings.get("classifier_path"))
     with torch.no_grad():
-        width = pool(without_classifier(backbone, path), pooling, example).shape[1]
-    settings = {"modality": modality, "pooling": pooling, "classifier_path": path, "num_features": width}
-    return backbone, {**settings, "backbone_config": backbone.config, "base_model": name}
+        width = features_of(backbone, EncoderConfig(**settings), example).shape[1]
+    settings |= {"modality": modality, "num_features": width, "backbone_config": backbone.config, "base_model": name}
+    return backbone, settings
+
+
+def _bare_backbone(name: str) -> PreTrainedModel:
+    with loading(name):
+        return AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, **timm_arguments(name))
+
+
+def _sentence_backbone(name: str, tokenizer: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    backbone = _bare_backbone(name)
+    with loading(name):
+        modules = read_modules(name)
+    settings: dict[str, Any] = {"pooling": modules.pooling}
+    if modules.dense_layers:
+        add_dense_layers(backbone, modules.dense_layers).load_state_dict(modules.dense_weights)
+        settings["dense_layers"] = modules.dense_layers
+    if not modules.pools_prompt and (count := prompt_tokens(tokenizer, name)):
+        settings["unpooled_tokens"] = count
+    if modules.normalised:  # A stock class can normalise only by a layer norm, which also centres.
+        stock = len(settings) == 1 and can_pool(backbone.config, modules.pooling)
+        settings["normalisation"] = "centred" if stock else "l2"
+    return backbone, settings
 
 
 def timm_arguments(name: str) -> dict[str, Any]:
     """Leave out the `num_classes` that timm saves among a model's arguments: transformers gives it a second time."""
     saved = getattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "model_args", None)
     return {"model_args": {key: value for key, value in saved.items() if key != "num_classes"}} if saved else {}
-
-
-def _is_sentence_transformer(name: str) -> bool:
-    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(name, "modules.json", **quiet) is not None
 
 
 def _example(processor: Any, modality: str) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 STOCK_CLASSES = {"text": AutoModelForSequenceClassification, "image": AutoModelForImageClassification}
+ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 
 
 class EncoderConfig(PreTrainedConfig):
@@ -25,7 +26,11 @@ class EncoderConfig(PreTrainedConfig):
     Attributes:
         backbone_config: None for raw pixels.
         modality: `text` or `image`.
-        pooling: `classifier` (what the backbone's own classifier reads), `mean`, `cls` or `pixels`.
+        pooling: `classifier` (what the backbone's own classifier reads), `pixels`, or a reduction of the tokens:
+            `mean`, `cls`, `last`, `max`, `sqrt_mean`, `weighted_mean`, or several of those joined by `+`.
+        unpooled_tokens: How many leading tokens, those of a prompt, the reduction leaves out.
+        dense_layers: Those after the pooling, each with `in_features`, `out_features`, `bias` and `activation`.
+        normalisation: `l2` gives the features unit length. `centred` takes off their mean first, as a layer norm does.
         classifier_path: Under `classifier` pooling, the name of the layer that was taken out.
         pixel_shape: Under `pixels`, the channels, height and width.
     """
@@ -36,6 +41,9 @@ class EncoderConfig(PreTrainedConfig):
     base_model: str | None = None
     modality: str = "image"
     pooling: str = "pixels"
+    unpooled_tokens: int = 0
+    dense_layers: list[dict] | None = None
+    normalisation: str | None = None
     classifier_path: str | None = None
     pixel_shape: list[int] | None = None
     num_features: int = 1
@@ -71,6 +79,8 @@ class EncoderModel(PreTrainedModel):
         if backbone is None and config.backbone_config is not None:
             maker = STOCK_CLASSES[config.modality] if config.pooling == "classifier" else AutoModel
             backbone = without_classifier(maker.from_config(config.backbone_config), config.classifier_path)
+            if config.dense_layers:
+                add_dense_layers(backbone, config.dense_layers)
         elif backbone is not None:
             for module in backbone.modules():  # Or post_init would draw a given backbone's weights anew.
                 module._is_hf_initialized = True  # type: ignore[assignment]
@@ -80,7 +90,7 @@ class EncoderModel(PreTrainedModel):
         """Return the features, (rows, features)."""
         given = {name: value for name, value in inputs.items() if value is not None}
         if self.backbone is not None:
-            return pool(self.backbone, self.config.pooling, given)
+            return features_of(self.backbone, self.config, given)
         pixels = given["pixel_values"]
         return (pixels.mean(1) if self.config.pixel_shape[0] == 1 else pixels).flatten(1)
 
@@ -99,7 +109,27 @@ def without_classifier(backbone: nn.Module, classifier_path: str | None) -> nn.M
     return backbone
 
 
-def pool(backbone: nn.Module, pooling: str, inputs: dict[str, Tensor]) -> Tensor:
+def add_dense_layers(backbone: nn.Module, layers: list[dict]) -> nn.Module:
+    """Give the backbone the layers that follow its pooling, and return them. They are frozen and saved with it."""
+    backbone.after_pooling = nn.Sequential()
+    for layer in layers:
+        linear = nn.Linear(layer["in_features"], layer["out_features"], layer["bias"])
+        backbone.after_pooling.append(nn.Sequential(linear, ACTIVATIONS[layer["activation"]]()))
+    return backbone.after_pooling
+
+
+def features_of(backbone: nn.Module, config: EncoderConfig, inputs: dict[str, Tensor]) -> Tensor:
+    """Run the backbone and all that follows it, and return (rows, features)."""
+    features = pool(backbone, config.pooling, inputs, config.unpooled_tokens)
+    if config.dense_layers:
+        layers = backbone.get_submodule("after_pooling")
+        features = layers(features.to(next(layers.parameters()).dtype))
+    if config.normalisation == "centred":
+        features = features.float() - features.float().mean(1, keepdim=True)
+    return nn.functional.normalize(features.float()) if config.normalisation else features
+
+
+def pool(backbone: nn.Module, pooling: str, inputs: dict[str, Tensor], unpooled_tokens: int = 0) -> Tensor:
     """Run the backbone, and reduce its output to (rows, features)."""
     output = backbone(**inputs)
     if pooling == "classifier":
@@ -108,7 +138,17 @@ def pool(backbone: nn.Module, pooling: str, inputs: dict[str, Tensor]) -> Tensor
     if states.ndim != 3:  # A map, whose channels timm may put first or last.
         own = getattr(output, "pooler_output", None)
         return (states.mean((2, 3)) if own is None else own).flatten(1)
-    mask = inputs.get("attention_mask", torch.ones_like(states[..., 0]))
-    if pooling == "cls":
-        return states[torch.arange(len(states)), mask.argmax(1)]
-    return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
+    mask = inputs.get("attention_mask", torch.ones_like(states[..., 0], dtype=torch.long))
+    pooled = mask * (mask.cumsum(1) > unpooled_tokens)
+    return torch.cat([_reduce(states, mask if one == "cls" else pooled, one) for one in pooling.split("+")], dim=1)
+
+
+def _reduce(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    """Reduce (rows, tokens, features) over the tokens at which `mask`, (rows, tokens), is 1."""
+    if pooling in ("cls", "last"):
+        return states[torch.arange(len(states)), (mask if pooling == "cls" else mask.cumsum(1)).argmax(1)]
+    if pooling == "max":
+        return states.masked_fill(mask[..., None] == 0, torch.finfo(states.dtype).min).amax(1)
+    weights = mask * mask.cumsum(1) if pooling == "weighted_mean" else mask
+    total = weights.sum(1, keepdim=True).clamp_min(1)
+    return (states.float() * weights[..., None]).sum(1) / (total.sqrt() if pooling == "sqrt_mean" else total)

@@ -17,6 +17,7 @@ from hf_divbias.models.backbones import label_settings, load_backbone
 from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
+from hf_divbias.models.stock import fits_stock_class, stock_classifier
 from hf_divbias.processes import pooled
 
 CONTROL = "control"
@@ -204,10 +205,12 @@ class MultiHeadModel(EncoderModel):
     def single_head(self, head: str | None = None) -> PreTrainedModel:
         """Return one head, by default the selected one, as a classifier with its own copy of the backbone.
 
-        A linear head on what the stock classifier reads comes back in the stock class, and any other as a
-        `OneHeadModel`.
+        A linear head comes back in the stock class if it reads what that class does, or the mean or first token of a
+        BERT-like encoder. Any other comes back as a `OneHeadModel`.
         """
         layers = self.head(head or self.config.selected_head)
+        if self.backbone is not None and len(layers) == 1 and fits_stock_class(self.config):
+            return stock_classifier(self.backbone, self.config, *layers[0]).eval()
         backbone = copy.deepcopy(self.backbone)
         slots: list[nn.Module]
         if backbone is not None and self.config.pooling == "classifier" and len(layers) == 1:

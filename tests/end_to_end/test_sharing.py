@@ -67,7 +67,7 @@ def test_every_kind_of_export_repeats_its_head_without_our_package(quick, models
         else:
             inputs = load_processor(name)([picture if image else "south the film was awful"], return_tensors="pt")
         expected.append(bank(**inputs).head_logits[0, bank.head_index(results(run)["selections"]["selection"])])
-        cases.append((str(run / "model"), image, bool(hidden) or kind == "sentence"))
+        cases.append((str(run / "model"), image, bool(hidden)))
     output = children.without_our_package(LOAD.format(cases=cases), tmp_path)
     for line, wanted in zip(re.findall("RESULT (.*)", output), expected, strict=True):
         logits, scores = json.loads(line)

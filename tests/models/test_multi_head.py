@@ -12,10 +12,10 @@ from tests.tiny import CLASSES
 CASES = [
     ("bert", {}, "BertForSequenceClassification"),
     ("bert", {"head_hidden_sizes": [4]}, "OneHeadModel"),
-    ("bert", {"pooling": "cls"}, "OneHeadModel"),
+    ("bert", {"pooling": "cls"}, "BertForSequenceClassification"),
     ("distilbert", {}, "DistilBertForSequenceClassification"),
     ("roberta", {}, "RobertaForSequenceClassification"),
-    ("sentence", {}, "OneHeadModel"),
+    ("sentence", {}, "BertForSequenceClassification"),
     ("gpt2", {}, "OneHeadModel"),
     ("vit", {}, "ViTForImageClassification"),
     ("vit", {"head_hidden_sizes": [4]}, "OneHeadModel"),
