@@ -23,6 +23,9 @@ class Hub(Server):
         env: What a child process needs. It is in `os.environ` too, so children that inherit that are served.
         down: Set it, and every request is answered with 503.
         fail_halfway: Set it, and large files are taken but their commit fails.
+        commit_refusals: The statuses with which the next commits are refused.
+        lost_answers: So many of the next commits are made, and answered with 504.
+        retry_after: What a failed commit gives as `Retry-After`: 0, so that tests do not wait, or None.
         block_uploads: Set it, and commits hang and are never made. The event `blocked` is set once one hangs: kill
             the client then, and unset the switch.
     """

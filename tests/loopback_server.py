@@ -54,6 +54,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.strays = {}, {}, []
+        self.commit_refusals, self.lost_answers, self.retry_after = [], 0, "0"
         self.down = self.fail_halfway = self.block_uploads = False
         self.blocked, self.released = threading.Event(), threading.Event()
 
@@ -235,6 +236,9 @@ class Handler(BaseHTTPRequestHandler):
         for change in changes:
             self.apply(files, change["key"], change["value"])
         sha = repo.commit(revision, files)
+        if self.server.lost_answers:
+            self.server.lost_answers -= 1
+            raise Refusal(504, "Gateway timeout")
         return {"commitUrl": f"{self.repo_url()}/commit/{sha}", "commitOid": sha}
 
     def apply(self, files, kind, change):
@@ -247,6 +251,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def interrupt(self):
         """Strike between the large files and their commit, where the client does not spend half a minute retrying."""
+        self.extra_headers |= {"Retry-After": self.server.retry_after} if self.server.retry_after else {}
+        if self.server.commit_refusals:
+            raise Refusal(self.server.commit_refusals.pop(0), "Not now")
         if self.server.fail_halfway:
             raise Refusal(500, "Internal error")
         if self.server.block_uploads:

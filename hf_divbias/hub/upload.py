@@ -1,7 +1,9 @@
 """Send folders to the Hub: in one commit, and only the files that are meant to be public."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -12,6 +14,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_divbias.errors import UserError, first_line, require_choice
+
+logger = logging.getLogger(__name__)
 
 CARD, HEADS_FOLDER = "README.md", "heads"
 UNPUBLISHED = "PATH_OR_HUB_ID"  # In a card's usage snippet, until the upload puts the repository's id there.
@@ -27,6 +31,8 @@ _MODEL_FILES = (
 )
 _SUPERSEDED = {"model": _MODEL_FILES, "dataset": ("*.parquet",)}
 _ALLOWED = {"model": (CARD, "*.safetensors", "*.safetensors.index.json", *_MODEL_FILES), "dataset": (CARD, "*.parquet")}
+_WAITS = (1, 2, 4, 8, 16)  # Seconds before each further try, unless the Hub names its own.
+_LONGEST_WAIT = 300  # The Hub counts requests in windows of five minutes.
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
@@ -118,16 +124,39 @@ def upload(
         files[CARD] = card.encode()
     destination = check_access(destination)
     repo_id, kind, revision = destination.repo_id, destination.repo_type, destination.revision
-    with _client(destination) as api:
+
+    def commit(api: HfApi) -> str:
+        # Listed at each try: a commit may have been made though its answer was an error, and is then not made again.
         stale = _stale(api.list_repo_files(repo_id, repo_type=kind, revision=revision), files, kind)
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in files.items()),
             *(CommitOperationDelete(name, is_folder=False) for name in stale),
         ]
-        commit = api.create_commit(
+        return api.create_commit(
             repo_id, operations, commit_message=message, repo_type=kind, revision=revision, parent_commit=parent_commit
-        )
-    return commit.commit_url
+        ).commit_url
+
+    with _client(destination) as api:
+        return _patiently(lambda: commit(api))
+
+
+def _patiently(request: Callable[[], str]) -> str:
+    """Try again while the Hub is busy or fails, as the client does by itself for large files but not for a commit."""
+    for usual in _WAITS:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
+            wait = int(asked) if asked.isdecimal() else usual
+            if not _is_passing(status) or wait > _LONGEST_WAIT:
+                raise
+        logger.warning(f"The Hub answered with HTTP {status}. Trying again in {wait} s.")
+        time.sleep(wait)
+    return request()
+
+
+def _is_passing(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 def _publishable(folders: Mapping[str, Path], repo_type: str) -> dict[str, Path]:
@@ -143,8 +172,10 @@ def _publishable(folders: Mapping[str, Path], repo_type: str) -> dict[str, Path]
 
 
 def _stale(remote: Iterable[str], sent: Mapping[str, object], repo_type: str) -> list[str]:
-    """Return the superseded files of each folder that gets more than a new card."""
+    """Return the superseded files of each folder that gets more than a new card. Heads go with their model."""
     renewed = {path.parent for path in map(PurePosixPath, sent) if path.name != CARD}
+    if repo_type == "model":
+        renewed |= {folder / HEADS_FOLDER for folder in renewed}
     left = (PurePosixPath(name) for name in remote if name not in sent)
     return [str(path) for path in left if path.parent in renewed and _matches(path.name, _SUPERSEDED[repo_type])]
 
@@ -195,6 +226,6 @@ def _explain(error: BaseException, repo_id: str) -> str:
         return f"The token has no right to write to {repo_id} ({reason}). Check the namespace. {_LOG_IN}"
     if status == 412:
         return f"{repo_id} was changed by another commit during the upload, so nothing was committed."
-    if status == 429 or status >= 500:
+    if _is_passing(status):
         return f"The Hub is down or busy (HTTP {status}: {reason}), so the upload to {repo_id} was not completed."
     return f"The Hub refused the upload to {repo_id} (HTTP {status}: {reason})."

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import traceback
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import HfApi, snapshot_download
@@ -138,6 +139,38 @@ def test_a_failure_halfway_commits_nothing_and_can_be_tried_again(hub, model):
     hub.fail_halfway = False
     upload(HERE, {"": model}, "Add")
     assert set(hub.files("user/m")) == set(MODEL)
+
+
+def test_a_second_push_leaves_no_heads_of_the_first(hub, model, tmp_path):
+    upload(HERE, {"": model, "heads": folder_of(tmp_path / "bank", MODEL[1:])}, "Add")
+    upload(HERE, {"": folder_of(tmp_path / "card", ["README.md"])}, "Reword")
+    assert "heads/model.safetensors" in hub.files("user/m")
+    upload(HERE, {"": model}, "Replace")
+    assert set(hub.files("user/m")) == set(MODEL)
+
+
+@pytest.mark.parametrize(("retry_after", "waits"), [(None, [1, 2, 4]), ("7", [7, 7, 7])])
+def test_a_busy_hub_is_tried_again(hub, model, monkeypatch, retry_after, waits):
+    slept = []
+    monkeypatch.setattr("hf_divbias.hub.upload.time", SimpleNamespace(sleep=slept.append))
+    hub.commit_refusals, hub.retry_after = [429, 500, 503], retry_after
+    upload(HERE, {"": model}, "Add")
+    assert (set(hub.files("user/m")), len(hub.repo("user/m").commits), slept) == (set(MODEL), 2, waits)
+
+
+@pytest.mark.parametrize(("status", "retry_after"), [(400, "0"), (429, "3600")])
+def test_a_refusal_that_will_not_pass_soon_is_not_tried_again(hub, model, status, retry_after):
+    hub.commit_refusals, hub.retry_after = [status], retry_after
+    with pytest.raises(HubError, match=f"HTTP {status}"):
+        upload(HERE, {"": model}, "Add")
+
+
+def test_a_commit_whose_answer_was_lost_is_made_once(hub, model, tmp_path):
+    upload(HERE, {"": folder_of(tmp_path / "old", ["config.json", "vocab.txt"])}, "Add")
+    hub.lost_answers = 1
+    url = upload(HERE, {"": model}, "Replace", parent_commit=read_contents(HERE).commit)
+    *earlier, commit = hub.repo("user/m").commits
+    assert (len(earlier), set(hub.files("user/m")), url) == (2, set(MODEL), f"{hub.url}/user/m/commit/{commit}")
 
 
 def test_a_dropped_connection(hub, model):
