@@ -1,8 +1,9 @@
 """Feature extraction, from files to the cache, against the bare backbone and against a float32 pipeline loop.
 
-python benchmarks/extraction.py --data_root DATA
+python benchmarks/extraction.py --data_root DATA [--cases photos] [--rounds 3]
 """
 
+import io
 import os
 import sys
 import tempfile
@@ -10,8 +11,10 @@ from collections.abc import Callable
 from functools import partial
 
 import datasets
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from runs import data_flags
 from timing import DEVICE, Verdicts, now, side_by_side
 
@@ -19,10 +22,12 @@ from hf_divbias import MultiHeadModel
 from hf_divbias.builders.build import build_dataset
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.features.store import FeatureStore
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.backbones import load_processor, modality_of
 from hf_divbias.run.assembly import DEFAULT_BACKBONES
 
 BATCH = 32
+CASES = ("images", "photos", "texts")
+PHOTO_SIZES = ((1600, 1200), (4000, 3000))
 
 
 def elapsed(job: Callable[[], object]) -> float:
@@ -35,11 +40,21 @@ def extract(store: FeatureStore, rows: RawRows) -> None:
     """Hash, decode, process, encode and write, with nothing in the cache."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DIVBIAS_CACHE"] = folder
-        store.features(rows, "rows")
+        store.features(RawRows(rows.dataset, rows.preprocessor), "rows")
 
 
-def compare(modality: str, dataset: datasets.Dataset, verdicts: Verdicts) -> None:
-    name = DEFAULT_BACKBONES[modality]
+def photos(pictures: datasets.Dataset, size: tuple[int, int]) -> datasets.Dataset:
+    """Enlarge pictures, and add a camera's noise, which gives their files a camera's 1.5 bits to a pixel."""
+    noise, files = np.random.default_rng(0).normal(0, 4, (*size[::-1], 1)).astype(np.int16), []
+    for row in pictures:
+        values = np.asarray(row["image"].convert("RGB").resize(size)) + noise
+        Image.fromarray(values.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "JPEG", quality=90)
+        files.append({"bytes": file.getvalue(), "path": None})
+    return datasets.Dataset.from_dict({"image": files}).cast_column("image", datasets.Image())
+
+
+def compare(name: str, case: str, dataset: datasets.Dataset, rounds: int, verdicts: Verdicts) -> None:
+    modality = modality_of(name)
     model = MultiHeadModel.from_backbone(name, labels=["a", "b"], num_heads=1).to(DEVICE).eval()
     rows = RawRows(dataset, Preprocessor(load_processor(name), (modality,), modality))
     store = FeatureStore(model, BATCH, "auto", quiet=True)
@@ -58,24 +73,40 @@ def compare(modality: str, dataset: datasets.Dataset, verdicts: Verdicts) -> Non
     options = {"truncation": True} if modality == "text" else {}
     # A gap of a tenth needs many more rounds to stand out from the noise than one of a factor of two.
     rivals = {
-        "bare backbone": (bare, 15, 0.9),
-        "pipeline": (lambda: [classify(row[modality], **options) for row in dataset], 3, 1 + (dtype != torch.float32)),
+        "bare backbone": (bare, rounds, 0.9),
+        "pipeline": (
+            lambda: [classify(row[modality], **options) for row in dataset],
+            -(-rounds // 5),
+            1 + (dtype != torch.float32),
+        ),
     }
     bare()
-    for rival, (job, rounds, least) in rivals.items():
+    for rival, (job, count, least) in rivals.items():
         timers = {"ours": partial(elapsed, partial(extract, store, rows)), rival: partial(elapsed, job)}
-        rates = [len(rows) / value for value in side_by_side(timers, rounds).values()]
-        title = f"{name.partition('/')[2]}, {str(dtype).removeprefix('torch.')}: ours / {rival}"
+        rates = [len(rows) / value for value in side_by_side(timers, count).values()]
+        title = f"{name.partition('/')[2]}, {case}, {str(dtype).removeprefix('torch.')}: ours / {rival}"
         verdicts.add(title, *rates, "rows/s", least=least)
 
 
+def sample(rows: datasets.Dataset, count: int) -> datasets.Dataset:
+    return rows.shuffle(0, keep_in_memory=True).take(count).flatten_indices(True)
+
+
 def main() -> int:
-    root, verdicts = data_flags(__doc__).parse_args().data_root, Verdicts()
+    parser, verdicts = data_flags(__doc__), Verdicts()
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--image_model", default=DEFAULT_BACKBONES["image"])
+    flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    pictures = build_dataset("bar", {}, root, 0).splits["train"]
-    sentences = datasets.load_dataset(str(root / "snli"))["validation"].rename_column("premise", "text")
-    for modality, rows, count in (("image", pictures, 64), ("text", sentences, 512)):
-        compare(modality, rows.shuffle(0, keep_in_memory=True).take(count).flatten_indices(True), verdicts)
+    pictures = sample(build_dataset("bar", {}, flags.data_root, 0).splits["train"], 2 * BATCH)
+    if "images" in flags.cases:
+        compare(flags.image_model, "BAR", pictures, flags.rounds, verdicts)
+    for size in PHOTO_SIZES if "photos" in flags.cases else ():
+        compare(flags.image_model, "{} × {}".format(*size), photos(pictures.take(BATCH), size), flags.rounds, verdicts)
+    if "texts" in flags.cases:
+        sentences = datasets.load_dataset(str(flags.data_root / "snli"))["validation"].rename_column("premise", "text")
+        compare(DEFAULT_BACKBONES["text"], "SNLI", sample(sentences, 512), flags.rounds, verdicts)
     return verdicts.close()
 
 

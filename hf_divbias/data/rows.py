@@ -2,33 +2,43 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from datasets import Dataset
+from PIL.Image import Image
 from torch import Tensor
+from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
 from hf_divbias.data.augmentation import augmented
 from hf_divbias.data.columns import arrow_column, column_names, require_column
-from hf_divbias.data.images import to_rgb
+from hf_divbias.data.images import CONVERT, LostPictureError, Stored, as_pipeline_reads, is_plain, open_image, to_rgb
 from hf_divbias.data.labels import label_ids
-from hf_divbias.data.pixels import pixel_batch
+from hf_divbias.data.pixels import in_quickest_layout, pixel_inputs
 from hf_divbias.errors import UserError, first_line
 
+logger = logging.getLogger(__name__)
+
 Batch = dict[str, Tensor]
+Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor
+T = TypeVar("T")
 
 _STRIDE = 256
+_SMALL_FILE = 16_000  # Bytes. Smaller images take less time than handing them to a thread one by one.
 
 
 @dataclass(frozen=True)
 class Preprocessor:
     """Turns raw text or images into a model's inputs. It can serve as a Trainer's `data_collator`."""
 
-    processor: Any
+    processor: Processor
     columns: tuple[str, ...]
     modality: str
 
@@ -39,12 +49,17 @@ class Preprocessor:
         """Process a batch that is given column by column. With `seeds`, images are augmented first."""
         inputs = [values[name] for name in self.columns]
         if self.modality == "image":
-            images = [to_rgb(image) for image in inputs[0]]
-            pixels = pixel_batch(self.processor, augmented(images, seeds) if seeds else images)
-            # Convolutions follow their input's layout, and are quickest in this one.
-            return {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}
+            images = [self.rgb(image) for image in inputs[0]]
+            return _laid_out(pixel_inputs(self.processor, augmented(images, seeds) if seeds else images))
         tokens = self.processor(*inputs, padding=True, truncation=True)
         return {name: torch.from_numpy(np.array(ids, dtype=np.int64)) for name, ids in tokens.items()}
+
+    def rgb(self, image: Image) -> Image:
+        """Read an image as `pipeline` does, unless the model was trained on images that were laid on white."""
+        if getattr(self.processor, "image_reading", None) != "on_white" or is_plain(image):
+            return as_pipeline_reads(image)
+        _warn_of_pipeline()
+        return to_rgb(image)
 
     def describe(self) -> Any:
         """Return, as JSON values, all that decides the result."""
@@ -60,7 +75,13 @@ class Preprocessor:
 
 
 class Rows:
-    """Rows that the user has prepared as for any `Trainer`, with the collator that joins them."""
+    """Rows that the user has prepared as for any `Trainer`, with the collator that joins them.
+
+    Attributes:
+        thread_safe: Whether several batches may be made at once.
+    """
+
+    thread_safe = False
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self.dataset, self.collate = dataset, collate
@@ -117,18 +138,18 @@ class RawRows(Rows):
         super().__init__(dataset, preprocessor)
         self.preprocessor = preprocessor
         self.raw = dataset.select_columns(list(preprocessor.columns)).with_format(None)
+        self.thread_safe = preprocessor.modality == "image"
 
     def batch(self, indices: Sequence[int], seeds: Sequence[int] = ()) -> Batch:
         try:
+            if self.preprocessor.modality == "image" and self._has_large_files:
+                return self._image_batch(indices, seeds)
             return self.preprocessor.encode(self.raw[list(indices)], seeds)
-        except OSError as error:
+        except (OSError, LostPictureError) as error:
             if len(indices) > 1:
                 for index in indices:
                     self.batch([index])
-            raise UserError(
-                f"The image in row {indices[0]} (counted from 0, of {len(self):,}) cannot be read: "
-                f"{first_line(error)}. Replace it, or remove the row."
-            ) from error
+            raise _unusable(f"row {indices[0]} (counted from 0, of {len(self):,})", error) from error
 
     def lengths(self, indices: range) -> list[int] | None:
         if self.preprocessor.modality == "image":
@@ -144,18 +165,53 @@ class RawRows(Rows):
     def digest(self) -> str:
         """Hash the raw contents, those of image files too, which is far quicker than processing them."""
         digest = hashlib.sha256(json.dumps(self.preprocessor.describe(), sort_keys=True, default=str).encode())
+        if self.preprocessor.modality == "image":
+            digest.update(self._image_keys.tobytes())
+            return digest.hexdigest()
         for name in self.preprocessor.columns:
             column = arrow_column(self.raw, name)
             for part in self._parts():
                 for value in column[part.start : part.stop].to_pylist():
-                    content = value.encode() if isinstance(value, str) else _image_bytes(value)
+                    content = value.encode()
                     digest.update(len(content).to_bytes(8, "little") + content)
         return digest.hexdigest()
 
     def reuse_keys(self) -> tuple[Any, np.ndarray] | None:
         if self.preprocessor.modality != "image":  # Texts are padded to their batch, which moves the last digits.
             return None
-        return self.preprocessor.describe(), row_keys(self.raw, self.preprocessor.columns)
+        return self.preprocessor.describe(), self._image_keys
+
+    @cached_property
+    def _image_keys(self) -> np.ndarray:
+        return row_keys(self.raw, self.preprocessor.columns)
+
+    @cached_property
+    def _has_large_files(self) -> bool:
+        sample = stored_rows(self.raw, self.preprocessor.columns, sample_indices(len(self), 8))
+        return any(_file_size(image) > _SMALL_FILE for (image,) in sample)
+
+    def _image_batch(self, indices: Sequence[int], seeds: Sequence[int]) -> Batch:
+        """Decode on all of torch's threads. Each image is processed at once, so that few are ever held at full size."""
+        (column,), encode = self.preprocessor.columns, self.preprocessor.encode
+        if seeds:  # Augmentation draws from one generator for the whole batch.
+            return encode({column: _in_threads(lambda index: self.raw[index][column], indices)}, seeds)
+        parts = _in_threads(lambda index: encode(self.raw[[index]]), indices)
+        return _laid_out({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def require_usable_images(dataset: Dataset, column: str, split: str) -> None:
+    """Refuse, before any long work, images that `pipeline` would not see. Of most, only the header is read."""
+    stored = arrow_column(dataset, column)
+    for start in range(0, len(stored), _STRIDE):
+        for index, cell in enumerate(stored[start : start + _STRIDE].to_pylist(), start):
+            try:
+                with open_image(cell) as image:
+                    if not is_plain(image):
+                        as_pipeline_reads(image)
+            except LostPictureError as error:
+                raise _unusable(f"row {index} of {split} (counted from 0)", error) from None
+            except OSError:  # Not local, or broken: the batch that holds it will tell which.
+                continue
 
 
 def row_keys(dataset: Dataset, inputs: Sequence[str]) -> np.ndarray:
@@ -181,7 +237,38 @@ def stored_rows(dataset: Dataset, inputs: Sequence[str], indices: Sequence[int] 
     return [list(row) for row in zip(*(columns[name] for name in inputs), strict=True)]
 
 
-def _image_bytes(image: dict[str, Any]) -> bytes:
+@cache
+def _warn_of_pipeline() -> None:
+    logger.warning(
+        "Warning: this model was trained with transparent images laid on white, and reads them so here. transformers' "
+        f"pipeline does not, and may answer otherwise. {CONVERT}"
+    )
+
+
+def _unusable(where: str, error: Exception) -> UserError:
+    if isinstance(error, LostPictureError):
+        return UserError(f"The image in {where} cannot be used: {error}")
+    return UserError(f"The image in {where} cannot be read: {first_line(error)}. Replace it, or remove the row.")
+
+
+def _laid_out(inputs: Batch) -> Batch:
+    return inputs | {"pixel_values": in_quickest_layout(inputs["pixel_values"])}
+
+
+def _in_threads(job: Callable[[int], T], indices: Sequence[int]) -> list[T]:
+    """Run a job for each row. Pillow and torch let other threads run while they work."""
+    threads = min(torch.get_num_threads(), len(indices))
+    if threads == 1:
+        return [job(int(index)) for index in indices]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(job, map(int, indices)))
+
+
+def _file_size(image: Stored) -> int:
+    return len(_image_bytes(image)) if isinstance(image, dict) else 0
+
+
+def _image_bytes(image: Stored) -> bytes:
     """Return an image's content, or only its address if it is not a local file."""
     if image["bytes"] is not None:
         return image["bytes"]

@@ -1,6 +1,8 @@
 """Run a model over many rows: batched, sorted by length, and shared out over the processes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +19,8 @@ _BATCHES_PER_BLOCK = 32
 class Source(Protocol):
     """Rows that can be had as batches of model inputs."""
 
+    thread_safe: bool
+
     def __len__(self) -> int: ...
     def inputs(self, indices: Sequence[int]) -> dict[str, Tensor]: ...
     def lengths(self, indices: range) -> list[int] | None: ...
@@ -30,7 +34,11 @@ Known = Callable[[range], tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True)
 class Inference:
-    """A function from a batch of inputs to one tensor of the shape `shape` for each row, and how to run it."""
+    """A function from a batch of inputs to one tensor of the shape `shape` for each row, and how to run it.
+
+    Attributes:
+        workers: How many batches of images are made ahead, each in a thread. An accelerator gets at least one.
+    """
 
     function: Callable[..., Tensor]
     shape: tuple[int, ...]
@@ -38,6 +46,7 @@ class Inference:
     batch_size: int
     dtype: torch.dtype = torch.float32
     quiet: bool = False
+    workers: int = 0
 
     @property
     def block_size(self) -> int:
@@ -66,12 +75,28 @@ class Inference:
             results[done] = values.to(self.device) * (processes.rank() == 0)
             order = order[~torch.isin(order, done)]
             progress.update(len(done))
+        own = (order.split(self.batch_size) if len(order) else ())[processes.rank() :: processes.world_size()]
+        batches = self._inputs(source, [(indices + rows.start).tolist() for indices in own])
         with torch.autocast(self.device.type, enabled=False):  # Weights stay cast until the outermost one is left.
-            for number, indices in enumerate(order.split(self.batch_size) if len(order) else ()):
-                if number % processes.world_size() == processes.rank():
-                    results[indices] = self._batch(source.inputs((indices + rows.start).tolist()))
+            for indices, inputs in zip(own, batches, strict=True):
+                results[indices] = self._batch(inputs)
                 progress.update(len(indices))
+        progress.update(len(order) - sum(map(len, own)))
         return processes.summed(results).cpu()
+
+    def _inputs(self, source: Source, batches: list[list[int]]) -> Iterator[dict[str, Tensor]]:
+        """Yield each batch's inputs, and make the next ones while the model works."""
+        ahead = max(self.workers, self.device.type != "cpu") if source.thread_safe else 0
+        if not ahead:
+            yield from map(source.inputs, batches)
+            return
+        waiting: deque[Future[dict[str, Tensor]]] = deque()
+        with ThreadPoolExecutor(ahead) as pool:
+            for indices in batches:
+                waiting.append(pool.submit(source.inputs, indices))
+                if len(waiting) > ahead:
+                    yield waiting.popleft().result()
+            yield from (batch.result() for batch in waiting)
 
     def _batch(self, inputs: dict[str, Tensor]) -> Tensor:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):

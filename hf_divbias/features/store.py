@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
-_FORMAT = 1
+_FORMAT = 2
 _SMALLEST_GAINING_BACKBONE = 8_000_000  # Below this many weights, the casts to bfloat16 cost what it saves.
 _SLICE = 2**20  # Values in memory at once.
 
@@ -38,10 +38,10 @@ class FeatureStore:
         rows_extracted: How many rows went through the backbone, rather than coming from the cache.
     """
 
-    def __init__(self, model: EncoderModel, batch_size: int, precision: str, quiet: bool) -> None:
+    def __init__(self, model: EncoderModel, batch_size: int, precision: str, quiet: bool, workers: int = 0) -> None:
         self.model, self.width = model, model.config.num_features
         dtype = feature_dtype(precision, model)
-        self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet)
+        self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet, workers)
         self.identity = [_FORMAT, *backbone_identity(model), str(dtype)]
         self.seconds, self.rows_extracted = 0.0, 0
 

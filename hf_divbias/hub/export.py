@@ -18,6 +18,7 @@ from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 from hf_divbias.errors import UserError
 from hf_divbias.hub.model_card import CardFacts, hub_id, model_card
 from hf_divbias.hub.upload import CARD, HEADS_FOLDER, Destination, upload
+from hf_divbias.models.backbones import Processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
 from hf_divbias.models.toy import ToyModel
@@ -37,7 +38,7 @@ class ExportedModel:
     """
 
     model: PreTrainedModel
-    processor: Any
+    processor: Processor
     facts: CardFacts
     head: str | None
     _source: nn.Module
@@ -46,7 +47,12 @@ class ExportedModel:
 
     @classmethod
     def of(
-        cls, source: nn.Module, processor: Any, facts: CardFacts, example: dict[str, Tensor], head: str | None = None
+        cls,
+        source: nn.Module,
+        processor: Processor,
+        facts: CardFacts,
+        example: dict[str, Tensor],
+        head: str | None = None,
     ) -> "ExportedModel":
         """Export `source`, or one head of it. Every saved copy must repeat its logits on the batch `example`."""
         if not isinstance(source, PreTrainedModel):
@@ -119,22 +125,26 @@ class ExportedModel:
             raise RuntimeError(f"The exported model's logits differ by {gap:.3g} after loading, so it was not kept.")
 
 
-def merged(model: Any) -> nn.Module:
+def merged(model: PreTrainedModel) -> nn.Module:
     """Return the model itself, or for a PEFT model a copy with the adapters merged into its weights."""
     return copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
 
 
-def save_model(model: PreTrainedModel, processor: Any, folder: Path) -> None:
+def save_model(model: PreTrainedModel, processor: Processor, folder: Path) -> None:
     """Save a model and its processor, with no local path in them, and with our class's code where it needs that."""
     model.save_pretrained(folder)
     save_processor(processor, model, folder)
     config = _without_paths(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
     if isinstance(model, OneHeadModel | ToyModel):
         config["auto_map"] = _copy_code(model, folder)
+    if model.main_input_name == "pixel_values":
+        config["image_reading"] = getattr(processor, "image_reading", "pipeline")
     (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for weights in folder.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
+        shutil.copymode(folder / CONFIG_NAME, weights)
 
 
-def save_processor(processor: Any, model: nn.Module, folder: Path) -> None:
+def save_processor(processor: Processor, model: nn.Module, folder: Path) -> None:
     """Save a tokenizer or image processor. That of timm saves nothing, as it expects to read timm's own config."""
     if type(processor).__name__ != "TimmWrapperImageProcessor":
         if processor is not None:

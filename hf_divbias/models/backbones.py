@@ -2,54 +2,78 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoTokenizer,
+    BaseImageProcessor,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
 
 from hf_divbias.errors import UserError, first_line, require_choice
-from hf_divbias.models.encoder import STOCK_CLASSES, EncoderConfig, add_dense_layers, features_of, without_classifier
+from hf_divbias.models.encoder import (
+    ENCODERS_ALONE,
+    STOCK_CLASSES,
+    EncoderConfig,
+    add_dense_layers,
+    bare_class,
+    features_of,
+    without_classifier,
+)
+from hf_divbias.models.labels import align_head, label_settings
 from hf_divbias.models.sentence import is_sentence_transformer, prompt_tokens, read_modules, trained_length, with_prompt
 from hf_divbias.models.stock import can_pool
 
 POOLINGS = ("auto", "classifier", "mean", "cls")
 DEFAULT_MAX_LENGTH = 512
 
+Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor
+
+_TWO_TOWERS = ("clip", "siglip", "siglip2")
+_WITH_OWN_POOLER = (*_TWO_TOWERS, *(f"{kind}_vision_model" for kind in _TWO_TOWERS), "dinov3_vit", "dinov3_convnext")
+
 
 def modality_of(name: str) -> str:
-    """Return `text` or `image`, after making sure that the model exists and can classify."""
-    with loading(name):
-        kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
-    if kind in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+    """Return `text` or `image`, after making sure that the model exists and can serve as a backbone."""
+    kind = _config(name).model_type
+    if kind in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES or kind in _WITH_OWN_POOLER:
         return "image"
     if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         return "text"
     raise UserError(f"The model {name!r} is of the type {kind!r}, which classifies neither text nor images.")
 
 
-def label_settings(labels: Sequence[str]) -> dict[str, Any]:
-    """Return the configuration entries that name the classes."""
-    if len(labels) < 2 or len(set(labels)) < len(labels):
-        raise UserError(f"A classifier needs two or more classes with different names, but got {list(labels)}.")
-    names = dict(enumerate(map(str, labels)))
-    return {"num_labels": len(names), "id2label": names, "label2id": {name: i for i, name in names.items()}}
+def pools_itself(name: str) -> bool:
+    """Say whether the model was trained with a pooling that its stock classifier, if it has one, does not use."""
+    config = _config(name)
+    if _is_classifier(config):
+        return False
+    return config.model_type in (*_WITH_OWN_POOLER, *ENCODERS_ALONE) or is_sentence_transformer(name)
 
 
-def load_processor(name: str, max_length: int | None = None) -> Any:
+def load_processor(name: str, max_length: int | None = None) -> Processor:
     """Return the model's tokenizer, with a length limit that is saved along with it, or its image processor."""
     modality = modality_of(name)
     with loading(name):
         if modality == "image":
-            return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            vars(processor).pop("image_reading", None)  # It belongs to a trained model, and not to its backbone.
+            return processor
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        positions = getattr(AutoConfig.from_pretrained(name), "max_position_embeddings", None)
+        positions = _positions(_config(name))
         usual = DEFAULT_MAX_LENGTH
         if is_sentence_transformer(name):
             tokenizer, usual = with_prompt(tokenizer, name), min(usual, trained_length(name) or usual)
@@ -63,15 +87,20 @@ def load_processor(name: str, max_length: int | None = None) -> Any:
     return tokenizer
 
 
-def pixel_processor(shape: Sequence[int]) -> Any:
+def pixel_processor(shape: Sequence[int]) -> Processor:
     """Return a stock processor that only brings images to one size and to values from 0 to 1."""
     size = {"height": shape[1], "width": shape[2]}
     return transformers.ViTImageProcessor(size=size, do_normalize=False, do_convert_rgb=True)
 
 
 def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, set[str]]:
-    """Return the stock classifier for these classes, and the names of the weights that the checkpoint lacks."""
-    modality = modality_of(name)
+    """Return the stock classifier for these classes, and the names of the weights that are not the checkpoint's.
+
+    A trained last layer is kept only for classes of the same names, in any order and letter case.
+    """
+    modality, config = modality_of(name), _config(name)
+    if type(config) not in STOCK_CLASSES[modality]._model_mapping:
+        raise UserError(f"transformers has no classifier for {name!r}. Set pooling to auto.")
     with loading(name):
         model, report = STOCK_CLASSES[modality].from_pretrained(
             name,
@@ -85,30 +114,32 @@ def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, 
         )
     if modality == "text" and getattr(model.config, "pad_token_id", 0) is None:
         model.config.pad_token_id = load_processor(name).pad_token_id
-    return model, set(report["missing_keys"])
+    missing = set(report["missing_keys"])
+    return model, missing | align_head(model, [config.id2label[index] for index in sorted(config.id2label)], missing)
 
 
 def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Return a model that gives features, and the entries of an `EncoderConfig` that describe it.
 
-    `auto` takes a sentence-transformers model's own embedding. Of any other it takes what the stock classifier reads,
-    so that a linear head can go back into the stock class, or the mean where that class has no such single layer.
+    `auto` pools as the model was trained, if it `pools_itself`. Of any other it takes what the stock classifier reads,
+    so that a linear head can go back into the stock class.
     """
     require_choice("pooling", pooling, POOLINGS)
     modality, processor = modality_of(name), load_processor(name)
     example = _example(processor, modality)
     settings: dict[str, Any] = {}
-    if pooling == "auto" and is_sentence_transformer(name):
-        backbone, settings = _sentence_backbone(name, processor)
-    elif pooling in ("auto", "classifier"):
+    if pooling == "classifier" or (pooling == "auto" and not pools_itself(name)):
         backbone, missing = load_classifier(name, labels)
         if path := _find_classifier(backbone, example):
             _neutralise(backbone, missing)
             settings = {"pooling": "classifier", "classifier_path": path}
         elif pooling == "classifier":
             raise UserError(f"The logits of {name!r} do not come from one linear layer. Set pooling to mean.")
+    elif pooling == "auto" and is_sentence_transformer(name):
+        backbone, settings = _sentence_backbone(name, processor)
     if not settings:
-        backbone, settings = _bare_backbone(name), {"pooling": "mean" if pooling == "auto" else pooling}
+        backbone = _bare_backbone(name)
+        settings = {"pooling": _bare_pooling(name, backbone.config, pooling)}
     without_classifier(backbone, settings.get("classifier_path"))
     with torch.no_grad():
         width = features_of(backbone, EncoderConfig(**settings), example).shape[1]
@@ -116,12 +147,43 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
     return backbone, settings
 
 
-def _bare_backbone(name: str) -> PreTrainedModel:
+def _config(name: str) -> PreTrainedConfig:
     with loading(name):
-        return AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, **timm_arguments(name))
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def _sentence_backbone(name: str, tokenizer: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+def _positions(config: PreTrainedConfig) -> int | None:
+    """Return the most tokens that a model has positions for. XLNet gives -1 for no limit."""
+    count = getattr(config, "max_position_embeddings", None) or 0
+    return count if count > 0 else None
+
+
+def _is_classifier(config: PreTrainedConfig) -> bool:
+    tasks = ("ForSequenceClassification", "ForImageClassification")
+    return any(architecture.endswith(tasks) for architecture in config.architectures or ())
+
+
+def _bare_backbone(name: str) -> PreTrainedModel:
+    """Return the model without a task's head. Of one for images and text, return the tower for images."""
+    config = _config(name)
+    with loading(name):
+        model = bare_class(config).from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, **timm_arguments(name)
+        )
+    return model.vision_model if config.model_type in _TWO_TOWERS else model
+
+
+def _bare_pooling(name: str, config: PreTrainedConfig, pooling: str) -> str:
+    if pooling == "cls" and config.model_type.startswith("siglip"):
+        raise UserError(f"{name!r} has no class token. Set pooling to auto, for the pooling that it was trained with.")
+    if pooling != "auto":
+        return pooling
+    if config.model_type in _WITH_OWN_POOLER and getattr(config, "vision_use_head", True):
+        return "pooler"
+    return "last" if _is_classifier(config) and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "mean"
+
+
+def _sentence_backbone(name: str, tokenizer: Processor) -> tuple[PreTrainedModel, dict[str, Any]]:
     backbone = _bare_backbone(name)
     with loading(name):
         modules = read_modules(name)
@@ -139,11 +201,11 @@ def _sentence_backbone(name: str, tokenizer: Any) -> tuple[PreTrainedModel, dict
 
 def timm_arguments(name: str) -> dict[str, Any]:
     """Leave out the `num_classes` that timm saves among a model's arguments: transformers gives it a second time."""
-    saved = getattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "model_args", None)
+    saved = getattr(_config(name), "model_args", None)
     return {"model_args": {key: value for key, value in saved.items() if key != "num_classes"}} if saved else {}
 
 
-def _example(processor: Any, modality: str) -> dict[str, Tensor]:
+def _example(processor: Processor, modality: str) -> dict[str, Tensor]:
     inputs = ["a word"] if modality == "text" else [Image.new("RGB", (224, 224), "grey")]
     return dict(processor(inputs, return_tensors="pt"))
 

@@ -12,11 +12,13 @@ from transformers import (
     AutoModel,
     AutoModelForImageClassification,
     AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 STOCK_CLASSES = {"text": AutoModelForSequenceClassification, "image": AutoModelForImageClassification}
+ENCODERS_ALONE = ("t5", "mt5", "umt5")  # `AutoModel` would add a decoder, which needs inputs of its own.
 ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 
 
@@ -26,13 +28,16 @@ class EncoderConfig(PreTrainedConfig):
     Attributes:
         backbone_config: None for raw pixels.
         modality: `text` or `image`.
-        pooling: `classifier` (what the backbone's own classifier reads), `pixels`, or a reduction of the tokens:
-            `mean`, `cls`, `last`, `max`, `sqrt_mean`, `weighted_mean`, or several of those joined by `+`.
+        pooling: `classifier` (what the backbone's own classifier reads), `pooler` (its own pooled output), `pixels`, or
+            a reduction of the tokens: `mean`, `cls`, `last`, `max`, `sqrt_mean`, `weighted_mean`, or several of those
+            joined by `+`.
         unpooled_tokens: How many leading tokens, those of a prompt, the reduction leaves out.
         dense_layers: Those after the pooling, each with `in_features`, `out_features`, `bias` and `activation`.
         normalisation: `l2` gives the features unit length. `centred` takes off their mean first, as a layer norm does.
         classifier_path: Under `classifier` pooling, the name of the layer that was taken out.
         pixel_shape: Under `pixels`, the channels, height and width.
+        image_reading: `pipeline` if images were read as that reads them. `on_white` if transparent ones were laid on
+            white, and deep ones scaled down.
     """
 
     sub_configs = {"backbone_config": AutoConfig}
@@ -46,6 +51,7 @@ class EncoderConfig(PreTrainedConfig):
     normalisation: str | None = None
     classifier_path: str | None = None
     pixel_shape: list[int] | None = None
+    image_reading: str = "on_white"
     num_features: int = 1
     head_hidden_sizes: list[int] | None = None
     negative_slope: float = 0.01
@@ -77,7 +83,8 @@ class EncoderModel(PreTrainedModel):
         super().__init__(config)
         self.main_input_name = "input_ids" if config.modality == "text" else "pixel_values"
         if backbone is None and config.backbone_config is not None:
-            maker = STOCK_CLASSES[config.modality] if config.pooling == "classifier" else AutoModel
+            stock = config.pooling == "classifier"
+            maker = STOCK_CLASSES[config.modality] if stock else bare_class(config.backbone_config)
             backbone = without_classifier(maker.from_config(config.backbone_config), config.classifier_path)
             if config.dense_layers:
                 add_dense_layers(backbone, config.dense_layers)
@@ -98,6 +105,11 @@ class EncoderModel(PreTrainedModel):
         """Leave it to the backbone, since timm's have their own way. Heads have too few activations to gain."""
         if self.backbone is not None:
             self.backbone.activation_checkpointing_enable(*args, **kwargs)  # type: ignore[operator]
+
+
+def bare_class(config: PreTrainedConfig) -> type[AutoModel]:
+    """Return the loader of a backbone that gives a state for each token."""
+    return AutoModelForTextEncoding if config.model_type in ENCODERS_ALONE else AutoModel
 
 
 def without_classifier(backbone: nn.Module, classifier_path: str | None) -> nn.Module:
@@ -134,11 +146,14 @@ def pool(backbone: nn.Module, pooling: str, inputs: dict[str, Tensor], unpooled_
     output = backbone(**inputs)
     if pooling == "classifier":
         return output.logits
+    if pooling == "pooler":
+        return output.pooler_output.flatten(1)
     states = output.last_hidden_state
     if states.ndim != 3:  # A map, whose channels timm may put first or last.
         own = getattr(output, "pooler_output", None)
         return (states.mean((2, 3)) if own is None else own).flatten(1)
-    mask = inputs.get("attention_mask", torch.ones_like(states[..., 0], dtype=torch.long))
+    mask = inputs.get("attention_mask", inputs.get("pixel_attention_mask"))
+    mask = torch.ones_like(states[..., 0], dtype=torch.long) if mask is None else mask.long()
     pooled = mask * (mask.cumsum(1) > unpooled_tokens)
     return torch.cat([_reduce(states, mask if one == "cls" else pooled, one) for one in pooling.split("+")], dim=1)
 

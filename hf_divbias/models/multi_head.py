@@ -110,6 +110,7 @@ class MultiHeadModel(EncoderModel):
             settings["num_features"] = torch.Size(pixel_shape).numel()
         else:
             raise UserError("Heads on raw pixels need pixel_shape=(channels, height, width), with 1 or 3 channels.")
+        settings["image_reading"] = "pipeline"
         config = MultiHeadConfig(
             num_heads=num_heads, head_hidden_sizes=list(head_hidden_sizes), **settings, **label_settings(labels)
         )
@@ -183,6 +184,8 @@ class MultiHeadModel(EncoderModel):
         pixel_values: Tensor | None = None,
         features: Tensor | None = None,
         labels: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        spatial_shapes: Tensor | None = None,
         **unused: Any,
     ) -> MultiHeadOutput:
         """Classify tokens, pixels, or `features` that `encode` gave earlier."""
@@ -192,6 +195,8 @@ class MultiHeadModel(EncoderModel):
                 attention_mask=attention_mask,
                 token_type_ids=token_type_ids,
                 pixel_values=pixel_values,
+                pixel_attention_mask=pixel_attention_mask,
+                spatial_shapes=spatial_shapes,
             )
             if self.training and features.requires_grad:
                 self.bank.track_statistics(pooled(features.detach()))

@@ -32,11 +32,18 @@ class OneHeadModel(EncoderModel):
         token_type_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        spatial_shapes: Tensor | None = None,
         **unused: Any,
     ) -> SequenceClassifierOutput:
         """Return the logits, (rows, classes), and the cross-entropy if there are labels."""
         values = self.encode(
-            input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, pixel_values=pixel_values
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            token_type_ids=token_type_ids,
+            pixel_values=pixel_values,
+            pixel_attention_mask=pixel_attention_mask,
+            spatial_shapes=spatial_shapes,
         )
         values = self.layers[0](values.to(self.dtype))
         for layer in self.layers[1:]:

@@ -1,20 +1,21 @@
 """Open a trained classifier as it is."""
 
-from typing import Any
-
 import torch
-from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrainedModel
+from huggingface_hub import metadata_load
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from yaml import YAMLError
 
 import hf_divbias.auto  # noqa: F401
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_processor, loading, modality_of, timm_arguments
+from hf_divbias.models.backbones import Processor, load_processor, loading, modality_of, timm_arguments
 from hf_divbias.models.encoder import STOCK_CLASSES
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
+from hf_divbias.models.sentence import optional_file
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def load_trained(name: str) -> tuple[PreTrainedModel, Any]:
+def load_trained(name: str) -> tuple[PreTrainedModel, Processor]:
     """Return a stock or exported classifier, or a run's heads, ready to predict, and its processor."""
     with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -31,4 +32,18 @@ def load_trained(name: str) -> tuple[PreTrainedModel, Any]:
         raise UserError(f"{name!r} is no trained classifier: it lacks {min(report['missing_keys'])}. Train it first.")
     if getattr(model.config, "problem_type", None) not in (None, "single_label_classification"):
         raise UserError(f"{name!r} is a model for {model.config.problem_type}, and does not give one class to a row.")
+    if modality == "image" and _image_reading(name, config) == "on_white":
+        processor.image_reading = "on_white"
     return model.to(DEVICE).eval(), processor
+
+
+def _image_reading(name: str, config: PreTrainedConfig) -> str:
+    """Return how the model's training images were read. Exports of format 1 do not say, and laid them on white."""
+    if hasattr(config, "image_reading"):
+        return config.image_reading
+    card = optional_file(name, "README.md")
+    try:
+        tags = ((card and metadata_load(card)) or {}).get("tags") or ()
+    except (ValueError, YAMLError):  # No card of ours.
+        tags = ()
+    return "on_white" if "hf-divbias" in tags else "pipeline"

@@ -48,7 +48,7 @@ class SentenceModules:
 
 def is_sentence_transformer(name: str) -> bool:
     """Say whether the model was saved by sentence-transformers."""
-    return _file(name, "modules.json") is not None
+    return optional_file(name, "modules.json") is not None
 
 
 def read_modules(name: str) -> SentenceModules:
@@ -81,7 +81,7 @@ def prompt_of(name: str) -> str:
         return prompt
     if _E5_PROMPT in prompts.values() or _E5_NAME.search(Path(name).name):
         return _E5_PROMPT
-    card = _file(name, "README.md")
+    card = optional_file(name, "README.md")
     return _E5_PROMPT if card and _E5_CARD in card.read_text(encoding="utf-8", errors="replace") else ""
 
 
@@ -130,7 +130,7 @@ def _add_dense(modules: SentenceModules, name: str, folder: PurePosixPath) -> No
     activation = (settings.get("activation_function") or "Tanh").rpartition(".")[2]
     if activation not in ACTIVATIONS:
         raise _unsupported(name, f"the activation {activation}")
-    weights = _file(name, str(folder / SAFE_WEIGHTS_NAME)) or cached_file(name, str(folder / WEIGHTS_NAME))
+    weights = optional_file(name, str(folder / SAFE_WEIGHTS_NAME)) or cached_file(name, str(folder / WEIGHTS_NAME))
     index = len(modules.dense_layers)
     for key, tensor in load_state_dict(str(weights)).items():
         modules.dense_weights[f"{index}.0.{key.removeprefix('linear.')}"] = tensor
@@ -143,13 +143,14 @@ def _unsupported(name: str, part: str) -> UserError:
 
 
 def _json(name: str, file: str, required: bool = False) -> Any:
-    path = _file(name, file)
+    path = optional_file(name, file)
     if path is None and required:
         raise UserError(f"{name!r} lacks {file}, which its modules.json names.")
     return json.loads(path.read_bytes()) if path else {}
 
 
-def _file(name: str, file: str) -> Path | None:
+def optional_file(name: str, file: str) -> Path | None:
+    """Return one of a model's files, from its folder or the Hub, if it has it."""
     quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     found = cached_file(name, file, **quiet)
     return Path(found) if found else None

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 
 from hf_divbias.models.encoder import EncoderConfig
 
-_FADE = 2.0**-12  # On the tokens that enter the added layer, so that its residual path counts for nothing.
+_FADE = 2.0**-14  # On the tokens that enter the added layer, so that its residual path counts for nothing.
 _GAIN = 2.0**8  # On their mean. The two are apart so that either stays within the range of float16.
 _BALLAST = 2.0**15  # A constant so large that a layer norm divides all rows by the same number.
 _TANH_GAIN = 2.0**-11
@@ -123,15 +123,16 @@ def _average(layers: nn.ModuleList, family: _Family, projection: Tensor) -> None
 def _average_logits(layers: nn.ModuleList, family: _Family, weight: Tensor) -> Tensor:
     """Make the last layer hold the logits of the mean as it is, and return the weight that reads them out.
 
-    The first coordinates hold the logits, the next makes their sum zero, and the last two hold the ballast.
+    The first coordinates hold the logits, the last two hold the ballast, and those between make the sum zero.
     """
     classes, width = weight.shape
-    rows = torch.cat([weight, -weight.sum(0, keepdim=True)])
+    spare = width - classes - 2
+    rows = torch.cat([weight, -weight.sum(0).expand(spare, -1) / spare])
     gain = _GAIN / (torch.linalg.matrix_norm(rows.cpu(), 2).clamp_min(1e-12).item() * _largest_length(layers[-2]))
-    _average(layers, family, nn.functional.pad(gain * rows, (0, 0, 0, width - len(rows))))
+    _average(layers, family, nn.functional.pad(gain * rows, (0, 0, 0, 2)))
     layers[-1].get_parameter(f"{family.output}.bias")[-2:] = torch.tensor([_BALLAST, -_BALLAST])
     norm = _norms(layers[-1])[-1]
-    norm.weight[: len(rows)], norm.weight[len(rows) :] = _BALLAST / _GAIN, 0
+    norm.weight[:classes], norm.weight[classes:] = _BALLAST / _GAIN, 0
     return torch.eye(classes, width, device=weight.device) * _GAIN * (2 / width) ** 0.5 / gain
 
 

@@ -1,14 +1,22 @@
 """Images and their folders, as people keep them."""
 
+import threading
+
 import numpy as np
 import pytest
+import torch
+from datasets import Dataset
+from datasets import Image as ImageColumn
 from PIL import Image
+from transformers import BitImageProcessor
+from transformers.image_utils import load_image
 
 from hf_divbias.data import images
 from hf_divbias.data.files import FileReader
-from hf_divbias.data.rows import Preprocessor
+from hf_divbias.data.flatten import flatten_folder
+from hf_divbias.data.rows import Preprocessor, RawRows, require_usable_images
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import pixel_processor
+from hf_divbias.models.backbones import load_processor, pixel_processor
 
 GREY = np.kron([[40, 90], [140, 190]], np.ones((8, 8))).astype(np.uint8)
 
@@ -34,7 +42,7 @@ def test_every_kind_of_image_reaches_the_model_as_the_same_pixels(tmp_path):
     grey.save(tmp_path / "wrong.jpg", "PNG")
     grey.save(tmp_path / "no ending", "BMP")
     for name in ("deep.png", "deep.tif"):
-        Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / name)
+        Image.fromarray(GREY.astype(np.uint16)).save(tmp_path / name)
     for stray in (".DS_Store", "._grey.png", "Thumbs.db", "notes.txt"):
         (tmp_path / stray).write_text("stray")
     rows = FileReader().read(tmp_path, "none").rows
@@ -42,8 +50,74 @@ def test_every_kind_of_image_reaches_the_model_as_the_same_pixels(tmp_path):
     np.testing.assert_allclose(pixels * 255, np.broadcast_to(GREY, (9, 3, 16, 16)), atol=2)
 
 
-def test_transparent_pixels_are_white():
-    assert images.to_rgb(Image.new("RGBA", (1, 1), (0, 0, 0, 0))).getpixel((0, 0)) == (255, 255, 255)
+def files(*paths):
+    return Dataset.from_dict({"image": list(map(str, paths))}).cast_column("image", ImageColumn())
+
+
+def read(processor, *paths):
+    return RawRows(files(*paths), Preprocessor(processor, ("image",), "image")).inputs(range(len(paths)))[
+        "pixel_values"
+    ]
+
+
+def in_pipeline(processor, *paths):
+    return torch.cat([processor(load_image(str(path)), return_tensors="pt")["pixel_values"] for path in paths])
+
+
+def test_transparent_images_are_read_as_pipeline_reads_them(models, tmp_path):
+    clear = np.where(GREY > 100, 255, 0).astype(np.uint8)
+    Image.fromarray(np.dstack([GREY, GREY.T, GREY, clear])).save(tmp_path / "cut-out.png")
+    Image.fromarray(np.dstack([GREY, clear])).save(tmp_path / "grey.png")
+    Image.fromarray(GREY).convert("P").save(tmp_path / "palette.gif", transparency=40)
+    Image.fromarray(GREY).convert("RGB").save(tmp_path / "keyed.png", transparency=(40, 40, 40))
+    assert len(FileReader().read(tmp_path, "none").rows) == 4
+    for processor in (pixel_processor((3, 16, 16)), load_processor(models("vit")), load_processor(models("timm"))):
+        for path in tmp_path.iterdir():
+            assert torch.equal(read(processor, path), in_pipeline(processor, path))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("ink.png", np.dstack([0 * GREY] * 3 + [255 - GREY]), "lies in its transparency"),
+        ("scan.png", GREY.astype(np.uint16) * 257, "more than 8 bits"),
+        ("scan.tif", GREY.astype(np.float32) / 255, "more than 8 bits"),
+    ],
+)
+def test_an_image_that_pipeline_would_not_see_is_refused_until_it_is_converted(tmp_path, name, values, words):
+    put(tmp_path, "old/plain.png")
+    Image.fromarray(values).save(path := tmp_path / "old" / name)
+    processor, message = pixel_processor((3, 16, 16)), f"{words}.*python -m hf_divbias.data.flatten"
+    with pytest.raises(UserError, match=f"{name}: .*{message}"):
+        FileReader().read(tmp_path / "old", "none")
+    with pytest.raises(UserError, match=f"row 1 of test .*{message}"):
+        require_usable_images(files(tmp_path / "old/plain.png", path), "image", "test")
+    with pytest.raises(UserError, match=f"row 1 .*{message}"):
+        read(processor, tmp_path / "old/plain.png", path)
+    flatten_folder(tmp_path / "old", tmp_path / "new")
+    pixels = in_pipeline(processor, tmp_path / "new/plain.png", tmp_path / "new" / name)
+    np.testing.assert_allclose(pixels * 255, np.broadcast_to(GREY, (2, 3, 16, 16)), atol=1)
+
+
+@pytest.mark.parametrize("kind", ["timm", "vit", "bit"])
+def test_large_images_are_decoded_in_threads_to_the_pixels_of_pipeline(models, tmp_path, monkeypatch, kind):
+    turned, paths = Image.Exif(), [tmp_path / f"{number}.jpg" for number in range(3)]
+    turned[0x0112] = 6
+    for path, size in zip(paths, [(801, 603), (40, 50), (640, 700)], strict=True):
+        Image.merge("RGB", [Image.effect_noise(size, 60) for _ in range(3)]).save(path, exif=turned)
+    processor = BitImageProcessor() if kind == "bit" else load_processor(models(kind))
+    expected, together, rgb = in_pipeline(processor, *paths), threading.Barrier(3, timeout=30), Preprocessor.rgb
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(Preprocessor, "rgb", lambda self, image: (together.wait(), rgb(self, image))[1])
+    assert torch.equal(read(processor, *paths), expected)
+
+
+@pytest.mark.parametrize("mps", [False, True])
+def test_channels_come_last_except_where_there_is_mps(models, tmp_path, monkeypatch, mps):
+    put(tmp_path, "1.png")
+    processor = load_processor(models("timm"))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    assert read(processor, tmp_path / "1.png").is_contiguous() == mps
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,6 +81,16 @@ def test_two_runs_share_one_extraction(bert, source):
         (first, one), (second, other) = pool.map(lambda rows: extract(bert, rows), [source(), source()])
     assert sorted([one, other]) == [0, 150]
     np.testing.assert_array_equal(first, second)
+
+
+def test_workers_make_the_next_batches_while_the_backbone_runs(models):
+    model = MultiHeadModel.from_backbone(models("vit"), labels=CLASSES)
+    rows = RawRows(image_rows(7), Preprocessor(load_processor(models("vit")), ("image",), "image"))
+    expected, inputs, third_begun = model.encode(**rows.inputs(range(7))).detach(), rows.inputs, threading.Event()
+    rows.inputs = lambda indices: (4 in indices and third_begun.set(), inputs(indices))[1]
+    model.backbone.register_forward_pre_hook(lambda *_: None if third_begun.wait(30) else pytest.fail("None is ahead."))
+    features = FeatureStore(model, 2, "auto", quiet=True, workers=2).features(rows, "train")
+    np.testing.assert_allclose(features, expected, atol=1e-5)
 
 
 def test_statistics_are_those_of_all_rows():

@@ -1,0 +1,64 @@
+"""A classifier's classes, and what becomes of its last layer when it is given others."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_divbias.errors import UserError
+
+_FRESH_DEVIATION = 0.02
+
+
+def label_settings(labels: Sequence[str]) -> dict[str, Any]:
+    """Return the configuration entries that name the classes."""
+    if len(labels) < 2 or len(set(labels)) < len(labels):
+        raise UserError(f"A classifier needs two or more classes with different names, but got {list(labels)}.")
+    names = dict(enumerate(map(str, labels)))
+    return {"num_labels": len(names), "id2label": names, "label2id": {name: i for i, name in names.items()}}
+
+
+@torch.no_grad()
+def align_head(model: PreTrainedModel, trained: Sequence[str], missing: set[str]) -> set[str]:
+    """Give each class the outputs that were trained for its name, or else draw the whole last layer anew.
+
+    Args:
+        model: As loaded, with the new class names over the old outputs.
+        trained: The checkpoint's class names.
+        missing: The weights that the checkpoint lacked.
+
+    Returns:
+        The names of the weights that were drawn anew.
+    """
+    names = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    if len(trained) != len(names) or list(trained) == names:  # A layer of another size was never loaded.
+        return set()
+    order, loaded = _indices_among(names, trained), _class_weights(model) - missing
+    for values in map(model.get_parameter, sorted(loaded)):
+        if order is not None:
+            values.copy_(values[order])
+        elif values.ndim > 1:
+            values.normal_(std=_FRESH_DEVIATION)
+        else:
+            values.zero_()
+    return loaded if order is None else set()
+
+
+def _indices_among(names: Sequence[str], trained: Sequence[str]) -> list[int] | None:
+    """Return each name's index in `trained`, if those are the same names up to order and letter case."""
+    for spell in (str, lambda name: str(name).strip().casefold()):
+        indices = {spell(name): index for index, name in enumerate(trained)}
+        if sorted(indices) == sorted(map(spell, names)):
+            return [indices[spell(name)] for name in names]
+    return None
+
+
+def _class_weights(model: PreTrainedModel) -> set[str]:
+    """Return the names of the weights that have a row for each class: those that grow with one more class."""
+    config = copy.deepcopy(model.config)
+    config.num_labels += 1
+    with torch.device("meta"):
+        shapes = {name: values.shape for name, values in type(model)(config).named_parameters()}
+    return {name for name, values in model.named_parameters() if values.shape != shapes[name]}
