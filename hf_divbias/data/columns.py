@@ -13,7 +13,10 @@ from hf_divbias.errors import UserError, suggestion
 
 _ENVIRONMENT_NAMES = ("environment", "env", "domain")
 USUAL_NAMES = {
-    "label": ("label", "labels", "class", "category", "sentiment", "intent", "topic", "target"),
+    "label": (
+        *("label", "labels", "class", "category", "sentiment", "intent", "topic", "target"),
+        *("gold_label", "choice"),
+    ),
     "environment": _ENVIRONMENT_NAMES,
     "group": ("group", *_ENVIRONMENT_NAMES),
     "image": ("image", "img", "image_path", "path", "file", "file_name", "filename", "file_path", "filepath", "photo"),
@@ -28,7 +31,13 @@ USUAL_PAIRS = (
     ("sentence1", "sentence2"),
     ("question1", "question2"),
     ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("claim", "evidence"),
+    *((f"{word}{a}", f"{word}{b}") for word in ("text", "sentence") for a, b in (("_1", "_2"), ("_a", "_b"))),
+    ("text1", "text2"),
 )
+NO_COLUMN = "none"  # What a flag for a column takes, to say that there is no such column.
 
 
 def find_column(role: str, columns: Sequence[str], given: str | None = None) -> str | None:
@@ -79,8 +88,13 @@ def find_texts(columns: Sequence[str], text: str | None, text_pair: str | None) 
     """Return the one or two text columns."""
     pairs = ([named(name, columns) for name in pair] for pair in USUAL_PAIRS)
     found = None if text or text_pair else next(filter(all, pairs), None)
-    found = found or [require_column("text", columns, text), find_column("text_pair", columns, text_pair)]
-    return tuple(name for name in found if name)
+    if not found and not find_column("text", columns, text):
+        raise UserError(
+            f"No text column was found among: {', '.join(columns)}. Name it with --text_column and, where the label "
+            "is about two texts, the second with --text_pair_column."
+        )
+    second = None if text_pair == NO_COLUMN else find_column("text_pair", columns, text_pair)
+    return tuple(name for name in found or [find_column("text", columns, text), second] if name)
 
 
 def named(name: str, columns: Sequence[str]) -> str | None:

@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from uuid import uuid4
 
 import pyarrow as pa
@@ -14,14 +14,36 @@ from datasets import ClassLabel, Dataset, DatasetInfo, Features, Image, Value
 from pandas import DataFrame
 from tqdm.auto import tqdm
 
-from hf_divbias.data.columns import require_column
+from hf_divbias.data.columns import NO_COLUMN, require_column
 from hf_divbias.data.folders import read_folder
 from hf_divbias.data.formats import read_table
+from hf_divbias.data.grid import Header
+from hf_divbias.data.image_files import ImageFinder, is_file
 from hf_divbias.data.images import Stored, fault_of
-from hf_divbias.data.labels import UNLABELLED, find_classes, match_labels
-from hf_divbias.data.layout import ASKED, Layout, expected_names, find_layout, is_embedded
+from hf_divbias.data.label_columns import single_labels, with_one_label_column
+from hf_divbias.data.labels import (
+    DEFAULT_RULES,
+    ONE_CLASS,
+    UNLABELLED,
+    LabelRules,
+    declared_classes,
+    find_classes,
+    joined_labels,
+    match_labels,
+)
+from hf_divbias.data.layout import (
+    ASKED,
+    Layout,
+    check_lone_text,
+    expected_names,
+    find_layout,
+    label_column,
+    role_columns,
+)
 from hf_divbias.data.spelling import cell_text, usual_spellings, value_key
-from hf_divbias.data.table import Table
+from hf_divbias.data.spill import mend_spills
+from hf_divbias.data.splits import SplitRules
+from hf_divbias.data.table import Cells, Table, is_embedded
 from hf_divbias.data.writing import unguarded
 from hf_divbias.errors import UserError, suggestion
 
@@ -33,6 +55,9 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!)")
 
 Data: TypeAlias = str | Path | DataFrame | Dataset
 """Rows as users give them. A path is that of a table or of a folder of images."""
+
+Source: TypeAlias = Data | Table | list[Path]
+"""Also a table that is open already, or the files that hold the parts of one."""
 
 
 class UnknownLabelError(UserError):
@@ -66,77 +91,167 @@ class FileReader:
     Attributes:
         given: The columns that the user named, by role.
         modality: What the model reads, if one is chosen already.
+        encoding: That of all text files, or that of one as `FILE=ENCODING`, or several of these.
+        column_names: Those of files that have no header.
+        image_folder: Where the images lie that tables name.
+        unnamed_columns: Whether to `join` or to `ignore` cells with no column name that follow a text.
         left_out: A line for each bad row that was skipped.
     """
 
     given: Mapping[str, str | None] = field(default_factory=dict)
     modality: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | Sequence[str] = ()
     skip_bad_rows: bool = False
     layout: Layout | None = None
     classes: Sequence[str] | None = None
     quiet: bool = False
+    column_names: Sequence[str] = ()
+    image_folder: str | Path | None = None
+    unnamed_columns: str | None = None
+    label_rules: LabelRules = DEFAULT_RULES
+    split_rules: SplitRules = field(default_factory=SplitRules)
     left_out: list[str] = field(default_factory=list)
     _spellings: dict[str, str] = field(default_factory=dict)
 
-    def read(self, data: Data, labels: str = "all", needs_environment: bool = False, name: str = "rows") -> FileRows:
+    def read(
+        self,
+        data: Source,
+        labels: str = "all",
+        needs_environment: bool = False,
+        name: str = "rows",
+        split: str | None = None,
+    ) -> FileRows:
         """Read a table or a folder of images.
 
         Args:
             labels: Whether `all` rows must have one, only those count that have (`some`), or `none` is read.
             name: What messages call rows that are in no file.
+            split: The rows to take, if a column divides the table into splits. By default, all.
         """
-        table = self._open(data, labels != "none", Path(f"<{name}>"))
-        if not len(table):
-            raise UserError(f"{table.path} has no rows below its header.")
-        own = find_layout(table, self.given, self.modality, self.layout)
+        table = self.open(data, labels != "none", name)
+        table = self.rows_of(table, split) if split else table
+        table = self._with_label_column(table) if labels != "none" else table
+        first, finder = self.layout is None, ImageFinder(table, self.image_folder)
+        own = find_layout(table, self.given, self.modality, self.layout, finder)
         if needs_environment and "environment" not in own.columns:
             require_column("environment", list(table.columns), self.given.get("environment"))
+        table = mend_spills(table, own, self.unnamed_columns)
         names = {**own.columns, **(self.layout.columns if self.layout else {})}
         self.layout = Layout(names)
-        faults, columns, features = dict(table.faults), {}, {}
+        faults = dict(table.faults)
+        columns: dict[str, Cells] = {}
         unlabelled: set[int] = set()
         if labels != "none":
-            optional = labels == "some" or ASKED in table.columns
-            ids, unlabelled = self._labels(table, own, optional, faults)
-            columns[names["label"]], features[names["label"]] = ids, ClassLabel(names=list(self.classes or ()))
+            learning = first and self.classes is None and self.given.get("text_pair") != NO_COLUMN
+            columns["label"], unlabelled = self._labels(table, own, labels == "some", faults)
+            if learning:
+                check_lone_text(table, own, columns["label"], bool(self.given.get("text")))
         for role, column in own.columns.items():
-            if role != "label" and names[role] not in columns:
+            if role == "image":
+                columns[role] = self._images(table, column, finder, faults)
+            elif role != "label" and names[role] not in map(names.get, columns):
                 needed = role != "group" and (role != "environment" or needs_environment)
-                columns[names[role]] = self._column(table, role, column, needed, faults)
-                features[names[role]] = Image() if role == "image" else Value("large_string")
+                columns[role] = self._column(table, role, column, needed, faults)
         self._judge(table, {index: fault for index, fault in faults.items() if index not in unlabelled})
         kept = [index for index in range(len(table)) if index not in faults and index not in unlabelled]
         if not kept:
             raise UserError(f"{table.path} has no row to use{': none has a label' if unlabelled else ''}.")
-        described = Features(features)
-        values = {column: [cells[index] for index in kept] for column, cells in columns.items()}
-        arrow = pa.Table.from_pydict(values, schema=described.arrow_schema)
-        return FileRows(Dataset(arrow, DatasetInfo(features=described), fingerprint=uuid4().hex), table, kept, own)
+        return FileRows(self._dataset(columns, names, kept), table, kept, own)
 
-    def _open(self, data: Data, labelled: bool, name: Path) -> Table:
+    def open(self, data: Source, labelled: bool = True, name: str = "rows") -> Table:
+        """Return the rows as they stand. `labelled` says whether a folder of images is to give labels too."""
+        table = self._open(data, labelled, Path(f"<{name}>"))
+        if not len(table):
+            raise UserError(f"{table.path} has no rows below its header.")
+        return table
+
+    def divide(self, table: Table) -> dict[str, Table]:
+        """Return the splits into which one of a table's columns divides it, or nothing if none does."""
+        taken = role_columns(table, self.given, self.layout)
+        found = None if ASKED in table.columns else self.split_rules.divide(table.columns, taken, table.path)
+        if found is None:
+            return {}
+        column, parts = found
+        rest = {name: cells for name, cells in table.columns.items() if name != column or name in taken}
+        return {split: replace(table, columns=rest).take(indices) for split, indices in parts.items()}
+
+    def rows_of(self, table: Table, split: str) -> Table:
+        """Return the rows that a table marks as this split, or all if it marks none. Any rows may be a target."""
+        parts = self.divide(table)
+        if split in parts:
+            if others := len(table) - len(parts[split]):
+                logger.warning(
+                    f"{table.path}: only its {split} rows are read as such, and not the other {others:,}. To read "
+                    f"all, give --split_column {NO_COLUMN}."
+                )
+            return parts[split]
+        if "train" in parts and split != "target":
+            raise UserError(
+                f"{table.path} is given for {split}, but marks its rows as {', '.join(parts)}. Say which to take "
+                f"with --split_values VALUE={split}, or take all with --split_column {NO_COLUMN}."
+            )
+        return table
+
+    def has_labels(self, table: Table) -> bool:
+        """Say whether any row has a label. The classes must be known."""
+        table = self._with_label_column(table)
+        column = label_column(table, self.given, self.layout)
+        texts = set(map(cell_text, single_labels(table.columns[column], {}))) - {""} if column else set()
+        ids = match_labels(texts, self.classes or (), self.label_rules)
+        if table.path.is_dir() and len(texts) == 1 and not ids:  # One folder for all, such as test/unknown.
+            return False
+        return any(ids.get(text) != UNLABELLED for text in texts)
+
+    def _open(self, data: Source, labelled: bool, name: Path) -> Table:
+        chosen = self.given, self.layout.columns if self.layout else {}, {"split": self.split_rules.column}
+        known = expected_names(*chosen)
+        if isinstance(data, Table):
+            return data
         if isinstance(data, DataFrame | Dataset):
-            return Table.from_dataset(name, data) if isinstance(data, Dataset) else Table.from_frame(name, data)
+            return (Table.from_dataset if isinstance(data, Dataset) else Table.from_frame)(name, data, known)
+        if isinstance(data, list) and data and all(isinstance(part, Path) for part in data):
+            return Table.joined([self._open(part, labelled, name) for part in data])
         if not isinstance(data, str | Path):
             raise UserError(f"{name} is a {type(data).__name__}, but must be a DataFrame, a Dataset or a path.")
         if Path(data).expanduser().is_dir():
-            return read_folder(Path(data).expanduser(), labelled)
-        return read_table(data, expected_names(self.given, self.layout.columns if self.layout else {}), self.encoding)
+            label = self.given.get("label") or chosen[1].get("label")
+            return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
+        encodings = [self.encoding] if isinstance(self.encoding, str) else self.encoding
+        return read_table(data, Header(known, self.column_names), encodings)
 
-    def _column(self, table: Table, role: str, column: str, needed: bool, faults: dict[int, str]) -> list[Any]:
-        if role == "image":
-            return self._images(table, column, faults)
-        texts = _texts(table, column, faults)
+    def _with_label_column(self, table: Table) -> Table:
+        name = self.given.get("label")
+        if label_column(table, self.given, self.layout) or (name and "," not in name):
+            return table
+        if name and self.classes and not any(part in table.columns for part in name.split(",")):
+            return table
+        return with_one_label_column(table, name, role_columns(table, self.given, self.layout), self.classes or ())
+
+    def _dataset(self, columns: Mapping[str, Cells], names: Mapping[str, str], kept: Sequence[int]) -> Dataset:
+        kinds = {"label": ClassLabel(names=list(self.classes or ())), "image": Image()}
+        features = Features({names[role]: kinds.get(role, Value("large_string")) for role in columns})
+        values = {names[role]: [cells[index] for index in kept] for role, cells in columns.items()}
+        arrow = pa.Table.from_pydict(values, schema=features.arrow_schema)
+        return Dataset(arrow, DatasetInfo(features=features), fingerprint=uuid4().hex)
+
+    def _column(self, table: Table, role: str, column: str, needed: bool, faults: dict[int, str]) -> Cells:
+        texts = _texts(table, column, table.columns[column], faults)
         for index in (index for index, text in enumerate(texts) if needed and not text):
             faults.setdefault(index, f"the column {column!r} is empty")
         if role.startswith("text"):
             return texts
+        if self.label_rules.exact:
+            return [text or None for text in texts]
         self._spellings = usual_spellings(texts) | self._spellings
         return [self._spellings.get(value_key(text)) for text in texts]
 
-    def _images(self, table: Table, column: str, faults: dict[int, str]) -> list[Stored]:
-        cells = table.columns[column]
-        images = [_stored(cell, table.path) for cell in cells]
+    def _images(self, table: Table, column: str, finder: ImageFinder, faults: dict[int, str]) -> list[Stored]:
+        cells, images = table.columns[column], finder.find(column, faults)
+        if not table.path.is_dir() and any(cells) and not any(map(_is_there, images)):
+            raise UserError(
+                f"{table.path}: the column {column!r} names images, such as {cell_text(next(filter(None, cells)))}, "
+                f"but there is no such file in {finder.root} or below it. Name their folder with --image_folder."
+            )
         with ThreadPoolExecutor(4) as pool:
             checks = pool.map(fault_of, images)
             for index, fault in enumerate(tqdm(checks, "Checking images", len(cells), disable=self.quiet, delay=2)):
@@ -153,26 +268,47 @@ class FileReader:
                 f"{table.path}: no label column was found among: {', '.join(table.columns)}. "
                 "Name it with --label_column."
             )
-        texts = _texts(table, column, faults)
+        declared = table.declared.get(column)
+        cells = table.columns[column] if declared else single_labels(table.columns[column], faults)
+        texts, rules = _texts(table, column, cells, faults), self.label_rules
+        optional = optional or bool(declared) or ASKED in table.columns or column == table.label
         for index, text in enumerate(texts):
-            if _SPREADSHEET_ERROR.fullmatch(text) or not (text or optional):
+            if (_SPREADSHEET_ERROR.fullmatch(text) or not (text or optional)) and not rules.names_missing(text):
                 faults.setdefault(index, f"the label is {text or 'empty'}")
         if self.classes is None:
-            usable = (text for index, text in enumerate(texts) if index not in faults)
-            self.classes = find_classes(usable, column, table.path)
-        ids, exact = dict.fromkeys(texts, UNLABELLED) | match_labels({*texts}, self.classes), {*self.classes}
-        if respelled := [f"{text!r} as {self.classes[n]!r}" for text, n in ids.items() if n >= 0 and text not in exact]:
-            logger.info(f"{table.path}: read the label {', '.join(respelled[:_LISTED])}.")
-        unlabelled = {p for p, text in enumerate(texts) if ids[text] < 0 and value_key(text) in ("", str(UNLABELLED))}
-        unlabelled -= faults.keys()
-        if unlabelled:
-            logger.warning(f"{table.path}: {len(unlabelled):,} of {len(table):,} rows have no label, and are left out.")
-        unknown = [text for text in ids if ids[text] < 0]
+            self.classes = self._find_classes(table, column, texts, faults)
+        ids = {"": UNLABELLED} | match_labels({*texts} - {""}, self.classes, rules)
+        unlabelled = {index for index, text in enumerate(texts) if ids.get(text) == UNLABELLED} - faults.keys()
+        self._tell_of_labels(table, ids, [texts[index] for index in unlabelled])
+        unknown = [text for text in dict.fromkeys(texts) if text not in ids]
         hints = {text: suggestion(text, self.classes) for text in unknown[:_LISTED]}
-        for index in (index for index, text in enumerate(texts) if ids[text] < 0 and index not in unlabelled):
+        for index in (index for index, text in enumerate(texts) if text not in ids):
             lacking = f"the label {texts[index]!r} is not among the training classes ({', '.join(self.classes[:20])})"
             faults.setdefault(index, _UnknownLabel(f"{lacking}.{hints.get(texts[index], '')}"))
-        return [ids[text] for text in texts], unlabelled
+        return [ids.get(text, UNLABELLED) for text in texts], unlabelled
+
+    def _find_classes(self, table: Table, column: str, texts: Sequence[str], faults: dict[int, str]) -> list[str]:
+        rules = self.label_rules
+        if column in table.declared:
+            names = list(map(cell_text, table.declared[column]))
+            return declared_classes(names, texts, column, table.path, rules)
+        joined = joined_labels({*texts}) if self.skip_bad_rows and not rules.exact else {}
+        for index in (index for index, text in enumerate(texts) if text in joined):
+            faults.setdefault(index, f"the label {texts[index]!r} joins several, but {ONE_CLASS}")
+        usable = [text for index, text in enumerate(texts) if index not in faults]
+        if len({*usable}) < 2 and not self.skip_bad_rows:
+            self._judge(table, faults)
+        return find_classes(usable, column, table.path, rules)
+
+    def _tell_of_labels(self, table: Table, ids: Mapping[str, int], missing: Sequence[str]) -> None:
+        classes = self.classes or ()
+        if respelled := [f"{text!r} as {classes[n]!r}" for text, n in ids.items() if n >= 0 and text != classes[n]]:
+            logger.info(f"{table.path}: read the label {', '.join(sorted(respelled)[:_LISTED])}.")
+        if missing:
+            marks = f" ({', '.join(map(repr, sorted({*missing} - {''})))})" if any(missing) else ""
+            logger.warning(
+                f"{table.path}: {len(missing):,} of {len(table):,} rows have no label{marks}, and are left out."
+            )
 
     def _judge(self, table: Table, faults: Mapping[int, str]) -> None:
         lines = [f"{table.where(index)}: {faults[index]}" for index in sorted(faults)]
@@ -187,34 +323,17 @@ class FileReader:
             self.left_out += lines
 
 
-def _texts(table: Table, column: str, faults: dict[int, str]) -> list[str]:
+def _texts(table: Table, column: str, cells: Cells, faults: dict[int, str]) -> list[str]:
     texts = []
-    for index, cell in enumerate(table.columns[column]):
+    for index, cell in enumerate(cells):
         text = cell_text(cell)
         if isinstance(cell, list | dict | bytes):
             faults.setdefault(index, f"the column {column!r} holds a {type(cell).__name__}, not one text or number")
         elif not text.isascii() and re.search("[\ud800-\udfff]", text):
             faults.setdefault(index, f"the column {column!r} holds half of a character, such as an emoji cut in two")
-        texts.append(unguarded(text) if ASKED in table.columns else text)
+        texts.append(unguarded(text).strip() if ASKED in table.columns else text)
     return texts
 
 
-def _stored(cell: Any, source: Path) -> Stored:
-    """Return an image. A path counts from the folder, or the table's folder, or else from the working directory."""
-    content = cell if isinstance(cell, bytes) else cell["bytes"] if is_embedded(cell) else None
-    if content is not None:
-        return {"bytes": content, "path": None}
-    if source.is_dir() and isinstance(cell, str):
-        return {"bytes": None, "path": str((source / cell).absolute())}
-    name = str((cell["path"] if is_embedded(cell) else cell) or "").strip()
-    paths = [
-        base / Path(form).expanduser() for base in (source.parent, Path()) for form in (name, name.replace("\\", "/"))
-    ]
-    return {"bytes": None, "path": str(next(filter(_exists, paths), paths[0]).absolute())}
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # A long text is no name of a file.
-        return False
+def _is_there(image: Stored) -> bool:
+    return image["bytes"] is not None or is_file(Path(image["path"]))

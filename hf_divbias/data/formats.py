@@ -1,112 +1,127 @@
 """Open a table file by its ending."""
 
-import json
+import codecs
+import gzip
+import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset
 
 from hf_divbias.data.delimited import read_delimited
+from hf_divbias.data.grid import HEAD_ROWS, Header, NumberedRow, filled, read_grid
+from hf_divbias.data.parquet import decoded_size, read_parquet
 from hf_divbias.data.paths import WORKBOOKS, existing_path
-from hf_divbias.data.spelling import cell_text, column_key
-from hf_divbias.data.table import HEAD_ROWS, Table, filled, known_names
+from hf_divbias.data.records import read_json
+from hf_divbias.data.table import Table
 from hf_divbias.errors import UserError, first_line
 
 MOST_TABLE_BYTES = 2 * 2**30
 
+PARQUET = (".parquet", ".pq")
 _DELIMITED, _JSON = (".csv", ".tsv", ".tab", ".txt"), (".json", ".jsonl", ".ndjson")
-_PARQUET = (".parquet", ".pq")
+_FENCED = re.compile(r"\s*```\w*[ \t]*(?=[\r\n])(.*[\r\n])```\s*", re.DOTALL)
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)  # How a workbook stores a control character.
 
 
-def read_table(name: str | Path, known: Collection[str], encoding: str) -> Table:
-    """Read a table into memory. `known` holds the keys of the column names to expect."""
+def table_ending(path: Path) -> str | None:
+    """Return the ending that says what kind of table a file is, if it is one. Text may be packed with gzip."""
+    packed = path.suffix.lower() == ".gz"
+    ending = (path.with_suffix("") if packed else path).suffix.lower()
+    return ending if ending in (*_DELIMITED, *_JSON) or (ending in (*WORKBOOKS, *PARQUET) and not packed) else None
+
+
+def read_table(name: str | Path, header: Header, encodings: Sequence[str]) -> Table:
+    """Read a table into memory. Each of `encodings` is that of all text files, or that of one, as `FILE=ENCODING`."""
     path, sheet = existing_path(name)
     _refuse_oversize(path, path.stat().st_size)
-    ending = path.suffix.lower()
-    if ending in _DELIMITED:
-        return read_delimited(path, _text(path, encoding), known)
-    if ending in _JSON:
-        return _read_json(path, _text(path, encoding))
+    ending = table_ending(path)
+    if ending is None:
+        raise UserError(
+            f"{path} is of no kind that can be read. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet."
+        )
     if ending in WORKBOOKS:
-        return _read_workbook(path, sheet, known)
-    if ending in _PARQUET:
-        return _read_parquet(path)
-    raise UserError(f"{path} is of no kind that can be read. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet.")
+        table = _read_workbook(path, sheet, header)
+    elif ending in PARQUET:
+        table = _read_parquet(path, header)
+    else:
+        table = _read_text(path, header, encodings)
+    if {"annotation_id", "annotator", "lead_time"} <= table.columns.keys():  # Label Studio's flat exports.
+        table.label = next((name for name in ("choice", "sentiment") if name in table.columns), None)
+    return table
 
 
 def _refuse_oversize(path: Path, size: int) -> None:
     if size > MOST_TABLE_BYTES:
         raise UserError(
-            f"{path} holds {size / 2**30:.1f} GiB, and a table may hold {MOST_TABLE_BYTES // 2**30}. Put larger data "
-            "in a folder of Parquet files, and give that to --dataset."
+            f"{path} holds at least {size / 2**30:.1f} GiB once it is unpacked, and a table may hold "
+            f"{MOST_TABLE_BYTES // 2**30}. Put larger data in a folder of Parquet files, and give that to --dataset."
         )
 
 
-def _text(path: Path, encoding: str) -> str:
-    advice = "Name its encoding with --encoding, such as cp1252 or utf-16, or save it as UTF-8 or xlsx."
+def _read_text(path: Path, header: Header, encodings: Sequence[str]) -> Table:
+    content = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
+    own = [encoding for file, _, encoding in (one.rpartition("=") for one in encodings) if file and _names(file, path)]
+    shared = [one for one in encodings if "=" not in one]
+    encoding = ["utf-8", *shared, *own][-1]
+    text = _decoded(path, content, encoding)
+    is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
+    if not is_utf8 and not own:
+        _refuse_garbling(path, content, encoding)
+    text = text.removeprefix("\ufeff").removesuffix("\x1a")
+    text = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+    if table_ending(path) in _JSON:
+        return read_json(path, text, header)
+    table = read_delimited(path, text, header)
+    return replace(table, dialect=replace(table.dialect, mark=content.startswith(codecs.BOM_UTF8) or not is_utf8))
+
+
+def _names(file: str, path: Path) -> bool:
+    """Say whether `file` is this path, or the end of it."""
+    given = Path(file).expanduser()
+    return given.resolve() == path.resolve() or path.absolute().parts[-len(given.parts) :] == given.parts
+
+
+def _unpacked(path: Path) -> bytes:
     try:
-        text = path.read_text(encoding=encoding)
+        with gzip.open(path) as file:
+            _refuse_oversize(path, file.seek(MOST_TABLE_BYTES + 1))
+            file.seek(0)
+            return file.read()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be unpacked: {first_line(error)}") from error
+
+
+def _decoded(path: Path, content: bytes, encoding: str) -> str:
+    advice = f"Name its encoding, as in --encoding {path.name}=cp1252 (or utf-16), or save it as UTF-8 or xlsx."
+    try:
+        text = content.decode(encoding)
     except LookupError as error:
         raise UserError(f"--encoding is {encoding!r}, which is no encoding. Try utf-8, cp1252 or utf-16.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not {encoding} text ({error}). {advice}") from error
-    if "\0" in text:
+    if "\0" in text[:4] or "\n\0" in text:
         raise UserError(f"{path} is not {encoding} text (it holds zero bytes). {advice}")
-    return text.removeprefix("\ufeff").removesuffix("\x1a")
+    return text
 
 
-def _read_json(path: Path, text: str) -> Table:
-    """Read a list of records, one record on each line, or a mapping of columns."""
-    decoder, values, position, line = json.JSONDecoder(), [], 0, 1
-    while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
-        values.append((line + text.count("\n", position, start), value))
-        line, position = line + text.count("\n", position, end), end
-    return _from_records(path, enumerate(_records(values[0][1]), 1) if len(values) == 1 else values)
+def _refuse_garbling(path: Path, content: bytes, encoding: str) -> None:
+    """Encodings such as latin-1 take any bytes, so one that was meant for another file would garble this one."""
+    if not content.isascii() and content.decode(errors="ignore").encode() == content and b"\0" not in content:
+        raise UserError(
+            f"{path} is UTF-8 text, and not {encoding}. Name the encoding for each file that needs it, as in "
+            f"--encoding FILE={encoding}, or except this one with --encoding {encoding} {path.name}=utf-8."
+        )
 
 
-def _records(whole: Any) -> list[Any]:
-    if not isinstance(whole, dict):
-        return whole if isinstance(whole, list) else [whole]
-    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
-        return [
-            dict(zip(whole["columns"], row, strict=False)) if isinstance(row, list) else row for row in whole["data"]
-        ]
-    lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) == 1:
-        return lists[0]
-    if whole and all(isinstance(value, list | dict) for value in whole.values()):
-        columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in whole.items()}
-        rows = dict.fromkeys(row for cells in columns.values() for row in cells)
-        return [{name: cells.get(row) for name, cells in columns.items()} for row in rows]
-    return [whole]
-
-
-def _from_records(path: Path, numbered: Iterable[tuple[int, Any]]) -> Table:
-    names: dict[str, str] = {}
-    records = {}
-    for index, (number, record) in enumerate(numbered):
-        if not isinstance(record, dict | None):
-            raise UserError(f'{path}, row {number}, is not a record such as {{"text": "...", "label": "..."}}.')
-        if record and filled(list(record.values())):
-            cells = {names.setdefault(column_key(name), cell_text(name)): value for name, value in record.items()}
-            if len(cells) < len(record):
-                raise UserError(f"{path}, row {number}, spells one key in two ways: {', '.join(record)}. Rename one.")
-            records[index] = number, cells
-    columns = {name: [cells.get(name) for _, cells in records.values()] for name in names.values()}
-    return Table(path, columns, [number for number, _ in records.values()])
-
-
-def _read_workbook(path: Path, sheet: str | None, known: Collection[str]) -> Table:
+def _read_workbook(path: Path, sheet: str | None, header: Header) -> Table:
     from openpyxl import load_workbook
 
     try:
@@ -115,35 +130,43 @@ def _read_workbook(path: Path, sheet: str | None, known: Collection[str]) -> Tab
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about styles.
             with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-                chosen = _choose_sheet(path, {page.title: page for page in book.worksheets}, sheet, known)
-                return Table.from_grid(path, enumerate(chosen.iter_rows(values_only=True), 1), known, ragged=True)
+                chosen = _choose_sheet(path, {page.title: page for page in book.worksheets}, sheet, header)
+                return read_grid(path, _sheet_rows(path, chosen.iter_rows(values_only=True)), header)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise UserError(
             f"{path} cannot be read as a workbook ({first_line(error)}). Save it again as .xlsx, with no password."
         ) from error
 
 
-def _choose_sheet(path: Path, pages: dict[str, Any], sheet: str | None, known: Collection[str]) -> Any:
+def _sheet_rows(path: Path, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
+    size = 0  # A workbook stores a text once, however many cells hold it.
+    for number, cells in enumerate(rows, 1):
+        _refuse_oversize(path, size := size + sum(len(cell) for cell in cells if isinstance(cell, str)))
+        yield number, [_unescaped(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+
+
+def _choose_sheet(path: Path, pages: dict[str, Any], sheet: str | None, header: Header) -> Any:
     fits = {}
     for title, page in pages.items():
         page.reset_dimensions()  # Some programs state a size that is too small.
         head = list(islice(filter(filled, page.iter_rows(values_only=True)), HEAD_ROWS))
         if head and page.sheet_state == "visible":
-            fits[title] = max(known_names(row, known) for row in head)
+            fits[title] = max(map(header.count, head))
     best = [title for title in fits if fits[title] == max(fits.values())] or list(pages)[:1]
     if sheet in pages or (sheet is None and len(best) == 1):
         return pages[sheet or best[0]]
     raise UserError(f"{path} has the sheets {', '.join(pages)}. Name the one to read, as in '{path}#{best[0]}'.")
 
 
-def _read_parquet(path: Path) -> Table:
-    from pyarrow import parquet
-
+def _read_parquet(path: Path, header: Header) -> Table:
     try:
-        with parquet.ParquetFile(path) as file:
-            _refuse_oversize(path, sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)))
-            return Table.from_dataset(path, Dataset(file.read(), fingerprint="file"))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
+        _refuse_oversize(path, decoded_size(path, MOST_TABLE_BYTES))
+        return read_parquet(path, header.known)
+    except UserError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from error

@@ -1,19 +1,24 @@
 """Which columns of a user's table hold the input, the label, the environment and the group."""
 
-from collections.abc import Mapping
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from hf_divbias.data.columns import USUAL_NAMES, USUAL_PAIRS, find_column, find_texts, named, require_column
-from hf_divbias.data.images import ENDINGS
-from hf_divbias.data.spelling import cell_text, column_key
-from hf_divbias.data.table import Table
+from hf_divbias.data.columns import NO_COLUMN, USUAL_NAMES, USUAL_PAIRS, find_column, find_texts, named, require_column
+from hf_divbias.data.image_files import ImageFinder, mostly_image_names
+from hf_divbias.data.spelling import cell_text, column_key, is_number
+from hf_divbias.data.table import Cells, Table, cells_of, is_categorical, is_embedded, is_prose, sample_texts
 from hf_divbias.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 ROLES = ("text", "text_pair", "image", "label", "environment", "group")
 ASKED = "asked_row"  # The column by which a file that `ask` wrote is known.
 
 _NEVER_INPUTS = ("id", "index", "row", "number", ASKED)
+_ID_NAME = re.compile(r"(.*_|image|img)?(id|uid|uuid|guid|hash)")
 
 
 @dataclass(frozen=True)
@@ -36,30 +41,31 @@ class Layout:
 def expected_names(*chosen: Mapping[str, str | None]) -> set[str]:
     """Return the keys of all names that a header is likely to hold."""
     names = [*USUAL_NAMES.values(), *USUAL_PAIRS, *(roles.values() for roles in chosen), [ASKED]]
-    return {column_key(name) for group in names for name in group if name}
+    return {column_key(name) for group in names for name in group if name and name != NO_COLUMN}
 
 
-def find_layout(table: Table, given: Mapping[str, str | None], modality: str | None, like: Layout | None) -> Layout:
+def find_layout(
+    table: Table, given: Mapping[str, str | None], modality: str | None, like: Layout | None, finder: ImageFinder
+) -> Layout:
     """Take the columns that the user named, or else those called as in `like`, or else those with usual names.
 
     An environment or group column may be missing although it is named: not every file needs one.
     """
-    names = list(table.columns)
-    chosen = {role: name for role, name in given.items() if name}
-    if like:
-        modality = like.modality
-        chosen = {role: name for role, name in chosen.items() if name != like.columns.get(role)}
-        chosen = {role: name for role, name in like.columns.items() if named(name, names)} | chosen
-    if ASKED in names:
-        chosen["label"] = "label"
+    names, chosen = list(table.columns), _chosen(table, given, like)
     try:
         found = {"label": find_column("label", names, chosen.get("label")), **_find_extras(names, given, like)}
-        found |= _find_inputs(table, chosen, modality, taken=set(found.values()), alone=like is None)
+        taken = set(found.values())
+        found |= _find_inputs(table, chosen, like.modality if like else modality, taken, like is None, finder)
     except UserError as error:
-        headed = expected_names(given) & set(map(column_key, names))
-        hint = "" if headed else " A row above the data must name the columns."
-        raise UserError(f"{table.path}: {error}{hint}") from None
+        headed = expected_names(given, like.columns if like else {}) & set(map(column_key, names))
+        if headed or table.dialect.width is None:
+            raise UserError(f"{table.path}: {error}") from None
+        _refuse_headless(table)
+        hint = "A first row must name the columns, or else --column_names."
+        raise UserError(f"{table.path}: {error} {hint}") from None
     layout = Layout({role: name for role, name in found.items() if name})
+    if _label_is_a_value(table, layout):
+        _refuse_headless(table)
     if like and len(layout.inputs) != len(like.inputs):
         if len(layout.inputs) < len(like.inputs) or "text" not in chosen:
             raise UserError(
@@ -67,6 +73,31 @@ def find_layout(table: Table, given: Mapping[str, str | None], modality: str | N
             )
         return Layout({role: name for role, name in layout.columns.items() if role != "text_pair"})
     return layout
+
+
+def label_column(table: Table, given: Mapping[str, str | None], like: Layout | None) -> str | None:
+    """Return the column that holds the labels, if the table has it."""
+    name, names = _chosen(table, given, like).get("label"), list(table.columns)
+    return named(name, names) if name else find_column("label", names)
+
+
+def role_columns(table: Table, given: Mapping[str, str | None], like: Layout | None) -> set[str]:
+    """Return the columns that have a role, by the user's word or by their names."""
+    names = list(table.columns)
+    found = [named(name, names) for name in _chosen(table, given, like).values()]
+    found += [label_column(table, given, like), *_find_extras(names, given, like).values()]
+    return {name for name in found if name}
+
+
+def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) -> dict[str, str]:
+    chosen = {role: name for role, name in given.items() if name}
+    if like:
+        chosen = {role: name for role, name in chosen.items() if name != like.columns.get(role)}
+        own = {role: name for role, name in like.columns.items() if named(name, list(table.columns))}
+        chosen = own | ({"label": table.label} if table.label else {}) | chosen
+    elif table.label:
+        chosen.setdefault("label", table.label)
+    return chosen | ({"label": "label"} if ASKED in table.columns else {})
 
 
 def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout | None) -> dict[str, str | None]:
@@ -79,31 +110,138 @@ def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout
 
 
 def _find_inputs(
-    table: Table, chosen: Mapping[str, str], modality: str | None, taken: set[str | None], alone: bool
+    table: Table,
+    chosen: Mapping[str, str],
+    modality: str | None,
+    taken: set[str | None],
+    alone: bool,
+    finder: ImageFinder,
 ) -> dict[str, str | None]:
     names = list(table.columns)
-    texts = "text" in chosen or "text_pair" in chosen
-    if "image" in chosen and texts:
-        raise UserError("A model reads text or images, not both. Give --image_column or --text_column.")
-    pictured = [name for name in names if _holds_images(table.columns[name])]
-    if "image" in chosen or (not texts and modality == "image" and len(pictured) != 1):
-        return {"image": require_column("image", names, chosen.get("image"))}
-    if not texts and (modality == "image" or (pictured and not modality)):
-        return {"image": pictured[0] if len(pictured) == 1 else require_column("image", pictured)}
-    if table.path.is_dir():
+    if "text" in chosen or chosen.get("text_pair", NO_COLUMN) != NO_COLUMN:
+        if "image" in chosen:
+            raise UserError("A model reads text or images, not both. Give --image_column or --text_column.")
+        return dict(zip(ROLES[:2], find_texts(names, chosen.get("text"), chosen.get("text_pair")), strict=False))
+    if "image" in chosen:
+        return {"image": require_column("image", names, chosen["image"])}
+    if table.path.is_dir() and modality == "text":
         raise UserError("It is a folder of images, but the model reads text.")
-    rest = [name for name in names if name not in taken and column_key(name) not in _NEVER_INPUTS]
-    if alone and not texts and len(rest) == 1 and any(taken):
+    free = [name for name in names if name not in taken]
+    worded = _has_text(table, free)
+    pictured = _image_columns(table, free, worded and modality != "image", finder)
+    if modality == "image" or (pictured and not modality):
+        return {"image": pictured[0] if len(pictured) == 1 else require_column("image", pictured or names)}
+    rest = [name for name in free if column_key(name) not in _NEVER_INPUTS]
+    if not worded:
+        _refuse_ids(table, rest or free, pictured)
+    if alone and len(rest) == 1 and any(taken):
         return {"text": rest[0]}
-    return dict(zip(ROLES[:2], find_texts(names, chosen.get("text"), chosen.get("text_pair")), strict=False))
+    usable = names if len(free) < 2 else free
+    return dict(zip(ROLES[:2], find_texts(usable, None, chosen.get("text_pair")), strict=False))
 
 
-def _holds_images(cells: list[Any]) -> bool:
-    sample = [cell for cell in cells[:50] if cell is not None]
-    pictures = sum(is_embedded(cell) or cell_text(cell).lower().endswith(ENDINGS) for cell in sample)
-    return 2 * pictures > len(sample)
+def _has_text(table: Table, names: Sequence[str]) -> bool:
+    paired = any(all(named(name, names) for name in pair) for pair in USUAL_PAIRS)
+    return paired or bool(find_column("text", names)) or any(is_prose(table.columns[name]) for name in names)
 
 
-def is_embedded(cell: Any) -> bool:
-    """Say whether a cell holds an image itself, as Parquet files may, rather than its path."""
-    return isinstance(cell, bytes) or (isinstance(cell, dict) and {*cell} == {"bytes", "path"})
+def _image_columns(table: Table, names: Sequence[str], worded: bool, finder: ImageFinder) -> list[str]:
+    """Return the columns that hold images or their names. Beside a text, neither an id nor a web address is one."""
+    found = []
+    for name in names:
+        cells, texts = [cell for cell in table.columns[name][:50] if cell], sample_texts(table.columns[name])
+        linked = worded and all(text.startswith(("http://", "https://")) for text in texts)
+        if 2 * sum(map(_is_picture, cells)) > len(cells) or (mostly_image_names(texts) and not linked):
+            found.append(name)
+    if table.path.is_dir():
+        return found[:1] or list(names[:1])
+    if found or worded:
+        return found
+    found = [name for name in names if finder.names_images(name)]
+    return [name for name in found if column_key(name) not in _NEVER_INPUTS] or found
+
+
+def _is_picture(cell: object) -> bool:
+    """Bytes as short as a hash or a UUID are none."""
+    return is_embedded(cell) and not (isinstance(cell, bytes) and len(cell) <= 32)
+
+
+def _refuse_ids(table: Table, names: Sequence[str], pictured: Sequence[str]) -> None:
+    if pictured:
+        raise UserError(
+            f"The column {pictured[0]!r} names images, and is not text. Give a model for images with "
+            "--model_name_or_path, or name a column of text with --text_column."
+        )
+    if len(names) == 1 and _holds_ids(names[0], table.columns[names[0]]):
+        raise UserError(
+            f"No text column was found: {names[0]!r} holds ids, and no images of those names lie beside the table. If "
+            "they name images, give their folder with --image_folder. To learn from the ids themselves, give "
+            f"--text_column {names[0]}."
+        )
+
+
+def _holds_ids(name: str, cells: Cells) -> bool:
+    texts = sample_texts(cells)
+    coded = sum(bool(re.fullmatch(r"(?=.*\d)[\w./-]+", text, re.ASCII)) for text in set(texts))
+    return bool(_ID_NAME.fullmatch(column_key(name)) or named(name, USUAL_NAMES["image"])) or coded > 0.8 * len(texts)
+
+
+def _label_is_a_value(table: Table, layout: Layout) -> bool:
+    """A first row such as `Great film,review` has a usual name, but only because a class is called so."""
+    label = layout.columns.get("label")
+    unnamed = not any(column_key(name) in expected_names() for name in layout.inputs)
+    gridded = table.dialect.width is not None
+    return label is not None and gridded and unnamed and label in sample_texts(table.columns[label], 2000)
+
+
+def _refuse_headless(table: Table) -> None:
+    """Stop if the row that was taken for the header looks like the rows below it."""
+    names = list(table.columns)
+    if len(names) == 1 or any(_is_value(name, table.columns[name]) for name in names):
+        shown = ", ".join(name[:40] for name in names[:6])
+        other = " If that row is its header, name the column with --text_column." if len(names) == 1 else ""
+        raise UserError(
+            f"{table.path} seems to have no header: a first row must name the columns, and it holds: {shown}. To read "
+            f"the file as it is, name its columns in their order, as in --column_names {_likely_names(table)}.{other}"
+        )
+
+
+def _likely_names(table: Table) -> str:
+    spare = {"label": ["label"], "text": ["text", "text_pair"], "image": ["image"], "other": []}
+    names = []
+    for index, (_, column) in enumerate(table.original.items(), 1):
+        cells = cells_of(column)
+        worded = "text" if is_prose(cells) or len(table.columns) == 1 else "label" if is_categorical(cells) else "other"
+        left = spare["image" if mostly_image_names(sample_texts(cells)) else worded]
+        names.append(left.pop(0) if left else f"column_{index}")
+    return " ".join(names)
+
+
+def _is_value(name: str, cells: Cells) -> bool:
+    return is_number(name) or is_prose([name]) or mostly_image_names([name]) or name in sample_texts(cells, 2000)
+
+
+def check_lone_text(table: Table, layout: Layout, labels: Sequence[int], named_text: bool) -> None:
+    """Stop where the text alone cannot tell the label, and another column of text beside it can."""
+    others = [name for name in table.columns if name not in layout.columns.values() and is_prose(table.columns[name])]
+    if len(layout.inputs) > 1 or layout.modality != "text" or not others:
+        return
+    column = layout.inputs[0]
+    texts = list(map(cell_text, table.columns[column]))
+    clashes = _clashes(texts, labels)
+    for other in others if clashes >= 0.2 * len(labels) else ():
+        if _clashes(zip(texts, map(cell_text, table.columns[other]), strict=True), labels) <= clashes / 4:
+            raise UserError(
+                f"{table.path}: the same {column!r} often stands under several labels, and the column {other!r} tells "
+                f"them apart. To read both, give {'' if named_text else f'--text_column {column} '}--text_pair_column "
+                f"{other}. To read {column!r} alone, give --text_pair_column {NO_COLUMN}."
+            )
+    logger.info(f"{table.path}: {others[0]!r} holds text too, and is not read. To read it, give --text_pair_column.")
+
+
+def _clashes(inputs: Iterable[Hashable], labels: Sequence[int]) -> int:
+    """Count the rows that no model of these inputs could get right."""
+    groups: dict[Hashable, Counter[int]] = defaultdict(Counter)
+    for key, label in zip(inputs, labels, strict=True):
+        groups[key][label] += label >= 0
+    return sum(counts.total() - max(counts.values()) for counts in groups.values())

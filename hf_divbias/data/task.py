@@ -5,18 +5,21 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from datasets import ClassLabel, Dataset
 
 from hf_divbias.data.columns import arrow_column, find_column, find_inputs, require_column
-from hf_divbias.data.labels import UNLABELLED, class_names, label_ids
+from hf_divbias.data.labels import DEFAULT_RULES, UNLABELLED, LabelRules, class_names, label_ids
 from hf_divbias.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 LABELS = "labels"
 _OTHER_NAMES = {"val": "validation", "valid": "validation", "dev": "validation"}
+
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,15 @@ def prepare_task(
     given: Mapping[str, str | None],
     modality: str | None = None,
     needs_environment: bool = False,
+    rules: LabelRules = DEFAULT_RULES,
 ) -> Task:
-    """Find the columns, match every split's labels to the training classes, and leave out rows labelled -1.
+    """Find the columns, match every split's labels to the training classes, and leave out rows with no label.
 
     Args:
         given: The columns that the user named, by role: text, text_pair, image, label, environment and group.
         modality: What the model reads, if one is chosen already.
     """
-    splits, given = _under_usual_names(splits), defaultdict(lambda: None, given)
+    splits, given = under_usual_names(splits), defaultdict(lambda: None, given)
     train = splits["train"]
     modality, inputs = find_inputs(train.features, modality, given["text"], given["text_pair"], given["image"])
     label = require_column("label", train.column_names, given["label"])
@@ -65,17 +69,17 @@ def prepare_task(
     extras[1] = extras[1] or extras[0]
     if needs_environment:
         require_column("environment", train.column_names, given["environment"])
-    classes = class_names(train, label)
+    classes = class_names(train, label, rules)
     ready, left_out = {}, {}
     for name, rows in splits.items():
         _check_columns(rows, name, inputs, () if name == "target" else (label,))
         kept = rows.select_columns([c for c in rows.column_names if c in (*inputs, *extras) and c != LABELS])
         if name != "target" and len(rows):
-            ids = label_ids(rows, label, classes, name)
+            ids = label_ids(rows, label, classes, name, rules)
             kept = kept.add_column(LABELS, ids, feature=ClassLabel(names=classes))
             if (ids == UNLABELLED).any():
                 left_out[name] = int((ids == UNLABELLED).sum())
-                logger.warning(f"Left out {left_out[name]:,} of the {len(ids):,} rows of {name}: they are labelled -1.")
+                logger.warning(f"Left out {left_out[name]:,} of the {len(ids):,} rows of {name}: they have no label.")
                 kept = kept.select(np.flatnonzero(ids != UNLABELLED), keep_in_memory=True)
         if len(kept):
             ready[name] = kept
@@ -88,7 +92,8 @@ def prepare_task(
     return Task(ready, classes, modality, inputs, left_out, roles)
 
 
-def _under_usual_names(splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
+def under_usual_names(splits: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Call `dev` and the like `validation`, and refuse splits that lack `train` or cannot name a folder."""
     renamed = {}
     for name, rows in splits.items():
         usual = _OTHER_NAMES.get(str(name).lower(), str(name))

@@ -1,25 +1,41 @@
-"""Write a table that a spreadsheet opens as it is, with no text turned into a formula."""
+"""Write a table with the columns and values that it came with, and with no text turned into a formula."""
 
+import base64
 import csv
 import json
+import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import pyarrow as pa
+from pandas import DataFrame
+
+from hf_divbias.data.layout import ASKED
+from hf_divbias.data.table import Cells, Dialect, cells_of, distinct_names, frame_of, is_embedded
 from hf_divbias.errors import UserError
 from hf_divbias.storage import staged
+
+logger = logging.getLogger(__name__)
 
 ENDINGS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
-_NUMBER = re.compile(r"-\d+(\.\d+)?")
-_LONGEST_CELL = 32_767  # Excel's limit.
+_HARMLESS = re.compile(
+    r"\s*([+-]([.,]?\d+|\d+([.,'\xa0\u202f]\d+)+|\d{1,3}( \d{3})+[.,]\d+)([eE][+-]?\d+)? ?%?|-+|\+)\s*"
+)
+_UNSTORABLE = re.compile(r"[\0-\x08\x0b-\x1f]|_(?=x(00[01][0-9A-Fa-f]|005[Ff])_)")  # A workbook holds these as _xHHHH_.
+_LONGEST_CELL, _MOST_ROWS, _LARGEST_NUMBER = 32_767, 1_048_575, 10**15  # Excel's limits.
 
 
 def guarded(value: Any) -> Any:
-    """Put a quote before text that a spreadsheet would run."""
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    """Put a quote before text that a spreadsheet would run. A number or a dash is not such text."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _HARMLESS.fullmatch(value) else value
 
 
 def unguarded(text: str) -> str:
@@ -35,47 +51,130 @@ def check_destination(path: Path, overwrite: bool) -> None:
         raise UserError(f"{path} exists already. Name another --output_file, or replace it with --overwrite.")
 
 
-def write_table(path: Path, columns: Mapping[str, Sequence[Any]], choices: Sequence[str] = ()) -> None:
-    """Write whole or not at all. In a workbook, `choices` are offered in the cells of the column `label`."""
-    ending = path.suffix.lower()
-    rows = zip(*columns.values(), strict=True)
-    records = (dict(zip(columns, row, strict=True)) for row in rows)
+def write_table(
+    path: Path,
+    columns: Mapping[str, Sequence[Any]] | DataFrame,
+    choices: Sequence[str] = (),
+    dialect: Dialect | None = None,
+) -> None:
+    """Write whole or not at all.
+
+    Args:
+        choices: In a workbook, they are offered in the cells of the column `label`.
+        dialect: That of the table from which the rows came.
+    """
+    frame = columns if isinstance(columns, DataFrame) else frame_of(list(columns), columns.values())
+    ending, dialect = path.suffix.lower(), dialect or Dialect()
+    if ending == ".xlsx" and len(frame) > _MOST_ROWS:
+        raise UserError(f"A workbook cannot hold {len(frame):,} rows. Name a .csv or .parquet file.")
     with staged(path) as draft:
-        if ending == ".xlsx":
-            _write_workbook(draft, columns, choices)
-        elif ending == ".parquet":
-            from pyarrow import parquet, table
-
-            parquet.write_table(table(dict(columns)), draft)
-        elif ending == ".json":
-            draft.write_text(json.dumps(list(records), ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
-        elif ending == ".jsonl":
-            draft.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in records), encoding="utf-8")
+        if ending == ".parquet":
+            _write_parquet(draft, frame, dialect)
+        elif ending == ".xlsx":
+            _write_workbook(draft, list(frame), _cells(frame), choices)
+        elif ending in (".json", ".jsonl"):
+            _write_json(draft, distinct_names(frame, blank=True), _cells(frame), ending == ".jsonl")
         else:
-            # Excel needs the mark to read UTF-8. Quotes keep a cell whole where it expects another separator.
-            with draft.open("w", encoding="utf-8-sig", newline="") as file:
-                dialect = "excel-tab" if ending == ".tsv" else "excel"
-                csv.writer(file, dialect).writerow(map(guarded, columns))
-                csv.writer(file, dialect, quoting=csv.QUOTE_NONNUMERIC).writerows(map(guarded, row) for row in rows)
+            separator = "\t" if ending == ".tsv" else (dialect.separator or ",").replace("\t", ",")
+            if count := _write_delimited(draft, list(frame), _cells(frame), separator, dialect.mark):
+                logger.info(
+                    f"{path}: {count:,} cells open with =, +, - or @, and have a ' before them so that no spreadsheet "
+                    "runs them. An .xlsx, .jsonl or .parquet file holds them unchanged."
+                )
 
 
-def _write_workbook(path: Path, columns: Mapping[str, Sequence[Any]], choices: Sequence[str]) -> None:
+def _cells(frame: DataFrame) -> list[Cells]:
+    return [cells_of(column) for _, column in frame.items()]
+
+
+def _json_value(value: object) -> object:
+    """Return what JSON can hold. An image that lies within the table is given by its path."""
+    if isinstance(value, dict):
+        return value["path"] if is_embedded(value) else {str(key): _json_value(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_json_value, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def _flat_value(value: object) -> object:
+    """Return one text or number."""
+    value = str(value) if isinstance(value, datetime) else _json_value(value)
+    value = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def _write_json(path: Path, names: Sequence[str], cells: Sequence[Cells], lines: bool) -> None:
+    records = [dict(zip(names, map(_json_value, row), strict=True)) for row in zip(*cells, strict=True)]
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for value in records if lines else [records]:
+            file.write(json.dumps(value, ensure_ascii=False, indent=None if lines else 1) + "\n")
+
+
+def _write_delimited(path: Path, names: Sequence[object], cells: Sequence[Cells], separator: str, mark: bool) -> int:
+    """Count the cells that were guarded. Only questions are read back, so only there is a user's own quote doubled."""
+    rows = [list(map(_flat_value, row)) for row in (names, *zip(*cells, strict=True))]
+    reversible = ASKED in names
+    safe = [[cell if not reversible and str(cell).startswith("'") else guarded(cell) for cell in row] for row in rows]
+    with path.open("w", encoding="utf-8-sig" if mark else "utf-8", newline="") as file:
+        # Quotes keep a cell whole where a spreadsheet expects another separator.
+        plain = not any(re.search("[,;\t]", str(name)) for name in names)
+        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL).writerow(safe[0])
+        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerows(safe[1:])
+    return sum(old is not new for pair in zip(rows, safe, strict=True) for old, new in zip(*pair, strict=True))
+
+
+def _write_parquet(path: Path, frame: DataFrame, dialect: Dialect) -> None:
+    from pyarrow import parquet
+
+    arrays = [_arrow_array(column) for _, column in frame.items()]
+    parquet.write_table(pa.table(arrays, distinct_names(frame), metadata=dialect.metadata), path)
+
+
+def _arrow_array(column: pd.Series) -> pa.Array:
+    """Keep a column's type. One that mixes types, as JSON and sheets may, becomes text."""
+    try:
+        array = pa.array(cells_of(column) if column.dtype == object else column)
+        if "struct<>" not in str(array.type):  # Parquet has no empty record.
+            return array
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    return pa.array([None if cell is None else str(_flat_value(cell)) for cell in cells_of(column)], pa.string())
+
+
+def _sheet_value(value: object) -> object:
+    """Return what a cell can hold. A long number, such as an id, would lose its last digits, so it becomes text."""
+    if isinstance(value, date | time | timedelta | Decimal) and getattr(value, "tzinfo", None) is None:
+        return value
+    value = _flat_value(value)
+    if isinstance(value, int) and abs(value) >= _LARGEST_NUMBER:
+        return str(value)
+    return _UNSTORABLE.sub(lambda found: f"_x{ord(found[0]):04X}_", value) if isinstance(value, str) else value
+
+
+def _write_workbook(path: Path, names: Sequence[object], cells: Sequence[Cells], choices: Sequence[str]) -> None:
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
     from openpyxl.styles import Alignment
     from openpyxl.worksheet.datavalidation import DataValidation
 
-    def put(page: Any, row: int, column: int, value: Any) -> None:
-        text = isinstance(value, str)
-        cell = page.cell(row, column, ILLEGAL_CHARACTERS_RE.sub(" ", value)[:_LONGEST_CELL] if text else value)
+    def put(page: Any, row: int, column: int, value: object) -> None:
+        value = _sheet_value(value)
+        if isinstance(value, str) and len(value) > _LONGEST_CELL:
+            logger.warning(f"Row {row} has a text that a workbook cannot hold, so it is cut to {_LONGEST_CELL:,}.")
+        cell = page.cell(row, column, value)
         cell.alignment = wrapped
-        if text:
+        if isinstance(value, str):
             cell.data_type, cell.quotePrefix = "s", bool(_FORMULA.match(value))
 
     book, wrapped = Workbook(), Alignment(wrap_text=True, vertical="top")
     page = book.active
     page.freeze_panes = "A2"
-    for column, (name, values) in enumerate(columns.items(), 1):
+    for column, (name, values) in enumerate(zip(names, cells, strict=True), 1):
         for row, value in enumerate([name, *values], 1):
             put(page, row, column, value)
         letter = page.cell(1, column).column_letter

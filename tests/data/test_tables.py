@@ -104,7 +104,7 @@ def test_the_words_na_and_null_can_be_classes(read):
     assert pairs(read("text,label\na,NA\nb,null\n")) == [("a", "NA"), ("b", "null")]
 
 
-@pytest.mark.parametrize(("labels", "kept"), [("-1 0 1", 3), ("-1 good bad", 2), ("-1 1 2", 2)])
+@pytest.mark.parametrize(("labels", "kept"), [("-1 1", 2), ("-2 -1 0 1", 4), ("-1 good bad", 2), ("-1 1 2", 2)])
 def test_minus_one_is_a_class_only_on_a_scale(read, labels, kept):
     assert len(read(delimited([("x", label) for label in labels.split()])).rows) == kept
 
@@ -129,6 +129,7 @@ def test_another_encoding_needs_its_flag(read, encoding):
         ("rows.csv", "text,label\na,x\nb,y\nc,#N/A\n", "row 4: the label is #N/A"),
         ("rows.csv", "text,label\na,x\nb,y\n,x\n", "row 4: the column 'text' is empty"),
         ("rows.csv", "text,label\na,0\nb,1\nc,1\nTotal,2\n", "row 5: it looks like a row of totals"),
+        ("rows.csv", "text,label,price\n,,$\na,x,1\nb,y,2\n", "row 2: it looks like a row of units"),
         ("rows.csv", "text,label\na,x\nb,X\n", "a single class"),
         ("rows.csv", delimited([("a", n / 100) for n in range(50)]), "do not look like classes"),
         ("rows.jsonl", '{"text": "a", "label": 1}\n{"text": "b",\n', "is not valid JSON"),

@@ -49,7 +49,7 @@ def test_rows_labelled_minus_one_are_left_out_and_counted(caplog):
 @pytest.mark.parametrize(
     ("labels", "classes", "ids"),
     [
-        ([-1, 0, 1], ["-1", "0", "1"], [0, 1, 2]),
+        ([-2, -1, 1], ["-2", "-1", "1"], [0, 1, 2]),
         ([-1, 1], ["-1", "1"], [0, 1]),
         (["Pos", "neg", "pos", "pos"], ["neg", "pos"], [1, 0, 1, 1]),
     ],
