@@ -7,7 +7,7 @@ from PIL import Image
 
 from hf_divbias.data.dataset_files import find_sources
 from hf_divbias.data.files import FileReader
-from hf_divbias.data.sources import read_task
+from hf_divbias.data.sources import read_dataset, read_task
 
 THINGS = ["kettle", "lamp", "blanket", "ladder", "clock", "pillow"]
 REVIEWS = [
@@ -45,11 +45,11 @@ def paint(root, **colours):
 
 
 def from_files(train, reader=None, **others):
-    return read_task(reader or FileReader(), {"train": train, **others}, False, bundled=False)
+    return read_task(reader or FileReader(), {"train": train, **others}, False, bundled=False)[0]
 
 
 def from_folder(folder, reader=None, config=None):
-    return read_task(reader or FileReader(), find_sources(str(folder), config), False, bundled=True)
+    return read_dataset(reader or FileReader(), find_sources(str(folder), config), False)
 
 
 def rows_of(task, split="train"):

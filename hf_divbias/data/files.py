@@ -91,7 +91,7 @@ class FileReader:
     Attributes:
         given: The columns that the user named, by role.
         modality: What the model reads, if one is chosen already.
-        encoding: That of all text files, or that of one as `FILE=ENCODING`, or several of these.
+        encoding: That of all text files, or that of one as `FILE=ENCODING`, or several with commas between.
         column_names: Those of files that have no header.
         image_folder: Where the images lie that tables name.
         unnamed_columns: Whether to `join` or to `ignore` cells with no column name that follow a text.
@@ -100,7 +100,7 @@ class FileReader:
 
     given: Mapping[str, str | None] = field(default_factory=dict)
     modality: str | None = None
-    encoding: str | Sequence[str] = ()
+    encoding: str = "utf-8"
     skip_bad_rows: bool = False
     layout: Layout | None = None
     classes: Sequence[str] | None = None
@@ -216,8 +216,7 @@ class FileReader:
         if Path(data).expanduser().is_dir():
             label = self.given.get("label") or chosen[1].get("label")
             return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
-        encodings = [self.encoding] if isinstance(self.encoding, str) else self.encoding
-        return read_table(data, Header(known, self.column_names), encodings)
+        return read_table(data, Header(known, self.column_names), self.encoding)
 
     def _with_label_column(self, table: Table) -> Table:
         name = self.given.get("label")

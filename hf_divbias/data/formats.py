@@ -38,8 +38,8 @@ def table_ending(path: Path) -> str | None:
     return ending if ending in (*_DELIMITED, *_JSON) or (ending in (*WORKBOOKS, *PARQUET) and not packed) else None
 
 
-def read_table(name: str | Path, header: Header, encodings: Sequence[str]) -> Table:
-    """Read a table into memory. Each of `encodings` is that of all text files, or that of one, as `FILE=ENCODING`."""
+def read_table(name: str | Path, header: Header, encodings: str) -> Table:
+    """Read a table into memory. `encodings` has commas between that of all text files, and any `FILE=ENCODING`."""
     path, sheet = existing_path(name)
     _refuse_oversize(path, path.stat().st_size)
     ending = table_ending(path)
@@ -66,11 +66,11 @@ def _refuse_oversize(path: Path, size: int) -> None:
         )
 
 
-def _read_text(path: Path, header: Header, encodings: Sequence[str]) -> Table:
+def _read_text(path: Path, header: Header, encodings: str) -> Table:
     content = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
-    own = [encoding for file, _, encoding in (one.rpartition("=") for one in encodings) if file and _names(file, path)]
-    shared = [one for one in encodings if "=" not in one]
-    encoding = ["utf-8", *shared, *own][-1]
+    named = [one.strip().rpartition("=") for one in encodings.split(",")]
+    own = [encoding for file, _, encoding in named if file and _names(file, path)]
+    encoding = ["utf-8", *(encoding for file, _, encoding in named if not file), *own][-1]
     text = _decoded(path, content, encoding)
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
     if not is_utf8 and not own:
@@ -117,7 +117,7 @@ def _refuse_garbling(path: Path, content: bytes, encoding: str) -> None:
     if not content.isascii() and content.decode(errors="ignore").encode() == content and b"\0" not in content:
         raise UserError(
             f"{path} is UTF-8 text, and not {encoding}. Name the encoding for each file that needs it, as in "
-            f"--encoding FILE={encoding}, or except this one with --encoding {encoding} {path.name}=utf-8."
+            f"--encoding FILE={encoding}, or except this one with --encoding {encoding},{path.name}=utf-8."
         )
 
 

@@ -52,8 +52,7 @@ def with_one_label_column(table: Table, label: str | None, taken: Collection[str
     if label and "," in label:
         members = [require_column("label", names, name) for name in label.split(",")]
     else:
-        flags = {name: found for name in names if name not in taken and (found := as_flags(table.columns[name]))}
-        members = _of_classes(list(flags), classes) if classes else _exclusive(table, flags, taken)
+        members = class_columns(table, classes) if classes else _exclusive(table, taken)
     if len(members) < 2:
         return table
     marks = [as_flags(table.columns[name]) for name in members]
@@ -68,10 +67,10 @@ def with_one_label_column(table: Table, label: str | None, taken: Collection[str
 
 def as_flags(cells: Cells) -> list[bool]:
     """Return a 0/1 column as truth values, and nothing for any other."""
-    if any(isinstance(cell, list | dict | bytes) for cell in cells):
-        return []
     keys: dict[object, str] = {}
     for cell in cells:
+        if not isinstance(cell, str | int | float | None):
+            return []
         if cell not in keys and keys.setdefault(cell, value_key(cell_text(cell))) not in _YES | _NO:
             return []
     return [keys[cell] in _YES for cell in cells] if any(keys.values()) else []
@@ -84,13 +83,16 @@ def _class_names(members: Sequence[str]) -> list[str]:
     return [name.removeprefix(max(shared, key=len, default="")) for name in members]
 
 
-def _of_classes(flags: Sequence[str], classes: Sequence[str]) -> list[str]:
+def class_columns(table: Table, classes: Sequence[str]) -> list[str]:
+    """Return the 0/1 columns that are named after these classes."""
+    flags = [name for name, cells in table.columns.items() if as_flags(cells)]
     plain = [name for name in flags if named(name, classes)]
     return plain or [name for name in flags if any(re.search(f"[_=:]{re.escape(one)}$", name) for one in classes)]
 
 
-def _exclusive(table: Table, flags: dict[str, list[bool]], taken: Collection[str]) -> list[str]:
+def _exclusive(table: Table, taken: Collection[str]) -> list[str]:
     """Return the 0/1 columns if nearly every row has one 1 in them, and no other column could hold the labels."""
+    flags = {name: found for name, cells in table.columns.items() if name not in taken and (found := as_flags(cells))}
     if len(flags) < 2:
         return []
     sums = list(map(sum, zip(*flags.values(), strict=True)))

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 ROLES = ("text", "text_pair", "image", "label", "environment", "group")
 ASKED = "asked_row"  # The column by which a file that `ask` wrote is known.
+ASKED_IMAGE = "asked_image"  # There, an image's whole path, beside the name that the user's table has for it.
 
 _NEVER_INPUTS = ("id", "index", "row", "number", ASKED)
 _ID_NAME = re.compile(r"(.*_|image|img)?(id|uid|uuid|guid|hash)")
@@ -97,7 +98,8 @@ def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) 
         chosen = own | ({"label": table.label} if table.label else {}) | chosen
     elif table.label:
         chosen.setdefault("label", table.label)
-    return chosen | ({"label": "label"} if ASKED in table.columns else {})
+    asked = {"label": "label", "image": ASKED_IMAGE} if ASKED in table.columns else {}
+    return chosen | {role: name for role, name in asked.items() if role == "label" or name in table.columns}
 
 
 def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout | None) -> dict[str, str | None]:

@@ -20,7 +20,9 @@ def read_json(path: Path, text: str, header: Header) -> Table:
     if numbered and all(isinstance(row, list) for _, row in numbered):
         return read_grid(path, numbered, header)
     table = _from_records(path, numbered, header.known)
-    if {"data", "annotations"} <= table.columns.keys() and all(isinstance(one, dict) for one in table.columns["data"]):
+    tasks = table.columns.get("data", [None])
+    plain = "annotations" not in table.columns and header.count(list(table.columns))
+    if all(isinstance(task, dict) for task in tasks) and not plain:
         _read_label_studio(table, header.known)
     return table
 
@@ -117,7 +119,7 @@ def _key(name: str, known: Collection[str]) -> str:
 
 def _read_label_studio(table: Table, known: Collection[str]) -> None:
     """Take the columns from each task's data, and one for each question that the annotations answer."""
-    tasks, answers = table.columns["data"], list(map(_choices, table.columns["annotations"]))
+    tasks, answers = table.columns["data"], list(map(_choices, table.columns.get("annotations", [])))
     columns = {name: [task.get(name) for task in tasks] for name in dict.fromkeys(n for task in tasks for n in task)}
     questions = list(dict.fromkeys(name for found in answers for name in found))
     columns |= {name: [found.get(name) for found in answers] for name in questions}

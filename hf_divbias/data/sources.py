@@ -10,7 +10,7 @@ from datasets import ClassLabel, Dataset, Value
 
 from hf_divbias.data.columns import arrow_column, find_column, named
 from hf_divbias.data.dataset_files import MOST_LOADED_BYTES
-from hf_divbias.data.files import FileReader, Source
+from hf_divbias.data.files import FileReader, FileRows, Source
 from hf_divbias.data.folders import NoClassFoldersError
 from hf_divbias.data.layout import ASKED, role_columns
 from hf_divbias.data.table import Table
@@ -24,17 +24,25 @@ _SAMPLED_ROWS = 2000
 Rows = TypeVar("Rows", Table, Dataset)
 
 
-def read_task(reader: FileReader, sources: Mapping[str, Source], needs_environment: bool, bundled: bool) -> Task:
-    """Read every split, the training rows first.
+def read_dataset(reader: FileReader, sources: Mapping[str, Source], needs_environment: bool) -> Task:
+    """Read the splits of a folder or a Hub id: on disk if they are large or declare their classes."""
+    sources = under_usual_names(sources)
+    if not _stays_on_disk(reader, sources):
+        return read_task(reader, sources, needs_environment, bundled=True)[0]
+    splits = _mapped_splits(reader, sources)
+    return prepare_task(splits, reader.given, reader.modality, needs_environment, reader.label_rules)
+
+
+def read_task(
+    reader: FileReader, sources: Mapping[str, Source], needs_environment: bool, bundled: bool
+) -> tuple[Task, FileRows | None]:
+    """Read every split, the training rows first. The target's whole table comes too.
 
     Args:
         bundled: Whether the splits came together as one data set, and were not each named by the user. Such a
             split may lack labels.
     """
     sources = under_usual_names(sources)
-    if bundled and _stays_on_disk(reader, sources):
-        splits = _mapped_splits(reader, sources)
-        return prepare_task(splits, reader.given, reader.modality, needs_environment, reader.label_rules)
     tables = _tables(reader, sources, bundled)
     found = {"train": reader.read(tables.pop("train"), "all", needs_environment)}
     for split, table in _usable(tables, () if bundled else sources, reader.has_labels).items():
@@ -43,13 +51,13 @@ def read_task(reader: FileReader, sources: Mapping[str, Source], needs_environme
     task = prepare_task({split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns})
     left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
     asked = [split for split, read in found.items() if ASKED in read.table.columns]
-    return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked)
+    return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked), found.get("target")
 
 
 def find_target(reader: FileReader, sources: Mapping[str, Source], bundled: bool) -> Source | None:
-    """Return the rows that `read_task` took as the target. The reader must know the classes that it found."""
+    """Return the rows that were taken as the target. The reader must know the classes that it found."""
     if "target" in sources:
-        return sources["target"]
+        return reader.rows_of(reader.open(sources["target"], False, "target"), "target")
     sources = under_usual_names(sources)
     if bundled and _stays_on_disk(reader, sources):
         return _mapped_splits(reader, sources).get("target")

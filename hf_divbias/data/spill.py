@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hf_divbias.data.grid import filled
-from hf_divbias.data.layout import Layout
+from hf_divbias.data.layout import ASKED, Layout
 from hf_divbias.data.spelling import cell_text, value_key
 from hf_divbias.data.table import Cells, Table, cells_of, is_unnamed
 from hf_divbias.errors import UserError
@@ -25,7 +25,8 @@ def mend_spills(table: Table, layout: Layout, choice: str | None) -> Table:
     if choice == "ignore" or not any(map(is_unnamed, names[1:])):
         return table
     table = replace(table, columns=dict(table.columns), faults=dict(table.faults))
-    texts = [names.index(name) for name in layout.inputs if name in names and layout.modality == "text"]
+    inputs = layout.inputs if layout.modality == "text" and ASKED not in names else ()
+    texts = [names.index(name) for name in inputs if name in names]
     last = max(index for index, name in enumerate(names) if not is_unnamed(name) or name in table.columns or not index)
     if last in texts:
         _join(table, names[last], _unnamed_after(table, last), choice == "join")
@@ -67,7 +68,7 @@ def _mark_pushed(table: Table, layout: Layout, last: int, texts: Sequence[int]) 
     """Blame rows that are longer than the header, or in which the rest of a text stands under another name."""
     rests, width = _unnamed_after(table, last), None if table.dialect.ragged else table.dialect.width
     labels = [value_key(cell_text(cell)) for cell in table.columns.get(layout.columns.get("label", ""), [])]
-    usual = {label for row, label in enumerate(labels) if row not in rests}
+    usual = {label for row, label in enumerate(labels) if row not in rests} - {""}
     following = [cells_of(table.original.iloc[:, index + 1]) for index in texts]
     spaced = any(str(name).startswith(" ") for name in table.original)
     for row, cells in rests.items():

@@ -93,7 +93,7 @@ def test_each_file_may_have_its_own_encoding(tmp_path):
     target = write(tmp_path / "target.csv", "text\nréussi\n")
     with pytest.raises(UserError, match=r"target.csv is UTF-8 text, and not latin-1"):
         from_files(train, FileReader(encoding="latin-1"), target=target)
-    for encoding in (["train.csv=latin-1"], [f"{train}=cp1252"], ["latin-1", "target.csv=utf-8"]):
+    for encoding in ("train.csv=latin-1", f"{train}=cp1252", "latin-1,target.csv=utf-8"):
         task = from_files(train, FileReader(encoding=encoding), target=target)
         assert (rows_of(task), rows_of(task, "target")) == ([("café", "a"), ("thé", "b")], [("réussi",)])
 
