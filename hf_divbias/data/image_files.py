@@ -18,6 +18,7 @@ from hf_divbias.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SYSTEM_FILES = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "@eaDir", "$RECYCLE.BIN")
+_RUN_MARKER = "run.yaml"  # A run's own output may lie among the data.
 _DEPTH, _MOST_FILES = 4, 1_000_000  # How far images are looked for beside a table.
 _UPLOADED = re.compile(r"^[0-9a-f]{8}-(?=.)")  # What Label Studio puts before the name of a file.
 
@@ -33,7 +34,7 @@ def visible_files(folder: Path, depth: int = -1, above: tuple[Path, ...] = ()) -
     for path in (path for path in paths if not path.name.startswith(".") and path.name not in _SYSTEM_FILES):
         if not path.is_dir():
             yield path
-        elif depth and path.resolve() not in (*above, folder.resolve()):
+        elif depth and path.resolve() not in (*above, folder.resolve()) and not is_file(path / _RUN_MARKER):
             yield from visible_files(path, depth - 1, (*above, folder.resolve()))
 
 

@@ -113,7 +113,7 @@ def _beside(*frames: DataFrame) -> DataFrame:
 
 def _with_usual_types(frame: DataFrame) -> DataFrame:
     """Give columns the types that pandas would, unless a gap would turn whole numbers into floats."""
-    frame = frame.reset_index(drop=True)
+    frame = frame.reset_index(drop=True).set_axis(list(frame), axis=1)
     for index, (_, column) in enumerate(list(frame.items())):
         if column.dtype == object or isinstance(column.dtype, ArrowDtype):
             plain = Series(cells_of(column), dtype=object)

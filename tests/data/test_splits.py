@@ -75,6 +75,8 @@ def test_a_folder_is_read_as_its_files_are(tmp_path, monkeypatch):
     write(tmp_path / "train.tsv", "text\tlabel\tenv\n" + "".join(f"{text}\t{label}\tNA\n" for text, label in rows))
     reviews(tmp_path / "dev.csv", rows)
     write(tmp_path / "sample_submission.csv", "id,label\n1,None\n")
+    for name in ("run.yaml", "rows/train.json", "target.parquet"):
+        write(tmp_path / "out" / name, "")
     monkeypatch.chdir(tmp_path)
     task = from_folder(".")
     assert (every_split(task), task.splits["train"]["env"][:]) == ({"train": rows, "validation": rows}, ["NA"] * 4)
