@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 import hf_divbias
 from hf_divbias import objectives
 from hf_divbias.cli import COMMANDS, main
+from hf_divbias.run.reading import Reading
 from hf_divbias.run.settings import all_fields
 from tests.tiny import ROOT
 
@@ -36,7 +37,7 @@ def test_it_lists_the_flags_of_each_command(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     usage = capsys.readouterr().out.partition("\n\n")[0]
-    own = {name for name in flags(usage) if not name.endswith("_column")} - {"encoding", "skip_bad_rows"}
+    own = flags(usage) - Reading.__dataclass_fields__.keys()
     assert flags(re.search(rf"(?m)^\| \[`{command} .*", REST)[0]) == own
 
 
