@@ -57,7 +57,7 @@ class Classifier:
     def evaluate(self, data: Mapping[str, Data]) -> dict[str, SplitScores]:
         """Return the scores on each of some labelled tables."""
         try:
-            found = {name: self.reader.read(rows, name=name) for name, rows in data.items()}
+            found = {name: self.reader.read(rows, name=name, split="test") for name, rows in data.items()}
         except UnknownLabelError as error:
             error.add_note("For other names see --class_names, and for other classes --shared_classes.")
             raise
@@ -78,7 +78,7 @@ class Classifier:
         plans = {}
         for name in files:
             reader = replace(self.reader, classes=None)
-            rows = reader.read(name).rows
+            rows = reader.read(name, split="test").rows
             self.reader.layout, theirs = reader.layout, list(reader.classes or ())
             shared = {own: indices[value_key(own)] for own in theirs if value_key(own) in indices}
             if not shared:

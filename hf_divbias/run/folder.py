@@ -101,7 +101,7 @@ class RunFolder:
 def _storable(values: Values) -> Values:
     """Leave the token out, and make paths hold from any working directory."""
     stored = {name: value for name, value in values.items() if name not in _NEVER_STORED}
-    for name in ("dataset", "model_name_or_path", "data_root", "output_dir"):
+    for name in ("dataset", "model_name_or_path", "data_root", "image_folder", "output_dir"):
         value = stored[name]
         if value and value not in (*builders.NAMES, "none") and (name == "output_dir" or Path(value).exists()):
             stored[name] = str(Path(value).resolve())

@@ -41,7 +41,9 @@ class Reading:
     encoding: str = setting("utf-8", "That of text files, such as cp1252, or of each, as in a.csv=cp1252,b.csv=utf-16.")
     column_names: list[str] = setting([], "The columns of files that have no header, in their order.")
     image_folder: str | None = setting(None, "Where the images lie that tables name. Default: beside each table.")
-    unnamed_columns: str | None = setting(None, "For cells with no column name after a text: join them to it, or ignore.")
+    unnamed_columns: str | None = setting(
+        None, "For cells with no column name after a text: join them to it, or ignore."
+    )
     split_column: str | None = setting(None, "The column that assigns rows to splits, or none. Default: split.")
     split_values: list[str] = setting([], "What that column's values stand for, as in 0=train 1=test.")
     missing_labels: list[str | int] = setting([], "The labels that stand for no label, such as -1.")

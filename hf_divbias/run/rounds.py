@@ -15,7 +15,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.features.stored import Split
 from hf_divbias.run.cards import with_select_command
 from hf_divbias.run.conclude import conclude
-from hf_divbias.run.reading import Reading, labels_and_groups, open_splits
+from hf_divbias.run.reading import Reading, labels_and_groups, own_target
 from hf_divbias.run.settings import RunSettings
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.queries import MOST_POOL_ROWS, query_rows
@@ -35,9 +35,10 @@ def read_target(run: RunState, data: Data | None, keywords: Mapping[str, object]
             )
         stored = run.folder.stored_settings()
         own = RunSettings(**{found.name: stored[found.name] for found in fields(RunSettings) if found.name in stored})
-        keywords = {"encoding": own.encoding, "skip_bad_rows": own.skip_bad_rows, **keywords}
-        data = open_splits(own, stored["seed"])["target"] if own.dataset else own.target_file or run.folder.target
-    return run.reader(Reading.of(keywords)).read(data, "none", name="target")
+        reader = run.reader(Reading.of({**own.beyond_columns(), **keywords}))
+        kept = run.folder.target
+        return reader.read(kept if kept.exists() else own_target(own, stored["seed"], reader), "none", name="target")
+    return run.reader(Reading.of(keywords)).read(data, "none", name="target", split="target")
 
 
 def query(run: RunState, target: FileRows, count: int) -> np.ndarray:
@@ -86,7 +87,7 @@ def select(run: RunState, answers: Sequence[Data], head: str | None, changes: di
 
 def _read_selection(run: RunState, answers: Sequence[Data], reading: Reading) -> Split:
     reader = run.reader(reading)
-    parts = [reader.read(data, "some", name="answers") for data in answers]
+    parts = [reader.read(data, "some", name="answers", split="selection") for data in answers]
     rows = concatenate_datasets([part.rows for part in parts])
     labels, groups = labels_and_groups(rows, reader)
     facts: dict[str, int] = {"disputed": True} if any(ASKED in part.table.columns for part in parts) else {}

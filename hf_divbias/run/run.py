@@ -29,8 +29,8 @@ MOST_QUESTIONS = 1000
 class Run:
     """One run's folder, and the verbs on it. Make one with `train` or `open`.
 
-    Rows may be a DataFrame, a `datasets.Dataset` or a path. `reading` takes the flags for columns, `encoding` and
-    `skip_bad_rows`. A mistake that you can mend raises a `ValueError` that says how.
+    Rows may be a DataFrame, a `datasets.Dataset` or a path. `reading` takes the flags for reading rows, such as
+    `encoding`. A mistake that you can mend raises a `ValueError` that says how.
     """
 
     def __init__(self, folder: RunFolder) -> None:
