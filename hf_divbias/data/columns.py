@@ -91,7 +91,7 @@ def find_texts(columns: Sequence[str], text: str | None, text_pair: str | None) 
     if not found and not find_column("text", columns, text):
         raise UserError(
             f"No text column was found among: {', '.join(columns)}. Name it with --text_column and, where the label "
-            "is about two texts, the second with --text_pair_column."
+            "is about two texts, the second with --text_pair_column. A column of images is named with --image_column."
         )
     second = None if text_pair == NO_COLUMN else find_column("text_pair", columns, text_pair)
     return tuple(name for name in found or [find_column("text", columns, text), second] if name)

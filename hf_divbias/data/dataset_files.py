@@ -13,7 +13,7 @@ from huggingface_hub.hf_file_system import HfFileSystemResolvedRepositoryPath
 from pyarrow import parquet
 
 from hf_divbias.data.files import Source
-from hf_divbias.data.formats import PARQUET, table_ending
+from hf_divbias.data.formats import PARQUET, may_hold_rows, table_ending
 from hf_divbias.data.image_files import visible_files
 from hf_divbias.data.images import ENDINGS
 from hf_divbias.data.loading import is_saved, open_dataset, opening
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 MOST_LOADED_BYTES = 2**28  # Larger Parquet files and data sets are mapped from disk.
 
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|requirements|config|dataset_infos?|sample_?submission)\..*", re.IGNORECASE)
 _SHARD = re.compile(r"[-_. ]*(part|shard)?[-_. ]*\d+(-of-\d+.*)?$")
 _FLAGS = "Name the files to read with --train_file, --test_file and the like."
 
@@ -93,7 +92,7 @@ def _in_folder(root: Path) -> dict[str, list[Path]]:
     """Take tables that are named after splits, or else folders of images that are, or else all as `train`."""
     files = [path.relative_to(root) for path in visible_files(root)]
     images = [path for path in files if path.suffix.lower() in ENDINGS]
-    tables = [path for path in files if table_ending(path) and not _NOT_DATA.fullmatch(path.name)]
+    tables = [path for path in files if may_hold_rows(path)]
     if images:  # Deeper down, tables belong to the folder of their images.
         pictured = {path.parts[0] for path in images}
         tables = [path for path in tables if path.parts[0] not in pictured or len(path.parts) == 1]

@@ -40,6 +40,7 @@ from hf_divbias.data.layout import (
     label_column,
     role_columns,
 )
+from hf_divbias.data.nesting import flattened
 from hf_divbias.data.spelling import cell_text, usual_spellings, value_key
 from hf_divbias.data.spill import mend_spills
 from hf_divbias.data.splits import SplitRules
@@ -208,7 +209,8 @@ class FileReader:
         if isinstance(data, Table):
             return data
         if isinstance(data, DataFrame | Dataset):
-            return (Table.from_dataset if isinstance(data, Dataset) else Table.from_frame)(name, data, known)
+            opener = Table.from_dataset if isinstance(data, Dataset) else Table.from_frame
+            return flattened(opener(name, data, known), known)
         if isinstance(data, list) and data and all(isinstance(part, Path) for part in data):
             return Table.joined([self._open(part, labelled, name) for part in data])
         if not isinstance(data, str | Path):
@@ -216,7 +218,7 @@ class FileReader:
         if Path(data).expanduser().is_dir():
             label = self.given.get("label") or chosen[1].get("label")
             return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
-        return read_table(data, Header(known, self.column_names), self.encoding)
+        return flattened(read_table(data, Header(known, self.column_names), self.encoding), known)
 
     def _with_label_column(self, table: Table) -> Table:
         name = self.given.get("label")
@@ -271,6 +273,7 @@ class FileReader:
         cells = table.columns[column] if declared else single_labels(table.columns[column], faults)
         texts, rules = _texts(table, column, cells, faults), self.label_rules
         optional = optional or bool(declared) or ASKED in table.columns or column == table.label
+        optional = optional or [] in table.columns[column]  # How labelling tools export a row that was skipped.
         for index, text in enumerate(texts):
             if (_SPREADSHEET_ERROR.fullmatch(text) or not (text or optional)) and not rules.names_missing(text):
                 faults.setdefault(index, f"the label is {text or 'empty'}")

@@ -1,18 +1,19 @@
 """A folder of images as a table."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hf_divbias.data.columns import USUAL_NAMES, find_column, named
-from hf_divbias.data.formats import table_ending
+from hf_divbias.data.formats import may_hold_rows
 from hf_divbias.data.image_files import ImageFinder, visible_files
 from hf_divbias.data.images import is_image
 from hf_divbias.data.label_columns import as_flags
 from hf_divbias.data.spelling import cell_text, value_key
-from hf_divbias.data.splits import may_mark_splits, split_in
+from hf_divbias.data.splits import holds_out, may_mark_splits, split_in
 from hf_divbias.data.table import Table, is_categorical
 from hf_divbias.errors import UserError
 
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "folder"  # As a label column, it takes the folders' names although a table lists the images.
 
+_SPARE = re.compile(r"(^|[\W_])(pred|predict|inference|extra|unsup)$", re.IGNORECASE)  # Folders beside splits.
 _LAYOUTS = "Lay them out as CLASS/image or ENVIRONMENT/CLASS/image, or give a table that lists them by path."
 
 
@@ -54,10 +56,11 @@ def read_folder(root: Path, labelled: bool, label: str | None, open_table: Calla
 
 
 def _split_folders(images: Sequence[Path]) -> set[str]:
-    """Return the outermost folders, if they are all splits."""
+    """Return the outermost folders, if they are splits. Beside `bus`, a `train` that holds images may be a class."""
     outer = {path.parts[0] for path in images if path.parts[1:]}
-    splits = set(map(split_in, outer))
-    return outer if len(splits) > 1 and None not in splits else set()
+    splits = {split_in(name) for name in outer if not _SPARE.search(name)}
+    nested = holds_out(outer) and any(split_in(path.parts[0]) and path.parts[2:] for path in images)
+    return outer if nested or (len(splits) > 1 and None not in splits) else set()
 
 
 def _refuse_splits(root: Path, images: Sequence[Path]) -> None:
@@ -69,7 +72,7 @@ def _refuse_splits(root: Path, images: Sequence[Path]) -> None:
 
 def _listings(root: Path, files: Sequence[Path], open_table: Callable[[Path], Table]) -> list[Table]:
     """Return the files called `metadata`, at any depth, or else the one table at the top that lists the images."""
-    tables = [path for path in files if table_ending(path)]
+    tables = [path for path in files if may_hold_rows(path)]
     if declared := [path for path in tables if path.name.lower().startswith("metadata.")]:
         found = [_located(root, open_table(path)) for path in declared]
         if listings := [table for table in found if table is not None]:

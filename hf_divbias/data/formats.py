@@ -27,6 +27,7 @@ MOST_TABLE_BYTES = 2 * 2**30
 
 PARQUET = (".parquet", ".pq")
 _DELIMITED, _JSON = (".csv", ".tsv", ".tab", ".txt"), (".json", ".jsonl", ".ndjson")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|requirements|config|dataset_infos?|sample_?submission)\..*", re.IGNORECASE)
 _FENCED = re.compile(r"\s*```\w*[ \t]*(?=[\r\n])(.*[\r\n])```\s*", re.DOTALL)
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)  # How a workbook stores a control character.
 
@@ -36,6 +37,11 @@ def table_ending(path: Path) -> str | None:
     packed = path.suffix.lower() == ".gz"
     ending = (path.with_suffix("") if packed else path).suffix.lower()
     return ending if ending in (*_DELIMITED, *_JSON) or (ending in (*WORKBOOKS, *PARQUET) and not packed) else None
+
+
+def may_hold_rows(path: Path) -> bool:
+    """Say whether a file that lies in a folder of data is a table, and none of those that only accompany data."""
+    return table_ending(path) is not None and not _NOT_DATA.fullmatch(path.name)
 
 
 def read_table(name: str | Path, header: Header, encodings: str) -> Table:
@@ -48,14 +54,8 @@ def read_table(name: str | Path, header: Header, encodings: str) -> Table:
             f"{path} is of no kind that can be read. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet."
         )
     if ending in WORKBOOKS:
-        table = _read_workbook(path, sheet, header)
-    elif ending in PARQUET:
-        table = _read_parquet(path, header)
-    else:
-        table = _read_text(path, header, encodings)
-    if {"annotation_id", "annotator", "lead_time"} <= table.columns.keys():  # Label Studio's flat exports.
-        table.label = next((name for name in ("choice", "sentiment") if name in table.columns), None)
-    return table
+        return _read_workbook(path, sheet, header)
+    return _read_parquet(path, header) if ending in PARQUET else _read_text(path, header, encodings)
 
 
 def _refuse_oversize(path: Path, size: int) -> None:

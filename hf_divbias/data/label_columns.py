@@ -20,9 +20,13 @@ _YES, _NO = {"1", "true"}, {"0", "false", ""}
 
 def single_labels(cells: Cells, faults: dict[int, str]) -> Cells:
     """Take the label out of each list of one, also where a CSV file holds the list as text. Longer ones are faults."""
+    cells = [
+        _parsed(cell) if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell.strip()) else cell for cell in cells
+    ]
+    if all(isinstance(cell, list) and 0 < cell.count(0) == len(cell) - 1 and 1 in cell for cell in cells):
+        return [cell.index(1) for cell in cells]  # One-hot vectors.
     labels = []
     for index, cell in enumerate(cells):
-        cell = _parsed(cell) if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell.strip()) else cell
         cell = cell["choices"] if isinstance(cell, dict) and {*cell} == {"choices"} else cell
         if isinstance(cell, list | tuple):
             if len(cell) > 1:
@@ -78,7 +82,7 @@ def as_flags(cells: Cells) -> list[bool]:
 
 def _class_names(members: Sequence[str]) -> list[str]:
     """Drop what `get_dummies` puts before each class."""
-    prefixes = (members[0][: found.end()] for found in re.finditer("[_=:]", members[0]))
+    prefixes = (members[0][: found.end()] for found in re.finditer("[_=:.]", members[0]))
     shared = [one for one in prefixes if all(name.startswith(one) and name != one for name in members)]
     return [name.removeprefix(max(shared, key=len, default="")) for name in members]
 
@@ -87,12 +91,13 @@ def class_columns(table: Table, classes: Sequence[str]) -> list[str]:
     """Return the 0/1 columns that are named after these classes."""
     flags = [name for name, cells in table.columns.items() if as_flags(cells)]
     plain = [name for name in flags if named(name, classes)]
-    return plain or [name for name in flags if any(re.search(f"[_=:]{re.escape(one)}$", name) for one in classes)]
+    return plain or [name for name in flags if any(re.search(f"[_=:.]{re.escape(one)}$", name) for one in classes)]
 
 
 def _exclusive(table: Table, taken: Collection[str]) -> list[str]:
     """Return the 0/1 columns if nearly every row has one 1 in them, and no other column could hold the labels."""
     flags = {name: found for name, cells in table.columns.items() if name not in taken and (found := as_flags(cells))}
+    flags = {name: found for name, found in flags.items() if not all(found)}
     if len(flags) < 2:
         return []
     sums = list(map(sum, zip(*flags.values(), strict=True)))

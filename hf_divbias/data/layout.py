@@ -95,7 +95,7 @@ def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) 
     if like:
         chosen = {role: name for role, name in chosen.items() if name != like.columns.get(role)}
         own = {role: name for role, name in like.columns.items() if named(name, list(table.columns))}
-        chosen = own | ({"label": table.label} if table.label else {}) | chosen
+        chosen = ({"label": table.label} if table.label else {}) | own | chosen
     elif table.label:
         chosen.setdefault("label", table.label)
     asked = {"label": "label", "image": ASKED_IMAGE} if ASKED in table.columns else {}
@@ -144,7 +144,9 @@ def _find_inputs(
 
 def _has_text(table: Table, names: Sequence[str]) -> bool:
     paired = any(all(named(name, names) for name in pair) for pair in USUAL_PAIRS)
-    return paired or bool(find_column("text", names)) or any(is_prose(table.columns[name]) for name in names)
+    samples = (sample_texts(table.columns[name]) for name in names)
+    prose = (is_prose(texts) and 4 * len({*texts}) > min(len(texts), 100) for texts in samples)
+    return paired or bool(find_column("text", names)) or any(prose)
 
 
 def _image_columns(table: Table, names: Sequence[str], worded: bool, finder: ImageFinder) -> list[str]:

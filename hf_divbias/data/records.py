@@ -1,13 +1,13 @@
-"""JSON in the shapes that pandas, labelling tools and people write."""
+"""JSON in the shapes that pandas and people write."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hf_divbias.data.grid import Header, filled, read_grid
 from hf_divbias.data.spelling import column_key
-from hf_divbias.data.table import Cells, Table
+from hf_divbias.data.table import Table
 from hf_divbias.errors import UserError
 
 Record = dict[str, Any]
@@ -19,12 +19,7 @@ def read_json(path: Path, text: str, header: Header) -> Table:
     numbered = list(enumerate(_records(values[0][1], header.known), 1)) if len(values) == 1 else values
     if numbered and all(isinstance(row, list) for _, row in numbered):
         return read_grid(path, numbered, header)
-    table = _from_records(path, numbered, header.known)
-    tasks = table.columns.get("data", [None])
-    plain = "annotations" not in table.columns and header.count(list(table.columns))
-    if all(isinstance(task, dict) for task in tasks) and not plain:
-        _read_label_studio(table, header.known)
-    return table
+    return _from_records(path, numbered, header.known)
 
 
 def _values(path: Path, text: str) -> list[tuple[int, Any]]:
@@ -115,30 +110,3 @@ def _from_records(path: Path, numbered: Iterable[tuple[int, Any]], known: Collec
 def _key(name: str, known: Collection[str]) -> str:
     """Only a column that may be read is one column under all its spellings."""
     return key if (key := column_key(name)) in known else name
-
-
-def _read_label_studio(table: Table, known: Collection[str]) -> None:
-    """Take the columns from each task's data, and one for each question that the annotations answer."""
-    tasks, answers = table.columns["data"], list(map(_choices, table.columns.get("annotations", [])))
-    columns = {name: [task.get(name) for task in tasks] for name in dict.fromkeys(n for task in tasks for n in task)}
-    questions = list(dict.fromkeys(name for found in answers for name in found))
-    columns |= {name: [found.get(name) for found in answers] for name in questions}
-    table.columns = Table.from_cells(table.path, list(columns), list(columns.values()), known).columns
-    table.label = questions[0] if len(questions) == 1 and questions[0] in table.columns else None
-
-
-def _choices(annotations: object) -> Mapping[str, Cells]:
-    """Return the different choices that were made for each question."""
-    found: dict[str, Cells] = {}
-    done = (one for one in _mappings(annotations) if not one.get("was_cancelled"))
-    for result in (result for one in done for result in _mappings(one.get("result"))):
-        value = result.get("value")
-        if isinstance(value, dict) and isinstance(chosen := value.get("choices", [value.get("rating")]), list):
-            for choice in (choice for choice in chosen if choice is not None):
-                earlier = found.setdefault(str(result.get("from_name", "label")), [])
-                earlier += [] if choice in earlier else [choice]
-    return found
-
-
-def _mappings(items: object) -> list[Record]:
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

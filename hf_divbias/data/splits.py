@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hf_divbias.data.columns import NO_COLUMN, require_column
@@ -108,8 +108,13 @@ def _holds_split_words(cells: Cells) -> bool:
     sample = sample_texts(cells)
     if 2 * sum(len(text) < 20 and split_in(text) is not None for text in sample) <= len(sample):
         return False
-    splits = {split_in(text) for text in set(map(cell_text, cells)) if text}
-    return "train" in splits and len(splits) > 1 and None not in splits
+    return holds_out(set(map(cell_text, cells)))
+
+
+def holds_out(names: Iterable[str]) -> bool:
+    """Say whether these names speak of training, and of another split."""
+    splits = set(map(split_in, names)) - {None}
+    return "train" in splits and len(splits) > 1
 
 
 def _coded(column: str, counts: Counter[str]) -> dict[str, str]:

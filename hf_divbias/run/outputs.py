@@ -89,7 +89,8 @@ def _without_labels(
     table: Table, own: Layout, layout: Layout, classes: Sequence[str], written: Iterable[str]
 ) -> DataFrame:
     """Return the other columns, such as a ticket's id. Labels are not passed on, in any form, and nor are images."""
-    hidden = [*written, own.columns.get("label"), layout.columns["label"], *class_columns(table, classes)]
+    labels = [own.columns.get("label", ""), layout.columns["label"], *class_columns(table, classes)]
+    hidden = [*written, *labels, *(name.partition(".")[0] for name in labels)]
     if not {*own.inputs} <= set(map(cell_text, table.original)):  # A labelling tool's export, with nested columns.
         hidden.append("annotations")
     keys, frame = set(map(column_key, filter(None, hidden))), _with_index(table.original)

@@ -139,6 +139,19 @@ def test_such_columns_beside_others_need_the_flag():
         assert rows_of(task) == rows_of(task, "test") == REVIEWS
 
 
+def test_records_within_records_and_one_hot_vectors():
+    rows = [
+        {"inputs": {"text": text}, "cats": {"good": label == "good", "bad": label == "bad"}} for text, label in REVIEWS
+    ]
+    assert rows_of(from_files(pd.DataFrame(rows))) == REVIEWS
+    vectors = pd.DataFrame({"text": TEXTS[:3], "label": [[0, 0, 1], [1, 0, 0], [0, 1, 0]]})
+    assert [label for _, label in rows_of(from_files(vectors))] == ["2", "0", "1"]
+
+
+def test_an_empty_list_is_no_label():
+    assert from_files(pd.DataFrame({"text": TEXTS[:3], "label": [["a"], [], ["b"]]})).left_out == {"train": 1}
+
+
 def annotation(*choices, **more):
     return {"result": [{"from_name": "verdict", "type": "choices", "value": {"choices": list(choices)}}], **more}
 
@@ -156,9 +169,10 @@ def test_label_studios_json(tmp_path):
         from_files(write(tmp_path / "export.json", json.dumps(tasks)))
 
 
-def test_label_studios_csv(tmp_path):
+@pytest.mark.parametrize("name", ["choice", "verdict"])
+def test_label_studios_csv(tmp_path, name):
     rows = [(1, 1, label, 2.5, text) for text, label in [*REVIEWS, ("skipped", "")]]
-    task = from_files(write(tmp_path / "a.csv", [("annotation_id", "annotator", "choice", "lead_time", "text"), *rows]))
+    task = from_files(write(tmp_path / "a.csv", [("annotation_id", "annotator", name, "lead_time", "text"), *rows]))
     assert (rows_of(task), task.left_out) == (REVIEWS, {"train": 1})
 
 

@@ -56,6 +56,18 @@ def test_unclear_values_need_a_flag():
         from_files(frame, FileReader(split_rules=SplitRules("part")))
 
 
+def test_a_stray_value_does_not_hide_a_column_of_splits():
+    with pytest.raises(UserError, match=r"column 'set'.*'extra'"):
+        from_files(marked("set", "train", "extra", "test"))
+
+
+@pytest.mark.parametrize("names", [["train/a", "test/a", "more/a"], ["seg_train", "seg_test", "seg_pred"]])
+def test_nor_does_a_stray_folder_hide_those_of_splits(tmp_path, names):
+    paint(tmp_path, red=[f"{name}/1.png" for name in names])
+    with pytest.raises(UserError, match="holds the splits"):
+        from_files(tmp_path)
+
+
 def test_one_file_for_several_flags_gives_each_its_own_rows(caplog):
     frame = marked("split", "train", "val", "test")
     assert every_split(from_files(frame, test=frame)) == THREE
