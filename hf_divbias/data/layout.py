@@ -135,18 +135,21 @@ def _find_inputs(
         return {"image": pictured[0] if len(pictured) == 1 else require_column("image", pictured or names)}
     rest = [name for name in free if column_key(name) not in _NEVER_INPUTS]
     if not worded:
-        _refuse_ids(table, rest or free, pictured)
+        _refuse_ids(table, (rest or free) if alone else (), pictured)
     if alone and len(rest) == 1 and any(taken):
         return {"text": rest[0]}
-    usable = names if len(free) < 2 else free
+    usable = free if _has_usual_text(free) else names  # A label that is called `evidence` is no second text.
     return dict(zip(ROLES[:2], find_texts(usable, None, chosen.get("text_pair")), strict=False))
 
 
+def _has_usual_text(names: Sequence[str]) -> bool:
+    return bool(find_column("text", names)) or any(all(named(name, names) for name in pair) for pair in USUAL_PAIRS)
+
+
 def _has_text(table: Table, names: Sequence[str]) -> bool:
-    paired = any(all(named(name, names) for name in pair) for pair in USUAL_PAIRS)
     samples = (sample_texts(table.columns[name]) for name in names)
     prose = (is_prose(texts) and 4 * len({*texts}) > min(len(texts), 100) for texts in samples)
-    return paired or bool(find_column("text", names)) or any(prose)
+    return _has_usual_text(names) or any(prose)
 
 
 def _image_columns(table: Table, names: Sequence[str], worded: bool, finder: ImageFinder) -> list[str]:
