@@ -43,7 +43,7 @@ from hf_divbias.data.layout import (
 from hf_divbias.data.nesting import flattened
 from hf_divbias.data.spelling import cell_text, usual_spellings, value_key
 from hf_divbias.data.spill import mend_spills
-from hf_divbias.data.splits import SplitRules
+from hf_divbias.data.splits import SplitRules, UnclearSplitsError
 from hf_divbias.data.table import Cells, Table, is_embedded
 from hf_divbias.data.writing import unguarded
 from hf_divbias.errors import UserError, suggestion
@@ -178,7 +178,12 @@ class FileReader:
 
     def rows_of(self, table: Table, split: str) -> Table:
         """Return the rows that a table marks as this split, or all if it marks none. Any rows may be a target."""
-        parts = self.divide(table)
+        try:
+            parts = self.divide(table)
+        except UnclearSplitsError:
+            if split == "target":
+                return table
+            raise
         if split in parts:
             if others := len(table) - len(parts[split]):
                 logger.warning(

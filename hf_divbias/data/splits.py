@@ -25,6 +25,10 @@ _COLUMNS = ("split", "splits", "partition", "data_split", "split_name", "split_i
 _NUMBERED = {"0": "train", "1": "validation", "2": "test"}  # As in Waterbirds and CelebA.
 
 
+class UnclearSplitsError(UserError):
+    """A column seems to divide the rows into splits, and its values do not say which."""
+
+
 def split_in(name: str) -> str | None:
     """Return the split that a name such as `dev`, `TrainSet` or `reviews_test_2` speaks of, if it speaks of one."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
@@ -67,7 +71,7 @@ class SplitRules:
         splits = worded | _coded(column, counts) | self._named()
         if unknown := sorted(counts.keys() - splits.keys()):
             example = " ".join(f"{key}={split}" for key, split in zip(unknown, ("train", "test"), strict=False))
-            raise UserError(
+            raise UnclearSplitsError(
                 f"{where}: the column {column!r} seems to divide the rows into splits, but it is not clear which are "
                 f"meant by: {', '.join(map(repr, unknown[:10]))}. Say so with --split_values, as in --split_values "
                 f"{example}, or read all rows alike with --split_column {NO_COLUMN}."

@@ -48,6 +48,7 @@ def test_unclear_values_need_a_flag():
     frame = marked("split", 2, 1, 0)
     with pytest.raises(UserError, match=r"column 'split'.*--split_values.*--split_column none"):
         from_files(frame)
+    assert sizes(from_files(FRAME, target=frame)) == {"train": 12, "target": 12}
     told = SplitRules(values=["2=train", "1=dev", "0=test"])
     assert every_split(from_files(frame, FileReader(split_rules=told))) == THREE
     assert sizes(from_files(frame, FileReader(split_rules=SplitRules("none")))) == {"train": 12}
