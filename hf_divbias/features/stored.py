@@ -3,12 +3,13 @@
 import base64
 import json
 import os
-from dataclasses import astuple, dataclass, field
+from collections.abc import Collection
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save
 
 from hf_divbias.data.columns import Categories
 from hf_divbias.storage import staged
@@ -33,6 +34,12 @@ class Split:
     groups: Categories | None = None
     environments: Categories | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+
+    def take(self, indices: np.ndarray) -> "Split":
+        """Return some of the rows, in memory."""
+        groups, environments = (c and replace(c, codes=c.codes[indices]) for c in (self.groups, self.environments))
+        labels = None if self.labels is None else self.labels[indices]
+        return Split(self.values[indices], self.keys[indices], labels, groups, environments, self.facts)
 
 
 @dataclass(frozen=True)
@@ -69,38 +76,36 @@ class StoredRows:
     examples: Examples
     probes: WordProbes
 
-    def save(self, folder: Path) -> None:
-        """Write whole or not at all. Features that lie in a file already are linked to, and take no more space."""
+    def save(self, folder: Path, changed: Collection[str]) -> None:
+        """Write the index, and the features of the splits that have `changed`, into a new folder.
+
+        Features that lie in a file already are linked to, and take no more space.
+        """
         arrays, splits = {"probes": self.probes.values}, {}
-        with staged(folder) as draft:
-            draft.mkdir()
-            for name, split in self.splits.items():
-                _link_or_write(split.values, draft / f"{name}.f32")
-                found = {kind: getattr(split, kind) for kind in _CATEGORIES if getattr(split, kind) is not None}
-                own = {"keys": split.keys, "labels": split.labels} | {kind: c.codes for kind, c in found.items()}
-                arrays |= {f"{name}/{kind}": values for kind, values in own.items() if values is not None}
-                splits[name] = {"shape": split.values.shape, "facts": split.facts} | {
-                    k: c.names for k, c in found.items()
-                }
-            save_file({name: np.ascontiguousarray(values) for name, values in arrays.items()}, draft / _ARRAYS)
-            index: dict[str, object] = {
-                "splits": splits,
-                "examples": dict(zip(_EXAMPLE_KEYS, astuple(self.examples), strict=True)),
-            }
-            index["words"] = self.probes.words
-            text = json.dumps(index, default=lambda content: {"base64": base64.b64encode(content).decode()})
-            (draft / _INDEX).write_text(text, encoding="utf-8")
+        folder.mkdir()
+        for name, split in self.splits.items():
+            if name in changed:
+                _link_or_write(split.values, folder / f"{name}.f32")
+            found = {kind: getattr(split, kind) for kind in _CATEGORIES if getattr(split, kind) is not None}
+            own = {"keys": split.keys, "labels": split.labels} | {kind: c.codes for kind, c in found.items()}
+            arrays |= {f"{name}/{kind}": values for kind, values in own.items() if values is not None}
+            splits[name] = {"shape": split.values.shape, "facts": split.facts} | {k: c.names for k, c in found.items()}
+        (folder / _ARRAYS).write_bytes(save({name: np.ascontiguousarray(values) for name, values in arrays.items()}))
+        examples = dict(zip(_EXAMPLE_KEYS, astuple(self.examples), strict=True))
+        index = {"splits": splits, "examples": examples, "words": self.probes.words}
+        text = json.dumps(index, default=lambda content: {"base64": base64.b64encode(content).decode()})
+        (folder / _INDEX).write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "StoredRows":
-        """Open what `save` wrote. The features are mapped from disk."""
+        """Open what `save` wrote. The features are mapped from disk, but for those that `select` replaces."""
         index = json.loads((folder / _INDEX).read_bytes(), object_hook=_with_bytes)
-        arrays, splits = load_file(folder / _ARRAYS), {}
+        arrays, splits = load((folder / _ARRAYS).read_bytes()), {}
         for name, entry in index["splits"].items():
             values = np.memmap(folder / f"{name}.f32", np.float32, "r", shape=tuple(entry["shape"]))
             found = [Categories(arrays[f"{name}/{k}"], tuple(entry[k])) if k in entry else None for k in _CATEGORIES]
             keys, labels = arrays[f"{name}/keys"], arrays.get(f"{name}/labels")
-            splits[name] = Split(np.asarray(values), keys, labels, found[0], found[1], entry["facts"])
+            splits[name] = Split(np.array(values) if name == "selection" else np.asarray(values), keys, labels, found[0], found[1], entry["facts"])
         return cls(
             splits, Examples(*map(index["examples"].get, _EXAMPLE_KEYS)), WordProbes(index["words"], arrays["probes"])
         )

@@ -1,6 +1,7 @@
 """The folder that a run writes, and the rules for starting and resuming in it."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import HEADS_FOLDER
 from hf_divbias.reporting.results import Results
 from hf_divbias.run.settings import FILE_SPLITS, Settings, Values, read_recipe
-from hf_divbias.storage import lock, write_text
+from hf_divbias.storage import lock, staged, write_text
 from hf_divbias.training import fine_tuning
 from hf_divbias.training.saving import numbered_checkpoints
 
@@ -32,10 +33,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.recipe, self.results = self.path / "run.yaml", self.path / "results.json"
         self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
-        self.target = self.path / "target.parquet"
+        self.target, self._pending = self.path / "target.parquet", self.path / ".update"
 
     def read_results(self) -> Results:
         """Return the results of a finished run."""
+        self.recover()
         if not self.results.is_file():
             raise UserError(f"{self.path} is not a finished run: it has no results.json. Give the output_dir of a run.")
         return Results.read(self.results)
@@ -50,6 +52,7 @@ class RunFolder:
 
     def check(self, settings: Settings) -> None:
         """Refuse to overwrite stored work, or to go on with it under other settings."""
+        self.recover()
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output_dir is {self.path}, which is a file. Name a folder.")
         ours = [self.results, self.heads, self.rows, self.report, self.model(), self.path / fine_tuning.FOLDER]
@@ -88,10 +91,45 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[object]:
         """Keep other commands from writing to the folder."""
+        self.recover()
         try:
             return lock(self.recipe).acquire(timeout=0)
         except Timeout:
             raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.") from None
+
+    @contextmanager
+    def update(self) -> Iterator["RunFolder"]:
+        """Yield a hidden folder to write new parts in, `results.json` among them. The run gets all of them or none.
+
+        One rename decides which. If the process dies while the parts are moved in, the next to open the run moves the
+        rest. The caller holds the lock.
+        """
+        with staged(self._pending) as draft:
+            draft.mkdir()
+            yield RunFolder(draft)
+        self._move_in()
+
+    def recover(self) -> None:
+        """Finish an update that was decided, or wait for the process that is at it."""
+        if self._pending.exists():
+            with lock(self.recipe):
+                self._move_in()
+
+    def _move_in(self) -> None:
+        new = RunFolder(self._pending)
+        if new.results.exists():
+            self.results.unlink(missing_ok=True)  # So that nobody reads it beside a newer model.
+            for part in sorted({*new.path.iterdir()} - {new.results}):
+                if part == new.rows:  # Its other files stay, and may be mapped, which on Windows forbids moving them.
+                    self.rows.mkdir(exist_ok=True)
+                    for file in part.iterdir():
+                        file.replace(self.rows / file.name)
+                elif not part.name.startswith("."):
+                    if part.is_dir() and (self.path / part.name).exists():
+                        (self.path / part.name).rename(new.path / f".{part.name}.replaced")
+                    part.replace(self.path / part.name)
+            new.results.replace(self.results)
+        shutil.rmtree(new.path, ignore_errors=True)
 
     def resume_command(self) -> str:
         """Return the command that goes on with this run."""
