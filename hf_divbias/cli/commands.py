@@ -7,6 +7,7 @@ import signal
 import sys
 from argparse import ArgumentParser
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,13 +38,15 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
     add("run", type=Path, help=_RUN)
     add("--target_file", help=f"Rows from where the model will be used: {_FILE}. Default: the run's.")
     add("--rows", type=int, default=32, help="How many to ask for. Default: 32.")
-    add("--output_file", type=Path, help=f"{_TABLE} Default: RUN/questions.csv.")
-    add("--overwrite", action="store_true", help="Replace that file, and any labels in it.")
+    add("--output_file", type=Path, help=f"{_TABLE} Default: RUN/questions.csv, then questions-2.csv and so on.")
+    add("--overwrite", action="store_true", help="Replace that file, unless it holds labels that the run lacks.")
     flags = _with_reading(parser, argv)
-    run = _runs().open(flags.pop("run"))
-    flags["output_file"] = output = flags["output_file"] or run.path / "questions.csv"
+    run = _open(flags)
+    names = (run.path / f"questions{f'-{number}' * (number > 1)}.csv" for number in count(1))
+    free = next(path for path in names if flags["overwrite"] or not any(path.parent.glob(f"{path.stem}.[cp]*")))
+    flags["output_file"] = output = flags["output_file"] or free
     run.ask(target=flags.pop("target_file"), **flags)
-    print(f"The rows are in {output}, the most telling first.")
+    print(f"The rows are in {output}, the most useful first.")
     print(
         f"Write one of these into the column label, for as many rows as you can: {', '.join(run.results.classes[:50])}."
     )
@@ -51,22 +54,24 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def select(parser: ArgumentParser, argv: list[str]) -> None:
-    """Choose a run's head, export it to model/ and renew the report. The backbone is not trained."""
+    """Adapt a run's head with labelled rows, export it to model/ and renew the report. The backbone is not trained."""
     add = parser.add_argument
     add("run", type=Path, help=_RUN)
-    text = f"Labelled rows from where the model will be used: {_FILE}. Default: those that the run holds."
+    text = f"Labelled rows from where the model will be used: {_FILE}. They add to the run's."
     add("--selection_file", nargs="+", action="extend", default=[], help=text)
+    add("--forget_labels", action="store_true", help="Drop the earlier labels, rather than add to them.")
+    add("--metric", help="balanced_accuracy, accuracy, macro_f1 or worst_group, from now on. Default: the run's.")
     add("--head", metavar="ID", help="Take this head, such as control or diverse-7.")
     add(
         "--rule",
         "--selection_rule",
-        help="posterior, accuracy, likelihood, worst_group or worst_class. Default: the run's.",
+        help="adapt, posterior, accuracy, likelihood, worst_group or worst_class. Default: the run's.",
     )
     switch: dict = {"nargs": "?", "const": True, "metavar": "BOOL"}
     add("--label_heads", **switch, help="Add heads that are fitted with the labels. Default: the run's.")
     add("--average_heads", **switch, help="Average the best few heads. Default: the run's.")
     flags = _with_reading(parser, argv)
-    _summarise(_runs().open(flags.pop("run")).select(*flags.pop("selection_file"), **flags))
+    _summarise(_open(flags).select(*flags.pop("selection_file"), **flags))
 
 
 def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
@@ -75,16 +80,23 @@ def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
     add("--test_file", nargs="+", action="extend", required=True, help=f"Labelled rows: {_FILE}.")
     text = "The files have other classes than the model: give the AUC of each class that both know by one name."
     add("--shared_classes", action="store_true", help=text)
+    for kind in ("recall", "precision"):
+        add(
+            f"--{kind}",
+            type=float,
+            help=f"Give the threshold at which positive_class has this {kind}.",
+        )
     add("--output_file", type=Path, help="A .json file for the scores, as fractions.")
     flags = _with_model(parser, argv)
     files, shared, output, overwrite = map(flags.pop, ("test_file", "shared_classes", "output_file", "overwrite"))
     if output and output.exists() and not overwrite:
         raise UserError(f"{output} exists already. Name another --output_file, or add --overwrite.")
+    wanted = [*map(flags.pop, ("recall", "precision", "positive_class"))]
     classifier = _classifier(flags)
     from hf_divbias.reporting.summary import print_scores
     from hf_divbias.storage import write_text
 
-    splits = classifier.transfer(files) if shared else classifier.evaluate({name: name for name in files})
+    splits = classifier.transfer(files) if shared else classifier.evaluate({name: name for name in files}, *wanted)
     print_scores(splits)
     if output:
         write_text(
@@ -96,9 +108,13 @@ def predict(parser: ArgumentParser, argv: list[str]) -> None:
     """Write a file's rows with a classifier's predictions added."""
     parser.add_argument("--target_file", "--input_file", "--test_file", required=True, help=f"The rows: {_FILE}.")
     parser.add_argument("--output_file", type=Path, required=True, help=_TABLE)
+    parser.add_argument("--threshold", type=float, help="The probability from which positive_class wins.")
     flags = _with_model(parser, argv)
     rows, output, overwrite = map(flags.pop, ("target_file", "output_file", "overwrite"))
-    print(f"Wrote {_classifier(flags).predict(rows, output, overwrite).iloc[:, -1].count():,} predictions to {output}.")
+    threshold = [*map(flags.pop, ("threshold", "positive_class"))]
+    print(
+        f"Wrote {_classifier(flags).predict(rows, output, overwrite, *threshold).iloc[:, -1].count():,} predictions to {output}."
+    )
 
 
 def sweep(parser: ArgumentParser, argv: list[str]) -> None:
@@ -141,6 +157,7 @@ def push(parser: ArgumentParser, argv: list[str]) -> None:
 
 def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
     add_flags(parser, "reading files", declared("hf_divbias.run.reading", "Reading"))
+    add_flags(parser, "the machine", declared("hf_divbias.run.classifier", "Machine"))
     return parse(parser, argv)
 
 
@@ -149,16 +166,27 @@ def _with_model(parser: ArgumentParser, argv: list[str]) -> dict:
     add("--overwrite", action="store_true", help="Replace that file.")
     add("model", help="A run's output_dir, a model's folder, or a Hub id.")
     add("--class_names", nargs="+", metavar="NAME", help="Your names for the model's classes, in the model's order.")
+    add("--positive_class", metavar="NAME", help="The class that a threshold is for.")
+    add("--max_length", type=int, help="Tokens kept of each row. Default: the model's own limit, or 512 if lower.")
     return _with_reading(parser, argv)
+
+
+def _machine(flags: dict) -> dict:
+    return {name: flags.pop(name) for name in declared("hf_divbias.run.classifier", "Machine") if name in flags}
+
+
+def _open(flags: dict) -> "Run":
+    return _runs().open(flags.pop("run"), **_machine(flags))
 
 
 def _classifier(flags: dict) -> "Classifier":
     _runs()
-    from hf_divbias.run.classifier import Classifier
+    from hf_divbias.run.classifier import Classifier, Machine
     from hf_divbias.run.reading import Reading
 
-    model, names = flags.pop("model"), flags.pop("class_names")
-    return Classifier(model, Reading.of(flags), names)
+    model, names, max_length = map(flags.pop, ("model", "class_names", "max_length"))
+    machine = Machine(**_machine(flags))
+    return Classifier(str(model), Reading.of(flags), machine, names, max_length)
 
 
 def _runs() -> type["Run"]:

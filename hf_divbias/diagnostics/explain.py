@@ -1,7 +1,5 @@
 """Which heads behave alike, and what each looks at."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from hf_divbias.features.stored import WordProbes
 from hf_divbias.models.bank import apply_head
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.models.values import all_logits, head_logits, values_of
+from hf_divbias.models.values import all_logits
 
 MOST_GROUPS = 6
 ALIKE = 0.15  # Groups are joined while their heads differ on at most this share of the rows, on average.
@@ -51,17 +49,6 @@ def pixel_map(model: MultiHeadModel, head: str, features: np.ndarray) -> np.ndar
     (slopes,) = torch.autograd.grad(_margins(logits).sum(), pixels)
     sizes = slopes.abs().mean(0) * pixels.detach().std(0, correction=0)
     return sizes.view(model.config.pixel_shape).mean(0).cpu().numpy()
-
-
-@torch.enable_grad()
-def image_maps(model: nn.Module, indices: Sequence[int], pixels: Tensor) -> np.ndarray:
-    """Return the size of some heads' gradients on each image, evened out a little, (heads, images, height, width)."""
-    pixels = pixels.to(next(model.parameters()).device).requires_grad_()
-    margins = _margins(head_logits(model, values_of(model, pixel_values=pixels)))
-    slopes = [torch.autograd.grad(margins[:, index].sum(), pixels, retain_graph=True)[0] for index in indices]
-    side = 1 + 2 * (pixels.shape[-1] // 32)
-    sizes = torch.stack(slopes).abs().mean(2)
-    return nn.functional.avg_pool2d(sizes, side, 1, side // 2, count_include_pad=False).cpu().numpy()
 
 
 def _margins(logits: Tensor) -> Tensor:

@@ -3,10 +3,9 @@
 import math
 
 import numpy as np
-from scipy.stats import binomtest, norm
 from scipy import sparse
+from scipy.stats import binomtest, norm
 from sklearn.metrics import f1_score, recall_score
-
 
 _DRAWS, _MOST_NUMBERS = 400, 2**22
 
@@ -59,10 +58,14 @@ def gain_interval(gained: int, lost: int, rows: int) -> tuple[float, float]:
 def gain_intervals(
     own: np.ndarray, other: np.ndarray, references: np.ndarray, groups: np.ndarray
 ) -> dict[str, tuple[float, float]]:
-    """Return intervals for the gains of `own` over `other`, by a Bayesian bootstrap. Rows that are alike draw together."""
+    """Return intervals for the gains of `own` over `other`, by a Bayesian bootstrap. Like rows draw together."""
     cells, counts = np.unique(np.stack([own, other, references, groups]), axis=1, return_counts=True)
     draws = int(np.clip(_MOST_NUMBERS // len(counts), 40, _DRAWS))
-    weights, truth, size = np.random.default_rng(0).gamma(counts[:, None], size=(len(counts), draws)), cells[2], cells.max()
+    weights, truth, size = (
+        np.random.default_rng(0).gamma(counts[:, None], size=(len(counts), draws)),
+        cells[2],
+        cells.max(),
+    )
 
     def totals(codes: np.ndarray, mask: np.ndarray | float = 1.0) -> np.ndarray:
         entries = mask * np.ones(len(codes)), (codes, np.arange(len(codes)))

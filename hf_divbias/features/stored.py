@@ -12,7 +12,6 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from hf_divbias.data.columns import Categories
-from hf_divbias.storage import staged
 
 _INDEX, _ARRAYS = "index.json", "arrays.safetensors"
 _CATEGORIES, _EXAMPLE_KEYS = ("groups", "environments"), ("split", "places", "inputs")
@@ -75,13 +74,14 @@ class StoredRows:
     splits: dict[str, Split]
     examples: Examples
     probes: WordProbes
+    training_keys: np.ndarray  # Of all training rows, also where the split holds a sample.
 
     def save(self, folder: Path, changed: Collection[str]) -> None:
         """Write the index, and the features of the splits that have `changed`, into a new folder.
 
         Features that lie in a file already are linked to, and take no more space.
         """
-        arrays, splits = {"probes": self.probes.values}, {}
+        arrays, splits = {"probes": self.probes.values, "training_keys": self.training_keys}, {}
         folder.mkdir()
         for name, split in self.splits.items():
             if name in changed:
@@ -105,10 +105,19 @@ class StoredRows:
             values = np.memmap(folder / f"{name}.f32", np.float32, "r", shape=tuple(entry["shape"]))
             found = [Categories(arrays[f"{name}/{k}"], tuple(entry[k])) if k in entry else None for k in _CATEGORIES]
             keys, labels = arrays[f"{name}/keys"], arrays.get(f"{name}/labels")
-            splits[name] = Split(np.array(values) if name == "selection" else np.asarray(values), keys, labels, found[0], found[1], entry["facts"])
-        return cls(
-            splits, Examples(*map(index["examples"].get, _EXAMPLE_KEYS)), WordProbes(index["words"], arrays["probes"])
+            splits[name] = Split(
+                np.array(values) if name == "selection" else np.asarray(values),
+                keys,
+                labels,
+                found[0],
+                found[1],
+                entry["facts"],
+            )
+        examples, probes = (
+            Examples(*map(index["examples"].get, _EXAMPLE_KEYS)),
+            WordProbes(index["words"], arrays["probes"]),
         )
+        return cls(splits, examples, probes, arrays.get("training_keys", splits["train"].keys))
 
 
 def _with_bytes(entry: dict) -> dict | bytes:

@@ -23,6 +23,7 @@ KINDS = {
     "words": "hf_divbias.heads.words:Words",
     "labels": "hf_divbias.heads.labelled:LabelsAlone",
     "blend": "hf_divbias.heads.labelled:Blend",
+    "adapted": "hf_divbias.heads.adapted:Adapted",
     "average": "hf_divbias.heads.average:Average",
 }
 
@@ -61,6 +62,10 @@ class Pool:
     def logits(self, values: np.ndarray) -> Iterator[Tensor]:
         """Yield blocks of (rows, heads, classes)."""
         return logit_blocks(self.model, values)
+
+    def logits_of(self, name: str, values: np.ndarray) -> Iterator[Tensor]:
+        """Yield one head's, in blocks of (rows, classes)."""
+        return (logits[:, self.ids.index(name)] for logits in self.logits(values))
 
     def predict(self, values: np.ndarray) -> Predictions:
         """Return each head's class for each row."""

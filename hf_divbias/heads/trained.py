@@ -10,6 +10,11 @@ class Plain(HeadKind):
 
     description, prior = "trained plainly", 1.0
 
+    def describe(self, provenance: Provenance) -> str:
+        if "strength" in provenance.details:
+            return "fitted plainly, as a class-balanced logistic regression"
+        return self.description
+
     @staticmethod
     def provenance(details: Mapping[str, object] | None = None) -> Provenance:
         """Return that of a control."""

@@ -3,16 +3,22 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
-from hf_divbias.diagnostics.scores import SplitScores
+from hf_divbias.diagnostics.scores import GroupScore, Scores, SplitScores
 from hf_divbias.hub.upload import UNPUBLISHED
 
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
-_METRICS = {"accuracy": "Accuracy", "macro_f1": "Macro-F1", "worst_group_accuracy": "Worst-group accuracy"}
+_METRICS = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "macro_f1": "Macro-F1",
+    "worst_group_accuracy": "Worst-group accuracy",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class CardFacts:
         sources: The Hub ids of the data.
         splits: This model's scores by split.
         command: The command that repeats the run.
+        shows_groups: Whether it may name groups, which are values from the rows. Otherwise it names only the classes.
+        caveats: Sentences on the scores.
         about: This and what follows come from the `Method`.
     """
 
@@ -39,6 +47,8 @@ class CardFacts:
     splits: Mapping[str, SplitScores] = field(default_factory=dict)
     command: str | None = None
     pair: bool = False
+    shows_groups: bool = False
+    caveats: Sequence[str] = ()
     about: str = ""
     limit: str = ""
     pooled: bool = False
@@ -90,6 +100,13 @@ def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = N
         classes=list(config.id2label.values()),
         own_class=config.model_type.startswith("hf_divbias"),
         location=repo_id or UNPUBLISHED,
+        parts=partial(_parts, by_group=facts.shows_groups),
         text=escaped,
         percent=lambda fraction: f"{100 * fraction:.1f}",
     )
+
+
+def _parts(scores: Scores, by_group: bool) -> dict[str, GroupScore]:
+    if by_group:
+        return scores.groups
+    return {name: GroupScore(rows=own.rows, accuracy=own.recall) for name, own in scores.classes.items() if own.rows}

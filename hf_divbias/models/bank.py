@@ -89,6 +89,14 @@ class HeadBank(nn.Module):
         bias -= weight @ self.centre
         return layers
 
+    @torch.no_grad()
+    def set_head(self, index: int, head: Head) -> None:
+        """Undo `head`: make these layers, which read the features as they come, one of the bank's heads."""
+        for weights, biases, (weight, bias) in zip(self.weights, self.biases, head, strict=True):
+            weights[index], biases[index] = weight, bias
+        self.biases[0][index] += self.weights[0][index] @ self.centre
+        self.weights[0][index] *= self.scale
+
     @classmethod
     def of(cls, heads: Sequence[Head], negative_slope: float, device: torch.device) -> "HeadBank":
         """Stack heads of one shape."""

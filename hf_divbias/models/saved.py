@@ -15,7 +15,7 @@ from hf_divbias.models.sentence import optional_file
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def load_trained(name: str) -> tuple[PreTrainedModel, Processor]:
+def load_trained(name: str, use_cpu: bool = False) -> tuple[PreTrainedModel, Processor]:
     """Return a stock or exported classifier, or a run's heads, ready to predict, and its processor."""
     with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -34,7 +34,7 @@ def load_trained(name: str) -> tuple[PreTrainedModel, Processor]:
         raise UserError(f"{name!r} is a model for {model.config.problem_type}, and does not give one class to a row.")
     if modality == "image" and _image_reading(name, config) == "on_white":
         processor.image_reading = "on_white"
-    return model.to(DEVICE).eval(), processor
+    return model.to("cpu" if use_cpu else DEVICE).eval(), processor
 
 
 def _image_reading(name: str, config: PreTrainedConfig) -> str:

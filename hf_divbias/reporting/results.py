@@ -25,6 +25,7 @@ class RunFacts(Record):
     sources: list[str]
     command: str
     pair: bool
+    shows_groups: bool = False
 
 
 class TargetScores(Record):
@@ -32,6 +33,7 @@ class TargetScores(Record):
 
     rows: int
     agreement_with_control: dict[str, float]
+    shifted: bool | None = None
 
 
 class Results(Record):
@@ -51,6 +53,7 @@ class Results(Record):
     selections: dict[str, str]
     choices: dict[str, Choice]
     splits: dict[str, SplitScores]
+    unscored: dict[str, int] = {}
     rows_extracted: int
     seconds: dict[str, float]
     card: RunFacts
@@ -73,6 +76,16 @@ class Results(Record):
     def pooled(self) -> bool:
         """Whether there are several heads to select from."""
         return len(self.candidates) > 1
+
+    @property
+    def metric(self) -> str:
+        """What the head is chosen for, and the verdict goes by."""
+        return self.selecting.metric if self.selecting else "accuracy"
+
+    @property
+    def choice(self) -> Choice | None:
+        """How the head in `model/` was chosen, if it was."""
+        return self.choices.get(main_selection(self.selections) or "")
 
     @property
     def head(self) -> str:

@@ -1,18 +1,20 @@
 """Tables for the terminal."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from hf_divbias.diagnostics.metrics import accuracy_interval
-from hf_divbias.diagnostics.scores import GroupScore, Scores, SplitScores, Transfer
+from hf_divbias.diagnostics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
 from hf_divbias.diagnostics.survey import Survey
 from hf_divbias.reporting.results import Results
-from hf_divbias.reporting.verdict import verdict
+from hf_divbias.reporting.verdict import baseline_sentences, verdict
+from hf_divbias.selection.rules import RULES
 
 _MOST_LINES, _MOST_COLUMNS = 30, 6
 _SINGLE = {
@@ -47,14 +49,18 @@ def understood(data: Survey, classes: Sequence[str]) -> str:
 
 def summary_table(results: Results) -> Table:
     """Return the scores of every split but the selection ones."""
-    splits, several, chosen = results.fair_splits, results.pooled, bool(results.selections)
-    rows = {name: _heads(scores, chosen) if several else _single(scores) for name, scores in splits.items()}
+    splits, chosen = results.fair_splits, bool(results.selections)
+    # The paper's figures, which a number as diversity_weight is for.
+    paper = results.selecting is not None and results.selecting.selection_rule in RULES
+    metric = "accuracy" if paper else results.metric
+    rows = {
+        name: _heads(one, metric, chosen, paper) if results.pooled else _single(one) for name, one in splits.items()
+    }
     caption = (
         "Ensemble and oracle cover only the heads diverse-N. The oracle is their best in hindsight: no model to use."
-        if several
-        else None
     )
-    table = Table(title=f"{results.method}, seed {results.seed} (percent)", caption=caption)
+    title = f"{results.method}, seed {results.seed} ({f'{METRICS[metric]}, ' * results.pooled}percent)"
+    table = Table(title=title, caption=caption * paper)
     table.add_column("Split", overflow="fold")
     for title in ("Rows", *rows["train"], *["Head"] * chosen):
         table.add_column(title, justify="right", no_wrap=True)
@@ -69,10 +75,36 @@ def summary_table(results: Results) -> Table:
     return table
 
 
-def group_table(name: str, scores: SplitScores) -> Table:
+def overview_table(name: str, scores: SplitScores) -> Table:
+    """Return one split's scores, beside the control's and the majority-class baseline."""
+    models = {"Model": scores} | ({"Control": scores.control} if scores.control else {})
+    table = Table("", *(Column(title, justify="right") for title in (*models, "Commonest class")))
+    table.title = Text(f"{name}: {scores.rows:,} rows (percent)")
+    for metric, title in METRICS.items():
+        values = [*(one.value(metric) for one in models.values()), scores.majority_baseline(metric)]
+        table.add_row(title, *map(_percent, values))
+    for key, title in (("auc", "AUC"), ("calibration_error", "calibration error")):
+        if getattr(scores, key) is not None:
+            table.add_row(title, *(_percent(getattr(one, key)) for one in models.values()))
+    return table
+
+
+def class_table(scores: Scores) -> Table:
+    """Return the precision and recall of the weakest classes and, for a few classes, the confusion matrix."""
+    names = list(scores.classes)
+    confusion = scores.confusion if scores.confusion and len(names) <= _MOST_COLUMNS else [[]] * len(names)
+    titles = ["Rows", "Precision", "Recall", *(f"→ {name}" for name in names if confusion[0])]
+    table = Table("Class", *(Column(Text(title), justify="right") for title in titles))
+    order = sorted(enumerate(scores.classes.values()), key=lambda item: (not item[1].rows, item[1].recall))
+    for index, own in sorted(order[:_MOST_LINES], key=lambda item: item[0]):
+        counts = (f"{count:,}" for count in confusion[index])
+        table.add_row(Text(names[index]), f"{own.rows:,}", _percent(own.precision), _percent(own.recall), *counts)
+    return table
+
+
+def group_table(scores: SplitScores) -> Table:
     """Return one split's accuracy, overall and by group, the weakest groups first."""
-    others = ", ".join(f"{title.lower()} {_percent(value)}" for title, value in list(_single(scores).items())[1:])
-    table = Table("Group", title=Text(f"{name} (percent)"), caption=others.capitalize())
+    table = Table("Group")
     for title in ("Rows", "Accuracy", "95% interval"):
         table.add_column(title, justify="right")
     whole = GroupScore(rows=scores.rows, accuracy=scores.accuracy)
@@ -104,13 +136,22 @@ def print_summary(results: Results, folder: Path) -> None:
 def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
     """Print what `evaluate` found."""
     for name, scores in splits.items():
-        Console().print(auc_table(name, scores) if isinstance(scores, Transfer) else group_table(name, scores))
+        if isinstance(scores, Transfer):
+            Console().print(auc_table(name, scores))
+            continue
+        Console().print(overview_table(name, scores), class_table(scores), group_table(scores))
+        print(*baseline_sentences(scores, "balanced_accuracy"))
+        if found := scores.threshold:
+            flags = shlex.join(["--threshold", repr(found.probability), "--positive_class", found.positive_class])
+            print(
+                f"On these rows, predict {flags} gives {found.precision:.1%} precision and {found.recall:.1%} recall."
+            )
 
 
-def _heads(scores: SplitScores, chosen: bool) -> dict[str, float]:
-    assert scores.heads is not None
-    heads, selected = scores.heads, {"Selected": scores.accuracy} if chosen else {}
-    return {"Control": heads.control, **selected, "Ensemble": heads.ensemble, "Oracle": heads.oracle}
+def _heads(scores: SplitScores, metric: str, chosen: bool, paper: bool) -> dict[str, float]:
+    assert scores.heads is not None and scores.control is not None
+    own = {"Control": scores.control.value(metric)} | ({"Selected": scores.value(metric)} if chosen else {})
+    return own | ({"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle} if paper else {})
 
 
 def _single(scores: Scores) -> dict[str, float]:

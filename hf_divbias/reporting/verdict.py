@@ -1,99 +1,188 @@
-"""What a run comes to, in words. The terminal and the report say the same."""
+"""What a run comes to, in words. The terminal, a notebook and the report say the same."""
 
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from hf_divbias.diagnostics.metrics import accuracy_interval, gain_interval
-from hf_divbias.diagnostics.scores import SplitScores
+from hf_divbias.diagnostics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.results import Results
-from hf_divbias.selection.rules import BY_ID, NEEDED_PROBABILITY, main_selection
+from hf_divbias.selection.outlook import LEAST_JUDGED
+from hf_divbias.selection.rules import ADAPT, BY_ID, NEEDED_PROBABILITY, Choice, main_selection
+
+_NAMED_CLASSES = 6
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A headline, the sentences behind it, and the commands to run next."""
+    """A headline, and sentences on what was wrong, what was done, how good the model is and what to do next."""
 
     headline: str
-    sentences: list[str]
+    problem: list[str]
+    repair: list[str]
+    quality: list[str]
+    advice: list[str]
     commands: list[str]
+
+    @property
+    def sentences(self) -> list[str]:
+        """All of them, in order."""
+        return [*self.problem, *self.repair, *self.quality, *self.advice]
 
     def __str__(self) -> str:
         return "\n".join([self.headline, *self.sentences, *(f"  {command}" for command in self.commands)])
 
 
 def verdict(results: Results, folder: Path) -> Verdict:
-    """Judge a run by its test splits, where it has any."""
-    tests, head = results.tests, results.head
-    sentences = [_test_sentence(name, scores) for name, scores in tests.items()]
-    sentences = sentences or ["No test rows were given, so accuracy in use is not known."]
+    """Judge a run by its test splits, where it has any, and else by the labels that it was given."""
+    quality = [text for name, scores in results.tests.items() for text in _on_test(name, scores, results.metric)]
+    quality += [
+        f"All {rows:,} rows of {name} were also trained or chosen on, so it has no score. Give other rows."
+        for name, rows in results.unscored.items()
+    ]
+    quality += _estimate(results) or ["No test rows were given, so accuracy in use is not known."] * (not quality)
+    return Verdict(_headline(results), _problem(results), _repair(results), quality, *_next_step(results, folder))
+
+
+def _headline(results: Results) -> str:
+    main = main_selection(results.selections)
+    tests = [scores for scores in results.tests.values() if not main or scores.chosen_by(main)]
+    if tests and all(_is_useless(scores, results.metric) for scores in tests):
+        return "On the test rows, this model is no better than always answering the commonest class."
     if not results.pooled:
-        if head != CONTROL:
-            sentences.append("This run has no control. Repeat it with --method erm to see what the method changed.")
-        return Verdict(f"One model, {results.describe(head)}.", sentences, [])
-    if results.candidates[CONTROL].details.get("shares_backbone"):
-        sentences.append("The control shared its backbone with the other heads. --method erm gives an independent one.")
-    if main := main_selection(results.selections):
-        choice = results.choices[main]
-        if head == CONTROL:
-            return Verdict("The plain control stands.", [*sentences, str(choice)], [])
-        sentences += [str(choice), f"How it was made: {results.describe(head)}."]
-        if choice.rule != BY_ID and choice.chance_better < NEEDED_PROBABILITY:
-            sentences.append("More labels would make this surer. select --head control goes back to the plain model.")
-        sentences += [
-            f"{name} is not paired with {main}, so its score is not that of the head in model/."
-            for name, scores in tests.items()
-            if scores.heads and scores.heads.selected_head != head
-        ]
-        return Verdict(_headline(head, [scores for scores in tests.values() if scores.chosen_by(main)]), sentences, [])
-    if results.selections:
-        sentences += [f"{name}: {choice}" for name, choice in results.choices.items()]
-        return Verdict("Each selection_X chose the head in model_X; model holds the plain control.", sentences, [])
-    run, target = shlex.quote(str(folder)), "" if results.target else " --target_file NEW_ROWS"
-    return Verdict(
-        "No head is selected yet: the model holds the plain control, shortcuts and all.",
-        [*sentences, "To select one, label a few dozen rows from where the model will be used:"],
-        [
-            f"hf-divbias ask {run}{target} --output_file questions.csv",
-            f"hf-divbias select {run} --selection_file questions.csv",
-        ],
-    )
-
-
-def _headline(head: str, tests: list[SplitScores]) -> str:
-    intervals = list(map(_gain, tests))
+        return f"One model, {results.describe(results.head)}."
+    if not results.selections:
+        return "No head is selected yet: the model holds the plain control, shortcuts and all."
+    if not main:
+        return "Each selection_X chose the head in model_X; model holds the plain control."
+    if results.head == CONTROL:
+        return "The plain control stands."
+    intervals = [_gain(scores, results.metric) for scores in tests]
     better, worse = any(low > 0 for low, _ in intervals), any(high < 0 for _, high in intervals)
     if better and worse:
-        return f"The selected head ({head}) beats the control on some test splits and loses on others."
+        return "The new model beats the plain control on some test splits and loses on others."
     if better or worse:
-        return f"The selected head ({head}) {'beats' if better else 'does worse than'} the control on the test rows."
+        return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
     if tests:
-        return f"The selected head ({head}) is not clearly better or worse than the control on the test rows."
-    return f"The head '{head}' is selected."
+        return "The new model is not clearly better or worse than the plain control on the test rows."
+    return "The model is adapted to the target rows." if results.choices[main].rule == ADAPT else "A head is selected."
 
 
-def _gain(scores: SplitScores) -> tuple[float, float]:
-    assert scores.against_control is not None
-    return gain_interval(scores.against_control.gained, scores.against_control.lost, scores.rows)
+def _problem(results: Results) -> list[str]:
+    if results.target is None or results.target.shifted is None:
+        return []
+    if results.target.shifted:
+        return ["The target rows differ from the training rows: there is a distribution shift."]
+    return ["The target rows cannot be told from the training rows: there is no sign of a distribution shift."]
 
 
-def _test_sentence(name: str, scores: SplitScores) -> str:
-    accuracy, rows = scores.accuracy, scores.rows
-    head = scores.heads.selected_head if scores.heads else None
-    if scores.control is None or head == CONTROL:
-        low, high = accuracy_interval(accuracy, rows)
-        text = (
-            f"On {name} the {head or 'model'} is right on {accuracy:.1%} of {rows:,} rows (95% interval "
-            f"{100 * low:.1f} to {100 * high:.1f}), and on {scores.worst_group_accuracy:.1%} of its worst group."
+def _repair(results: Results) -> list[str]:
+    if not results.pooled:
+        advice = "This run has no control. Repeat it with --method erm to see what the method changed."
+        return [advice] * (results.head != CONTROL)
+    details, sentences = results.candidates[CONTROL].details, []
+    if details.get("shares_backbone"):
+        sentences.append("The control shared its backbone with the other heads. --method erm gives an independent one.")
+    if details.get("own"):
+        sentences.append("The control is the classifier that you gave, untouched.")
+    if results.choice is None:
+        return sentences + [f"{name}: {choice}" for name, choice in results.choices.items()]
+    sentences.append(str(results.choice))
+    if results.head != CONTROL and results.choice.rule != ADAPT:
+        sentences.append(f"How it was made: {results.describe(results.head)}.")
+    return sentences + [
+        f"{name} is not paired with {main_selection(results.selections)}, so its score is not that of the head in model/."
+        for name, scores in results.tests.items()
+        if scores.heads and results.head not in (CONTROL, scores.heads.selected_head)
+    ]
+
+
+def _estimate(results: Results) -> list[str]:
+    choice, name = results.choice, METRICS[results.metric]
+    if choice is None or choice.rule != ADAPT or not choice.rows:
+        return []
+    if (found := choice.estimate) is None:
+        return [f"From {LEAST_JUDGED} labels on, there is an estimate of the {name} in use."] * (
+            choice.rows < LEAST_JUDGED
+        )
+    text = (
+        f"From the labels, the {name} in use is estimated at {found.value:.0%} (90% interval {100 * found.low:.0f} to "
+        f"{100 * found.high:.0f}). Always answering the commonest class would give {found.baseline:.0%}."
+    )
+    doubt = " The labels do not yet show that the model is any better than that." * (found.low <= found.baseline)
+    return [text + doubt, f"Estimated recall: {_recalls(dict(zip(results.classes, found.recalls, strict=True)))}."]
+
+
+def _next_step(results: Results, folder: Path) -> tuple[list[str], list[str]]:
+    run, choice = shlex.quote(str(folder)), results.choice
+    ask = [f"hf-divbias ask {run}" + " --target_file NEW_ROWS" * (results.target is None)]
+    if not results.pooled or (results.selections and choice is None):
+        return [], []
+    if choice is None or (choice.rule != BY_ID and not choice.rows):
+        return ["Next, label a few dozen rows from where the model will be used:"], ask
+    if choice.label_more:
+        return ["The model is still learning from each label, so more are worth giving:"], ask
+    if choice.label_more is False:
+        return ["The latest half of the labels hardly changed the answers, so more will add little."], []
+    unsure = _is_unsure(choice)
+    return ["More labels would make this surer. select --head control goes back to the plain model."] * unsure, []
+
+
+def _is_unsure(choice: Choice) -> bool:
+    return choice.head != CONTROL and choice.rule != BY_ID and choice.chance_better < NEEDED_PROBABILITY
+
+
+def _gain(scores: SplitScores, metric: str) -> tuple[float, float]:
+    found = scores.against_control
+    assert found is not None
+    return found.gain_intervals.get(metric) or gain_interval(found.gained, found.lost, scores.rows)
+
+
+def _is_useless(scores: SplitScores, metric: str) -> bool:
+    several = sum(own.rows > 0 for own in scores.classes.values()) > 1
+    return several and scores.value(metric) <= scores.majority_baseline(metric)
+
+
+def _on_test(name: str, scores: SplitScores, metric: str) -> list[str]:
+    value, who = scores.value(metric), "control" if scores.heads and scores.heads.selected_head == CONTROL else "model"
+    text = f"On {name} ({scores.rows:,} rows) the {who}'s {METRICS[metric]} is {value:.1%}"
+    if scores.control and who == "model":
+        (low, high), control = _gain(scores, metric), scores.control.value(metric)
+        text += (
+            f", and the control's {control:.1%}: {100 * (value - control):+.1f} points (95% interval {100 * low:+.1f} "
+            f"to {100 * high:+.1f})."
         )
     else:
-        (low, high), control = _gain(scores), scores.control.accuracy
-        text = (
-            f"On {name} the selected head is right on {accuracy:.1%} of {rows:,} rows and the control on "
-            f"{control:.1%}: {100 * (accuracy - control):+.1f} points (95% interval {100 * low:+.1f} to "
-            f"{100 * high:+.1f})."
-        )
-    if seen := scores.rows_seen_in_selection:
-        text += f" {seen:,} of these rows were also used to choose or fit it, so this is too high."
-    return text
+        low, high = accuracy_interval(scores.accuracy, scores.rows)
+        text += "" if metric == "accuracy" else f". Its accuracy is {scores.accuracy:.1%}"
+        text += f" (95% interval {100 * low:.1f} to {100 * high:.1f}), and {scores.worst_group_accuracy:.1%} in its worst group."
+    return [text, *baseline_sentences(scores, metric), *seen_sentences(name, scores)]
+
+
+def baseline_sentences(scores: SplitScores, metric: str) -> list[str]:
+    """Set a score beside the majority-class baseline, and give each class's recall."""
+    if not scores.classes:
+        return []
+    baseline = f"Always answering the commonest class gives {scores.majority_baseline(metric):.1%}"
+    baseline += f" {METRICS[metric]}" + ", so the model is no better than that" * _is_useless(scores, metric)
+    return [f"{baseline}. Recall: {_recalls({name: own.recall for name, own in scores.classes.items() if own.rows})}."]
+
+
+def seen_sentences(name: str, scores: SplitScores) -> list[str]:
+    """Say what became of test rows that the model has seen."""
+    uses = {"trained": scores.rows_seen_in_training, "chosen": scores.rows_seen_in_selection}
+    if not any(uses.values()):
+        return []
+    seen = (
+        f"{sum(uses.values()):,} rows of {name} that the model was {' or '.join(use for use in uses if uses[use])} on"
+    )
+    return [
+        f"The score leaves out {seen}." if scores.seen_rows_left_out else f"The score counts {seen}, so it is too high."
+    ]
+
+
+def _recalls(recalls: dict[str, float]) -> str:
+    lowest = sorted(recalls, key=recalls.__getitem__)[:_NAMED_CLASSES]
+    others = f", and more for the other {len(recalls) - len(lowest)} classes" * (len(recalls) > len(lowest))
+    return ", ".join(f"{name} {recalls[name]:.0%}" for name in lowest) + others

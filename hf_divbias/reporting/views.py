@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from hf_divbias.data.images import encoded
-from hf_divbias.data.rows import Batch, sample_indices
-from hf_divbias.diagnostics.explain import disagreements, group_heads, image_maps, pixel_map, word_effects
+from hf_divbias.data.rows import sample_indices
+from hf_divbias.diagnostics.explain import disagreements, group_heads, pixel_map, word_effects
 from hf_divbias.features.stored import StoredRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import MultiHeadModel
@@ -24,7 +24,7 @@ class Look:
 
     Attributes:
         words: Each with the class that it pushes towards, and its effect as a share of the strongest one's.
-        pictures: Gradient maps, as data URIs.
+        pictures: Gradient maps on raw pixels, as data URIs.
     """
 
     head: str
@@ -58,7 +58,7 @@ class Views:
 
     Attributes:
         split: The one on which the heads are compared.
-        originals: The images under the gradient maps.
+        originals: Images to compare the gradient maps with.
         differing: The share of rows on which the selected head and the control differ.
     """
 
@@ -70,8 +70,8 @@ class Views:
     disputes: list[Dispute]
 
 
-def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: str, example: Batch) -> Views:
-    """Explain the heads, of which `head` is selected. `example` holds the inputs of the first stored examples."""
+def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: str) -> Views:
+    """Explain the heads, of which `head` is selected."""
     model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)
     values = rows.values[sample_indices(len(rows.values), _COMPARED_ROWS)]
@@ -90,15 +90,6 @@ def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: st
             index: [_uri(_heat(pixel_map(model, model.head_ids[index], values[:_MAPPED_ROWS])))] for index in shown
         }
         originals = [_file_uri(row[0]) for row in stored.examples.inputs[:_MAPPED_IMAGES]]
-    elif "pixel_values" in example:
-        pixels = example["pixel_values"][:_MAPPED_IMAGES].clone()
-        plain = [_stretched(image) for image in pixels.permute(0, 2, 3, 1).numpy()]
-        originals = list(map(_uri, plain))
-        for index, maps in zip(shown, image_maps(model, shown, pixels), strict=True):
-            blends = (
-                0.7 * _heat(one) + 0.3 * image.mean(2, keepdims=True) for one, image in zip(maps, plain, strict=True)
-            )
-            pictures[index] = list(map(_uri, blends))
     found = [
         HeadGroup(
             [ids[index] for index in sorted(group)],
@@ -131,10 +122,6 @@ def _disputes(pool: Pool, stored: StoredRows, classes: Sequence[str], selected: 
         )
         for n in np.flatnonzero(predicted[0] != predicted[selected])[:_DISPUTES]
     ]
-
-
-def _stretched(image: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(255 * (image - image.min()) / max(np.ptp(image), 1e-12), (*image.shape[:2], 3))
 
 
 def _heat(sizes: np.ndarray) -> np.ndarray:

@@ -20,7 +20,11 @@ from hf_divbias.training.diversity import DiversityTrainer
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_BACKBONES = {"image": "timm/resnet50.a1_in1k", "text": "distilbert/distilbert-base-uncased"}
+DEFAULT_BACKBONES = {
+    "image": "facebook/dinov2-small",
+    "text": "intfloat/e5-small-v2",
+    "pair": "cross-encoder/nli-MiniLM2-L6-H768",
+}
 LARGEST_RAW_SIDE = 64
 
 _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}
@@ -58,7 +62,7 @@ class _BarOnly(ProgressCallback):
 
 def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
     run, diverse = settings.run, settings.method.pooled
-    name = run.model_name_or_path or DEFAULT_BACKBONES[task.modality]
+    name = run.model_name_or_path or DEFAULT_BACKBONES["pair" if len(task.inputs) == 2 else task.modality]
     logger.info(f"Method {run.method}, model {name}, {settings.args.world_size} process(es) on {settings.args.device}.")
     if name == "toy":
         if diverse or settings.args.backbone_training != "joint":

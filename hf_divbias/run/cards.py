@@ -11,6 +11,7 @@ from hf_divbias.data.task import Task
 from hf_divbias.hub.model_card import CardFacts, hub_id
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.results import Results, RunFacts
+from hf_divbias.reporting.verdict import seen_sentences
 from hf_divbias.run.folder import INCIDENTAL
 from hf_divbias.run.settings import FILE_SPLITS, Settings
 from hf_divbias.training.methods import with_method_text
@@ -26,12 +27,15 @@ def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
         sources=list(filter(None, sources)),
         command=repeat_command(settings),
         pair=len(task.inputs) == 2,
+        shows_groups=built_in or settings.run.groups_in_card,
     )
 
 
 def model_facts(results: Results, selection: str | None) -> CardFacts:
     """Return the facts of the model that `selection` chose, or else of the control."""
     facts = with_method_text(CardFacts(results.method, head=CONTROL, **results.card.stored()))
+    caveats = [text for name, scores in results.tests.items() for text in seen_sentences(name, scores)]
+    facts = replace(facts, caveats=caveats)
     if not selection:
         tests = {split: scores.model_copy(update=dict(scores.control or {})) for split, scores in results.tests.items()}
         return replace(facts, splits=tests)

@@ -3,13 +3,17 @@
 import io
 import logging
 import shutil
+import time
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from hf_divbias.data.rows import Batch
 from hf_divbias.diagnostics import scores as scoring
-from hf_divbias.diagnostics.scores import Predictions, SplitScores, score_model
+from hf_divbias.diagnostics.scores import SplitScores, score_logits, score_model
+from hf_divbias.features.stored import Split
 from hf_divbias.hub.export import ExportedModel, save_model
 from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.results import TargetScores
@@ -17,69 +21,96 @@ from hf_divbias.reporting.views import look_inside
 from hf_divbias.run.cards import model_facts
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import main_selection, selection_for
-from hf_divbias.storage import staged, write_text
 
 logger = logging.getLogger(__name__)
 
-_CHECKED_ROWS = 4
+_CHECKED_ROWS, _FEW_INPUTS = 2, 100
 
 
-def conclude(run: RunState, selections: list[str]) -> None:
-    """Write `model/`, the models of these selection splits, the heads, the rows and the report."""
-    folder, results, model, example = run.folder, run.results, run.pool.model, _example_batch(run)
+def conclude(run: RunState, selections: list[str], changed: Collection[str], began: float | None = None) -> None:
+    """Write `model/`, the models of these selection splits, the heads, the rows, the report and the results.
+
+    Args:
+        changed: The splits whose features are new.
+        began: The `perf_counter` at the start of training.
+    """
+    results, model, example = run.results, run.pool.model, _example_batch(run)
     _score(run)
-    page = report_page(results, look_inside(run.pool, run.rows, results.classes, results.head, example), folder.path)
-    main = main_selection(results.selections)
-    for selection in dict.fromkeys([*selections, main]):
-        facts = model_facts(results, selection)
-        ExportedModel.of(model, run.processor, facts, example, facts.head).write(folder.model(selection))
-    if folder.model(main) != folder.model():
-        with staged(folder.model()) as draft:
-            shutil.copytree(folder.model(main), draft)
-    if results.pooled:
-        model.config.selected_head = results.head
-        with staged(folder.heads) as draft:
-            save_model(model, run.processor, draft)
-        run.rows.save(folder.rows)
-    write_text(folder.report, page)
+    views = look_inside(run.pool, run.rows, results.classes, results.head)
+    page, main = report_page(results, views, run.folder.path), main_selection(results.selections)
+    with run.folder.update() as new:
+        for selection in dict.fromkeys([*selections, main]):
+            facts = model_facts(results, selection)
+            ExportedModel.of(model, run.processor, facts, example, facts.head).write(new.model(selection))
+        if new.model(main) != new.model():
+            shutil.copytree(new.model(main), new.model())
+        if results.pooled:
+            model.config.selected_head = results.head
+            save_model(model, run.processor, new.heads)
+            run.rows.save(new.rows, changed)
+        new.report.write_text(page, encoding="utf-8")
+        if began is not None:
+            results.seconds["total"] = time.perf_counter() - began
+        results.write(new.results)
 
 
 def _score(run: RunState) -> None:
+    results = run.results
+    results.splits, results.unscored = {}, {}
     for name, rows in run.rows.splits.items():
-        predictions = run.pool.predict(rows.values)
         if name == "target":
-            agreement = scoring.agreement_with_control(predictions, run.pool.ids)
-            run.results.target = TargetScores(rows=len(rows.values), agreement_with_control=agreement)
+            agreement = scoring.agreement_with_control(run.pool.predict(rows.values), run.pool.ids)
+            results.target = TargetScores(rows=len(rows.values), agreement_with_control=agreement)
+            if results.selecting and results.selecting.adapts(run.pool) and run.background.graph:
+                results.target.shifted = run.background.graph.shift.found
+            continue
+        selected_on = selection_for(name, results.selections)
+        rows = _without_seen_rows(run, rows, results.fitted_on or selected_on) if name.startswith("test") else rows
+        if len(rows.keys):
+            results.splits[name] = _score_split(run, name, rows, selected_on)
         else:
-            run.results.splits[name] = _score_split(run, name, predictions)
+            results.unscored[name] = len(run.rows.splits[name].keys)
 
 
-def _score_split(run: RunState, name: str, predictions: Predictions) -> SplitScores:
-    rows, results, ids = run.rows.splits[name], run.results, run.pool.ids
-    labels, groups, control = rows.labels, rows.groups, predictions.heads[0]
+def _without_seen_rows(run: RunState, rows: Split, chooser: str | None) -> Split:
+    """Leave out the test rows that the model was trained or chosen on, and count them.
+
+    Where the data have only a few different inputs, all of them recur in use too, and so they stay.
+    """
+    train, chosen_on = run.rows.training_keys, run.rows.splits.get(chooser or "")
+    trained = np.isin(rows.keys, train)
+    chosen = np.isin(rows.keys, chosen_on.keys if chosen_on else []) & ~trained
+    seen = {"rows_seen_in_training": int(trained.sum()), "rows_seen_in_selection": int(chosen.sum())}
+    rows = replace(rows, facts=rows.facts | {name: count for name, count in seen.items() if count})
+    distinct = len(np.unique(train))
+    if not any(seen.values()) or (distinct <= _FEW_INPUTS and 4 * distinct <= len(train)):
+        return rows
+    return replace(rows.take(np.flatnonzero(~trained & ~chosen)), facts=rows.facts | {"seen_rows_left_out": True})
+
+
+def _score_split(run: RunState, name: str, rows: Split, selected_on: str | None) -> SplitScores:
+    results, pool, labels, groups = run.results, run.pool, rows.labels, rows.groups
     assert labels is not None and groups is not None
-    selected_on = selection_for(name, results.selections)
-    head = results.selections[selected_on] if selected_on else ids[0]
-    chosen = predictions.heads[ids.index(head)]
+    head, predictions = results.selections[selected_on] if selected_on else pool.ids[0], pool.predict(rows.values)
+    chosen = predictions.heads[pool.ids.index(head)]
     if (lone := scoring.only_class(chosen, labels)) is not None:
         logger.warning(
             f"Warning: on {name}, {head} predicts only the class {results.classes[lone]!r}. The penalty's "
             "weight may be too high, or training too short."
         )
-    scores = SplitScores(rows=len(labels), **dict(score_model(chosen, labels, groups)), **rows.facts)
+    own = {
+        n: score_logits(pool.logits_of(n, rows.values), labels, groups, results.classes) for n in {head, pool.ids[0]}
+    }
+    scores = SplitScores(rows=len(labels), **own[head].stored(), **rows.facts)
     if rows.environments is not None and rows.environments.codes.min() >= 0:
         scores.environments = score_model(chosen, labels, rows.environments).groups
     if results.pooled:
-        scores.control = score_model(control, labels, groups)
-        scores.against_control = scoring.against_control(chosen, control, labels)
-        scores.heads = scoring.score_heads(predictions, labels, ids, head, selected_on)
+        scores.control = own[pool.ids[0]]
+        scores.against_control = scoring.against_control(chosen, predictions.heads[0], labels, groups.codes)
+        scores.heads = scoring.score_heads(predictions, labels, pool.ids, head, selected_on)
         for other, provenance in results.candidates.items():
             if other != head and provenance.fitted_on not in (None, selected_on):  # It may have seen these very rows.
                 del scores.heads.each[other]
-    chooser = results.fitted_on or selected_on
-    chosen_on = run.rows.splits.get(chooser or "") if name.startswith("test") and chooser != "train" else None
-    if chosen_on and (seen := int(np.isin(rows.keys, chosen_on.keys).sum())):
-        scores.rows_seen_in_selection = seen
     return scores
 
 

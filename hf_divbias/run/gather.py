@@ -35,11 +35,13 @@ def gather(
             facts["sampled_from"], indices = len(rows), sample_indices(len(rows), most_train_rows)
             rows, own_keys = rows.select(indices, keep_in_memory=True), own_keys[indices]
         labels = None if name == "target" else data.labels(rows, name)
-        groups = None if labels is None else data.groups(rows, labels)
+        groups = data.categories(rows, "group") if labels is None else data.groups(rows, labels)
         splits[name] = Split(
             data.values(rows, name), own_keys, labels, groups, data.categories(rows, "environment"), facts
         )
-    return StoredRows(splits, _examples(pool, task, splits), _probes(data, task, splits["train"].values.shape[1]))
+    return StoredRows(
+        splits, _examples(pool, task, splits), _probes(data, task, splits["train"].values.shape[1]), keys["train"]
+    )
 
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:

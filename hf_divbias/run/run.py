@@ -1,6 +1,7 @@
 """The object that users hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,7 @@ from hf_divbias.hub.upload import Destination
 from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import outputs, rounds
-from hf_divbias.run.classifier import Classifier
+from hf_divbias.run.classifier import Classifier, Machine
 from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.push import push
 from hf_divbias.run.reading import Reading
@@ -33,8 +34,8 @@ class Run:
     `encoding`. A mistake that you can mend raises a `ValueError` that says how.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self.path, self._stamp = folder, folder.path, b""
+    def __init__(self, folder: RunFolder, machine: Machine | None = None) -> None:
+        self._folder, self.path, self._machine, self._stamp = folder, folder.path, machine or Machine(), b""
         self._state: RunState | None = None
 
     @classmethod
@@ -50,13 +51,14 @@ class Run:
         if isinstance(splits := settings.get("dataset"), Mapping):
             rows, settings["dataset"] = {**splits, **rows}, None
         settings |= {f"{split}_file": rows.pop(split) for split in list(rows) if isinstance(rows[split], str | Path)}
-        return cls(train_run(merge(read_recipe(recipe) if recipe else {}, settings), rows))
+        folder = train_run(merge(read_recipe(recipe) if recipe else {}, settings), rows)
+        return cls(folder, Machine(use_cpu=folder.stored_settings()["use_cpu"]))
 
     @classmethod
-    def open(cls, path: str | Path) -> Self:
-        """Open a finished run."""
+    def open(cls, path: str | Path, use_cpu: bool = False, num_threads: int | None = None) -> Self:
+        """Open a finished run, to work on the first accelerator unless `use_cpu` is set."""
         (folder := RunFolder(path)).read_results()
-        return cls(folder)
+        return cls(folder, Machine(use_cpu, num_threads))
 
     @property
     def results(self) -> Results:
@@ -73,49 +75,75 @@ class Run:
     ) -> DataFrame:
         """Return the target rows that are most worth labelling, with an empty column `label`.
 
-        Their index is their position in the target, which is the run's own unless one is given.
+        They follow from all labels so far. Their index is their position in the target, which is the run's own unless
+        one is given.
         """
         if not 1 <= rows <= MOST_QUESTIONS:
             raise UserError(f"--rows is {rows}, but must be from 1 to {MOST_QUESTIONS:,}.")
-        state, output = self._current(), _path(output_file)
-        if output:
-            outputs.check_questions(output, state.layout, overwrite)
-        read = rounds.read_target(state, target, reading)
-        return outputs.questions(
-            read, rounds.query(state, read, rows), state.layout, state.results.classes, output, self.path
-        )
+        output = _path(output_file)
+        with self._working() as state:
+            if output:
+                outputs.check_questions(output, state.layout, overwrite)
+                if output.exists():
+                    rounds.refuse_to_lose_answers(state, output)
+            read, keys = rounds.read_target(state, target, reading)
+            indices = rounds.query(state, read, keys, rows)
+        return outputs.questions(read, indices, state.layout, state.results.classes, output, self.path)
 
     def select(
         self,
         *answers: Data,
         head: str | None = None,
+        forget_labels: bool = False,
+        metric: str | None = None,
         rule: str | None = None,
         label_heads: bool | None = None,
         average_heads: bool | None = None,
         **reading: object,
     ) -> Self:
-        """Choose a head with labelled rows, or take `head`. Then export it, and renew the results and the report.
+        """Add labelled rows to the earlier ones and choose again, or take `head`. Then export, and renew the report.
 
-        The other keywords override the run's settings for this choice.
+        A later answer for a row replaces the older, and `forget_labels` drops all earlier ones. `metric` holds from
+        now on. The other keywords override the run's settings for this choice.
         """
-        switches = {"label_heads": label_heads, "average_heads": average_heads}
-        changes = {"selection_rule": rule.replace("-", "_")} if rule else {}
+        names, switches = (
+            {"selection_rule": rule, "metric": metric},
+            {"label_heads": label_heads, "average_heads": average_heads},
+        )
+        changes = {name: value.replace("-", "_") for name, value in names.items() if value}
         changes |= {name: coerce(name, value, bool) for name, value in switches.items() if value is not None}
-        with self._folder.locked():
-            state, self._stamp = self._current(), b""  # A failure leaves the state half changed.
-            rounds.select(state, answers, head, changes, Reading.of(reading))
-            self._stamp = self._folder.results.read_bytes()
+        with self._working() as state:
+            rounds.select(state, answers, head, forget_labels, changes, Reading.of(reading))
         return self
 
     def predict(
-        self, rows: Data, output_file: str | Path | None = None, overwrite: bool = False, **reading: object
+        self,
+        rows: Data,
+        output_file: str | Path | None = None,
+        overwrite: bool = False,
+        threshold: float | None = None,
+        positive_class: str | None = None,
+        **reading: object,
     ) -> DataFrame:
-        """Return the rows with the exported model's `prediction` and its `confidence`."""
-        return Classifier(str(self.path), Reading.of(reading)).predict(rows, _path(output_file), overwrite)
+        """Return the rows with the exported model's `prediction`, its `confidence`, and each class's probability.
 
-    def evaluate(self, rows: Data, **reading: object) -> SplitScores:
-        """Score the exported model on labelled rows."""
-        return Classifier(str(self.path), Reading.of(reading)).evaluate({"rows": rows})["rows"]
+        With two classes and a `threshold`, the answer is `positive_class` wherever its probability reaches that.
+        """
+        return self._classifier(reading).predict(rows, _path(output_file), overwrite, threshold, positive_class)
+
+    def evaluate(
+        self,
+        rows: Data,
+        recall: float | None = None,
+        precision: float | None = None,
+        positive_class: str | None = None,
+        **reading: object,
+    ) -> SplitScores:
+        """Score the exported model and the control on labelled rows.
+
+        With two classes, a wanted `recall` or `precision` of `positive_class` gives a `threshold`.
+        """
+        return self._classifier(reading).evaluate({"rows": rows}, recall, precision, positive_class)["rows"]
 
     def push_to_hub(
         self,
@@ -139,11 +167,18 @@ class Run:
         step = "<pre>run.select(run.ask().assign(label=YOUR_LABELS))</pre>" * bool(found.commands)
         return f"<h3>{escape(found.headline)}</h3>{sentences}{step}<p>Report: {escape(str(self._folder.report))}</p>"
 
-    def _current(self) -> RunState:
-        """Return the heads and rows, which are loaded again only if another process has changed the run."""
-        if self._state is None or self._stamp != self._folder.results.read_bytes():
-            self._state, self._stamp = RunState.load(self._folder), self._folder.results.read_bytes()
-        return self._state
+    def _classifier(self, reading: Mapping[str, object]) -> Classifier:
+        return Classifier(str(self.path), Reading.of(reading), self._machine)
+
+    @contextmanager
+    def _working(self) -> Iterator[RunState]:
+        """Lock the run and yield its heads and rows. They are loaded again after a failure or another's change."""
+        with self._folder.locked():
+            if self._state is None or self._stamp != self._folder.results.read_bytes():
+                self._state = RunState.load(self._folder, self._machine.use_cpu)
+            self._stamp = b""
+            yield self._state
+            self._stamp = self._folder.results.read_bytes()
 
 
 def _path(name: str | Path | None) -> Path | None:

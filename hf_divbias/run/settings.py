@@ -64,6 +64,7 @@ class RunSettings(Reading):
     head_figures: bool = setting(
         False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
+    groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
     def __post_init__(self) -> None:

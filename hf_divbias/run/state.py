@@ -2,24 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from datasets import Dataset
 
-from hf_divbias.data.files import FileReader
+from hf_divbias.data.files import FileReader, FileRows
 from hf_divbias.data.layout import Layout
-from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
+from hf_divbias.data.rows import Preprocessor, Processor, RawRows
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import FeatureStore
-from hf_divbias.features.stored import Split, StoredRows
+from hf_divbias.features.stored import StoredRows
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.heads.pool import Pool
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.results import Results
 from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.reading import Reading
+from hf_divbias.selection.adapting import Background
 from hf_divbias.selection.choose import Selecting, choose
 from hf_divbias.selection.rules import Choice
 
@@ -32,12 +34,13 @@ class RunState:
 
     folder: RunFolder
     pool: Pool
-    processor: Any
+    processor: Processor
     rows: StoredRows
     results: Results
+    own_target: tuple[FileRows, np.ndarray] | None = None  # With its row keys, once `ask` has read it.
 
     @classmethod
-    def load(cls, folder: RunFolder) -> Self:
+    def load(cls, folder: RunFolder, use_cpu: bool = False) -> Self:
         """Open a finished run that has a pool of heads."""
         results = folder.read_results()
         if not results.pooled:
@@ -47,7 +50,9 @@ class RunState:
         for part in (folder.heads, folder.rows):
             if not part.is_dir():
                 raise UserError(f"{part} is missing, and holds what is needed to choose a head. Train again.")
-        model, processor = load_trained(str(folder.heads))
+        model, processor = load_trained(str(folder.heads), use_cpu)
+        for values in (*model.parameters(), *model.buffers()):  # They are mapped from a file that `select` replaces.
+            values.data = values.data.clone()
         return cls(folder, Pool(model, results.candidates), processor, StoredRows.load(folder.rows), results)
 
     @property
@@ -64,13 +69,20 @@ class RunState:
         """Return a reader that knows the run's columns and classes."""
         return reading.reader(None, self.layout, self.results.classes)
 
-    def features_of(self, rows: Dataset, name: str) -> Split:
-        """Return the rows' features and keys. The backbone runs unless the run, or the cache, holds just these rows."""
-        keys, stored = row_keys(rows, self.layout.inputs), self.rows.splits.get(name)
-        if stored is not None and np.array_equal(stored.keys, keys):
-            return Split(stored.values, keys)
+    @cached_property
+    def background(self) -> Background:
+        """The training and target rows, with what has been computed of them."""
+        target = self.rows.splits.get("target")
+        groups = target.groups.codes if target and target.groups else None
+        return Background(lambda: self.labelled("train"), lambda: target and target.values, groups)
+
+    def features_of(self, rows: Dataset, keys: np.ndarray, name: str) -> np.ndarray:
+        """Return the rows' features, (rows, features). The backbone runs unless they all stand in the run's target."""
+        if (target := self.rows.splits.get("target")) and np.isin(keys, target.keys).all():
+            order = target.keys.argsort(kind="stable")
+            return target.values[order[np.searchsorted(target.keys, keys, sorter=order)]]
         store = FeatureStore(self.pool.model, BATCH_SIZE, self.folder.stored_settings()["feature_precision"], False)
-        return Split(store.features(RawRows(rows, self.preprocessor), name), keys)
+        return store.features(RawRows(rows, self.preprocessor), name)
 
     def labelled(self, name: str) -> LabelledRows:
         """Return a labelled split, as heads are fitted on it."""
@@ -80,10 +92,17 @@ class RunState:
 
     def choose(self, selections: Iterable[str], how: Selecting) -> None:
         """Choose a head on each of these splits, and on nothing else."""
-        train = cache(lambda: self.labelled("train"))
         for name in selections:
-            choice = choose(self.pool, name, self.labelled(name), train, how)
+            choice = choose(self.pool, name, self.labelled(name), self.background, how)
             self.adopt(name, replace(choice, disputed=self.rows.splits[name].facts.get("disputed", False)))
+
+    def choose_unaided(self, how: Selecting) -> None:
+        """Adapt to the target rows with no label, where that is safe. Otherwise nothing is selected."""
+        if "target" in self.rows.splits and how.adapts(self.pool):
+            train = self.background.train
+            none = LabelledRows(train.features[:0], train.labels[:0], train.classes)
+            if (choice := choose(self.pool, "selection", none, self.background, how)).head != CONTROL:
+                self.adopt("selection", choice)
 
     def adopt(self, selection: str, choice: Choice) -> None:
         """Record a choice, and the heads that it added."""

@@ -111,6 +111,6 @@ def _finish(run: RunState, began: float) -> None:
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
         run.choose(selections, run.results.selecting)
-    conclude(run, selections)
-    run.results.seconds["total"] = time.perf_counter() - began
-    run.results.write(run.folder.results)
+        if not selections:
+            run.choose_unaided(run.results.selecting)
+    conclude(run, selections, run.rows.splits, began)

@@ -4,6 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_divbias.features.affine import (
+    TINY,
+    doubt,
+    softmax,
+)
+from hf_divbias.heads.adapted import BIAS_VARIANCE, Adaptation
+from hf_divbias.heads.neighbours import TargetGraph
+
 MOST_POOL_ROWS = 20_000
 
 _SHARPNESS = 0.7
@@ -12,7 +20,53 @@ _MOST_HEADS = 128
 _NUMBERS_HELD = 2**26
 
 
-def query_rows(logits: Tensor, prior: Tensor, count: int) -> list[int]:
+_ASKING_VARIANCE = 5.0  # That of the slight correction. With the large one, a rare class was found less often.
+_SAME = 1e-4  # A squared distance that rounding alone can cause.
+_LEAST_DOUBT = 0.02  # No answer is taken to be certain.
+
+
+def query_by_variance(
+    target: TargetGraph, fitted: Adaptation, labelled: np.ndarray, count: int, allowed: np.ndarray
+) -> np.ndarray:
+    """Return the indices of the target rows whose labels would most lower the logits' variance at doubtful rows.
+
+    Rows are chosen one after the other, as if the earlier ones had been answered. Near-duplicates of those and of the
+    `labelled` rows, (labelled, features), come only when nothing else is left, and exact ones never. `allowed` masks
+    all target rows.
+    """
+    allowed = allowed[target.indices]
+    known, unit = target.smoothed(labelled), target.space(target.rows)
+    logits = np.vstack([fitted.logits, fitted.head(labelled)])
+    noise = (1 / np.maximum(doubt(softmax(logits)), _LEAST_DOUBT)).astype(np.float32)
+    care = doubt(softmax(fitted.logits + fitted.even)).astype(np.float32)  # A rare class's border counts in full.
+    size = len(unit)
+    kernel = _ASKING_VARIANCE * target.kernel + BIAS_VARIANCE
+    among = _ASKING_VARIANCE * known @ known.T + BIAS_VARIANCE + np.diag(noise[size:])
+    across = _ASKING_VARIANCE * known @ target.smooth.T + BIAS_VARIANCE
+    kernel -= across.T @ np.linalg.solve(among, across)
+    distances = _distances(unit, target.space(labelled))
+    gains, variances = care @ np.square(kernel), kernel.diagonal() + noise[:size]
+    chosen: list[int] = []
+    columns = np.zeros((0, size), np.float32)
+    while len(chosen) < count and (fresh := allowed & (distances > _SAME)).any():
+        apart = fresh & (distances > target.near)
+        best = int(np.where(apart if apart.any() else fresh, gains / variances, -np.inf).argmax())
+        column = (kernel[best] - columns[:, best] @ columns) / np.sqrt(variances[best])
+        cared = care * column
+        gains += column * (column * (cared @ column) - 2 * (kernel @ cared - columns @ cared @ columns))
+        variances, columns = np.maximum(variances - column**2, TINY), np.vstack([columns, column])
+        distances = np.minimum(distances, _distances(unit, unit[[best]]))
+        chosen.append(best)
+    return target.indices[chosen]
+
+
+def _distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return each row's squared distance to the nearest of the others."""
+    lengths = [np.einsum("ij,ij->i", side, side) for side in (rows, others)]
+    return lengths[0] + (lengths[1] - 2 * rows @ others.T).min(1, initial=np.inf)
+
+
+def query_by_disagreement(logits: Tensor, prior: Tensor, count: int) -> list[int]:
     """Return the indices of the rows whose labels would best tell the heads apart, given (rows, heads, classes).
 
     Each head is a guess at how labels come about, with its `prior` weight. Once some rows are labelled, the risk of

@@ -10,9 +10,10 @@ from scipy.special import betaincc
 from torch import Tensor
 
 from hf_divbias.errors import require_choice
+from hf_divbias.selection.outlook import Estimate
 
 RULES = ("accuracy", "likelihood", "worst_group", "worst_class")
-POSTERIOR, BY_ID = "posterior", "id"
+ADAPT, POSTERIOR, BY_ID = "adapt", "posterior", "id"
 NEEDED_PROBABILITY = 0.8
 
 _DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
@@ -31,6 +32,9 @@ class Choice:
         chance_best: The probability that no other head beats it there; under `posterior`, the weight of its members.
         disputed: Whether the rows are those that `ask` picked, and so no fair sample.
         apart: Whether the training signal clearly comes apart on the target rows, which counted against the control.
+        shifted: Whether the target rows can be told from the training rows. This and the rest are known under `adapt`.
+        estimate: Of the metric in use, once there are enough labels.
+        label_more: Whether the head is still learning from further labels.
     """
 
     head: str
@@ -43,11 +47,16 @@ class Choice:
     chance_best: float = 0.0
     disputed: bool = False
     apart: bool = False
+    shifted: bool | None = None
+    estimate: Estimate | None = None
+    label_more: bool | None = None
 
     def __str__(self) -> str:
         if self.rule == BY_ID:
             return f"{self.head} was chosen by its id."
         rows = f"{self.rows} labelled selection rows"
+        if self.rule == ADAPT:
+            return self._adaptation(rows)
         rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
         counts = f"It has {self.right} of them right and the control {self.control_right}"
         probability = f"the chance that it beats the control on such rows is {_percent(self.chance_better)}"
@@ -59,10 +68,10 @@ class Choice:
                 f"in turn, {counts.lower()}; {probability}."
             )
             if self.chance_better < NEEDED_PROBABILITY:
-                reason = "the unlabelled target rows point to a shortcut" if self.apart else "its likelihood is higher"
+                reason = "the unlabelled target rows favour it" if self.apart else "its likelihood is higher"
                 text += f" These labels are too few to settle it. It was taken because {reason}."
             elif self.apart:
-                text += " The unlabelled target rows also point to a shortcut."
+                text += " The unlabelled target rows also favour it."
         elif self.best == self.head == "control":
             text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
         elif self.best != self.head:
@@ -77,6 +86,17 @@ class Choice:
             )
         why = "were picked because the heads dispute them" if self.disputed else "made the choice"
         return f"{text} These rows {why}, so they do not show accuracy in use."
+
+    def _adaptation(self, rows: str) -> str:
+        if not self.rows:
+            return "With no label yet, the head was moved towards the clusters that the target rows form."
+        if self.head == "control":
+            return f"The control was kept: {rows} give no reason to change it."
+        hard = "Asked rows are harder than most, so these counts" if self.disputed else "These counts"
+        return (
+            f"The head was adapted with {rows}. With each left out in turn, it has {self.right} of them right and the "
+            f"control {self.control_right}. {hard} do not show accuracy in use."
+        )
 
 
 def choose_head(
@@ -120,11 +140,13 @@ def choose_head(
     )
 
 
-def compare_with_control(head: str, logits: Tensor, control: Tensor, labels: np.ndarray) -> Choice:
-    """Describe a choice by the rule `posterior`, given held-out logits and the control's, (rows, classes) each."""
+def compare_with_control(
+    head: str, logits: Tensor, control: Tensor, labels: np.ndarray, rule: str = POSTERIOR
+) -> Choice:
+    """Describe a choice, given held-out logits and the control's, (rows, classes) each."""
     own, other = (values.argmax(-1).numpy() == labels for values in (logits, control))
     probability = betaincc(1 + (own & ~other).sum(), 1 + (other & ~own).sum(), 0.5) if head != "control" else 0.0
-    return Choice(head, POSTERIOR, len(labels), head, int(own.sum()), int(other.sum()), float(probability))
+    return Choice(head, rule, len(labels), head, int(own.sum()), int(other.sum()), float(probability))
 
 
 def selections_among(splits: Iterable[str]) -> list[str]:

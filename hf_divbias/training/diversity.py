@@ -1,10 +1,10 @@
 """Many heads, pushed apart by their input gradients."""
 
+import copy
 import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from hf_divbias.coercion import require_range
 from hf_divbias.data.rows import RawRows, stored_rows
 from hf_divbias.diagnostics.scores import agreement_with_control, only_class
 from hf_divbias.errors import UserError, require_choice
+from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import FitData, HeadKind, LabelledRows, Provenance, Schedule, Texts
 from hf_divbias.heads.pool import KINDS, Pool, get_kind
 from hf_divbias.heads.refit import BATCH
@@ -29,8 +30,9 @@ from hf_divbias.objectives import diversity_penalty, regulariser_penalty
 from hf_divbias.objectives.gradients import SCORES
 from hf_divbias.objectives.regularisers import REGULARISERS
 from hf_divbias.objectives.similarities import SIMILARITIES
+from hf_divbias.selection.adapting import Background, has_linear_heads
 from hf_divbias.selection.choose import Selecting, choose
-from hf_divbias.selection.rules import POSTERIOR, RULES, Choice
+from hf_divbias.selection.rules import ADAPT, RULES, Choice
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import (
     FINE_TUNING_RATE,
@@ -65,7 +67,9 @@ class DiversityConfig(BaseConfig):
     )
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
-    refit: bool | None = setting(None, "Train each head again on the features that it claimed. Default: on under auto.")
+    refit: bool | None = setting(
+        None, "Train each head again on the features that it claimed. Default: on under auto, for raw pixels."
+    )
     target_heads: bool | None = setting(
         None, "Add heads that are independent on the target rows. Default: on under auto."
     )
@@ -73,13 +77,18 @@ class DiversityConfig(BaseConfig):
         None, "For text, add a head that ignores give-away phrases. Default: on under auto."
     )
     label_heads: bool | None = setting(
-        None, "Add heads that are fitted with the selection labels. Default: on under auto."
+        None, "Under rules but adapt, add heads that are fitted with the labels. Default: on under auto."
     )
     average_heads: bool | None = setting(
         None, "Under the rule posterior, average the best few heads. Default: on under auto."
     )
     selection_rule: str | None = setting(
-        None, "posterior (the default under auto), accuracy (or else), likelihood, worst_group or worst_class."
+        None,
+        "adapt, posterior, accuracy, likelihood, worst_group or worst_class. "
+        "Default: adapt under auto, or else accuracy.",
+    )
+    metric: str = setting(
+        "balanced_accuracy", "What the head is chosen for: balanced_accuracy, accuracy, macro_f1 or worst_group."
     )
     regulariser: str = setting(
         "none",
@@ -111,16 +120,16 @@ class DiversityConfig(BaseConfig):
             raise UserError(f"diversity_weight is {self.diversity_weight!r}, but must be auto or a number.") from None
         if not automatic:
             require_range("diversity_weight", self.diversity_weight, 0)
-        for name in PARTS:
+        for name in PARTS[1:]:
             setattr(self, name, automatic if getattr(self, name) is None else getattr(self, name))
-        self.selection_rule = self.selecting(
-            self.selection_rule or (POSTERIOR if automatic else RULES[0])
-        ).selection_rule
+        self.selection_rule = self.selecting(self.selection_rule or (ADAPT if automatic else RULES[0])).selection_rule
         super().__post_init__()
 
     def selecting(self, rule: str | None = None) -> Selecting:
         """Return how a head is chosen."""
-        return Selecting(str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads))
+        return Selecting(
+            str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads), self.metric
+        )
 
     def wants(self, kind: HeadKind) -> bool:
         """Say whether heads of this kind are fitted after training."""
@@ -156,7 +165,10 @@ class DiversityTrainer(BaseTrainer):
         super().__init__(*arguments, **named)
         if not isinstance(self.data.model, MultiHeadModel) or self.data.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
-        self.target_dataset = target_dataset
+        if self.args.refit is None:  # A backbone spreads each cue over all of its features, so claims gain nothing.
+            self.args = copy.copy(self.args)
+            self.args.refit = self.args.diversity_weight == AUTO and self.data.model.backbone is None
+        self.target_dataset, self._control_details = target_dataset, {}
         self.rungs = self.args.rungs(self.data.model.config.num_heads)
         self.choice: Choice | None = None
 
@@ -205,7 +217,10 @@ class DiversityTrainer(BaseTrainer):
     def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Train the bank, and then add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
-        output, began, pool = super().fit(checkpoint, *rest, **named), time.perf_counter(), self.pool
+        output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
+        if self.args.diversity_weight == AUTO:
+            self._strengthen_control()
+        pool = self.pool
         if any(self.args.wants(get_kind(name)) for name in KINDS):
             fitted = pool.fit(self._fit_data(), self.args.wants)
             for kind, candidates in processes.on_main(lambda: fitted).items():
@@ -222,8 +237,8 @@ class DiversityTrainer(BaseTrainer):
         """
         pool, self._scored_rows = self.pool, self.data.labelled(selection_dataset, "selection")
         rows = self._with_features(self._scored_rows, "selection")
-        train = cache(lambda: self._with_features(self.train_dataset, "train"))
-        self.choice = choose(pool, "selection", rows, train, self.args.selecting(rule))
+        background = Background(lambda: self._with_features(self.train_dataset, "train"), self._target_features)
+        self.choice = choose(pool, "selection", rows, background, self.args.selecting(rule))
         if only_class(pool.predict(rows.features).heads[pool.ids.index(self.choice.head)], rows.labels) is not None:
             logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
         pool.model.config.selected_head = self.choice.head
@@ -239,7 +254,9 @@ class DiversityTrainer(BaseTrainer):
         args, ids = self.args, self.data.model.head_ids
         how = {"score": args.diversity_score, "similarity": args.diversity_similarity, **args.regularising()}
         diverse = {ids[n]: Diverse.provenance(how | {"weight": weight}) for weight, own in self.rungs for n in own}
-        return {ids[0]: Plain.provenance({} if self.data.cached else {"shares_backbone": True})} | diverse
+        return {
+            ids[0]: Plain.provenance(self._control_details | ({} if self.data.cached else {"shares_backbone": True}))
+        } | diverse
 
     def result_entries(self) -> dict[str, object]:
         return {"selecting": self.args.selecting()}
@@ -255,6 +272,21 @@ class DiversityTrainer(BaseTrainer):
         data, labels = self.data, self.data.labels(rows, name)
         return LabelledRows(data.values(rows, name), labels, len(data.classes), data.groups(rows, labels).codes)
 
+    def _target_features(self) -> np.ndarray | None:
+        return None if self.target_dataset is None else self.data.values(self.target_dataset, "target")
+
+    def _strengthen_control(self) -> None:
+        """Fit a linear control anew, by cross-validation. Take the classes' shares out of any other."""
+        train, bank = self._with_features(self.train_dataset, "train"), self.data.model.bank
+        if has_linear_heads(self.pool):
+            head, strength = processes.on_main(lambda: fit_control(train.features, train.labels, train.classes))
+            bank.set_head(0, head.layers())
+            self._control_details = {"strength": strength}
+        else:
+            drawn = np.bincount(train.labels, 1 / np.bincount(self.strata())[self.strata()], train.classes)
+            shares = torch.tensor(drawn / drawn.sum()).to(bank.centre)
+            bank.biases[-1].data[0] -= torch.where(shares > 0, (train.classes * shares).log(), 0)
+
     def _fit_data(self) -> FitData:
         args, data, rows = self.args, self.data, self.train_dataset
         steps = min(self.state.max_steps if data.cached else head_updates(len(rows), BATCH), MOST_HEAD_UPDATES)
@@ -268,7 +300,7 @@ class DiversityTrainer(BaseTrainer):
 
         return FitData(
             self._with_features(rows, "train"),
-            None if self.target_dataset is None else data.values(self.target_dataset, "target"),
+            self._target_features(),
             schedule=Schedule(fellows, self.strata(), steps, args.learning_rate, args.seed, quiet),
             texts=texts if columns else None,
             encode=lambda changed: data.values(Dataset.from_dict(changed), "changed training texts"),
@@ -279,7 +311,7 @@ DIVERSE = Method(
     DiversityTrainer,
     "selected among diverse heads",
     about="""Many heads were trained on the same features, with a penalty on heads whose input gradients are alike, so
-that they rely on different evidence. A plain head, the control, was trained beside them
+that they rely on different evidence. A plain head, the control, was fitted beside them
 {%- if settings.backbone_training == "joint" %}, on the same moving backbone, so it is not fully free of the penalty
 {%- endif %}.{{ " Further heads were then fitted on the same features." if settings.diversity_weight == "auto" }}
 

@@ -1,0 +1,97 @@
+"""A control worth beating: class-balanced logistic regression, regularised by cross-validation."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from hf_divbias.data.rows import sample_indices
+from hf_divbias.features.affine import (
+    Affine,
+    Scaling,
+    label_log_probabilities,
+    log_softmax,
+    minimise,
+)
+
+_STRENGTHS = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # Tried from strong to weak, each fit starting from the last.
+_LEAST_GAIN = 0.003  # In held-out log loss. Weaker regularisation must earn this, since it carries over worse.
+_FOLDS = 3
+_FACTORS = 2 ** np.arange(-2, 4, 0.25)  # For the logits, so that a strongly regularised fit is not judged as too shy.
+_MOST_VALIDATED, _NUMBERS_AT_ONCE = 6000, 2**23
+_Block = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, labels and weights.
+_BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves L-BFGS steps.
+
+
+def fit_control(features: np.ndarray, labels: np.ndarray, classes: int) -> tuple[Affine, float]:
+    """Return the head and its strength of regularisation. Its logits are calibrated for even classes.
+
+    The features, (rows, features), are read in blocks, so they may be mapped from disk.
+    """
+    counts = np.bincount(labels, minlength=classes)
+    indices = _rare_classes_first(labels)[:_MOST_VALIDATED]
+    scaling, weights = Scaling.of(features[sample_indices(len(labels), _MOST_VALIDATED)]), _balancing(labels)
+    strength, factor, start = _cross_validate(scaling(features[indices]), labels[indices], classes)
+    step = max(1, _NUMBERS_AT_ONCE // max(features.shape[1], len(counts)))
+    parts = [slice(first, first + step) for first in range(0, len(labels), step)]
+    whole = [(scaling(features), labels, weights)] if len(parts) == 1 else None
+    fit = _fit(
+        lambda: whole or ((scaling(features[part]), labels[part], weights[part]) for part in parts), strength, start
+    )
+    return scaling.head(fit[:-1], fit[-1]).times(factor), strength
+
+
+def _rare_classes_first(labels: np.ndarray) -> np.ndarray:
+    """Return an order of the rows whose every beginning is as even in its classes as can be."""
+    order = np.random.default_rng(0).permutation(len(labels))
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return by_class[np.argsort(ranks, kind="stable")]
+
+
+def _balancing(labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels)
+    return len(labels) / np.count_nonzero(counts) / counts[labels]
+
+
+def _cross_validate(rows: np.ndarray, labels: np.ndarray, classes: int) -> tuple[float, float, np.ndarray]:
+    """Return the strength, a factor for the logits, and a fit to start from."""
+    weights, judged = _balancing(labels), np.bincount(labels)[labels] > 1  # A class's only row cannot be predicted.
+    folds = np.argsort(np.argsort(labels, kind="stable")) % _FOLDS
+    fits = [np.zeros((rows.shape[1] + 1, classes))] * _FOLDS
+    best_loss, best_strength, best_factor = np.inf, _STRENGTHS[0], 1.0
+    for strength in _STRENGTHS if judged.any() else ():
+        held_out = np.zeros((len(labels), classes))
+        for fold in np.unique(folds):
+            used = folds != fold
+            fits[fold] = _fit([(rows[used], labels[used], weights[used])].copy, strength, fits[fold])
+            held_out[~used] = rows[~used] @ fits[fold][:-1] + fits[fold][-1]
+        losses = [
+            -np.average(label_log_probabilities(f * held_out, labels), weights=weights * judged) for f in _FACTORS
+        ]
+        if min(losses) > best_loss - _LEAST_GAIN:
+            break
+        best_loss, best_strength, best_factor = min(losses), strength, float(_FACTORS[np.argmin(losses)])
+    return best_strength, best_factor, fits[0]
+
+
+def _fit(blocks: Callable[[], Iterable[_Block]], strength: float, start: np.ndarray) -> np.ndarray:
+    """Minimise the weighted cross-entropies plus `strength` / 2 times the squared weights.
+
+    `start` and the answer are (features + 1, classes), with the bias last.
+    """
+    units = np.append(np.ones(len(start) - 1), _BIAS_UNIT)[:, None]
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        fit = (flat.reshape(start.shape) * units).astype(np.float32)
+        value, total = strength / 2 * float(np.square(fit[:-1]).sum()), 0.0
+        slope = np.vstack([strength * fit[:-1], np.zeros_like(fit[-1])])
+        for rows, labels, weights in blocks():
+            logs, own = log_softmax(rows @ fit[:-1] + fit[-1]), (np.arange(len(labels)), labels)
+            errors = np.exp(logs)
+            errors[own] -= 1
+            errors *= weights[:, None]
+            value, total = value - logs[own] @ weights, total + weights.sum()
+            slope += np.vstack([rows.T @ errors, errors.sum(0)])
+        return value / total, (slope * units).ravel() / total
+
+    return minimise(loss, (start / units).ravel())[0].reshape(start.shape) * units
