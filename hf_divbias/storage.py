@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ def staged(path: Path) -> Iterator[Path]:
     _remove(draft)
     try:
         yield draft
+        follow_umask(draft)
         if path.is_dir():
             _remove(old)
             path.rename(old)
@@ -69,6 +71,15 @@ def staged(path: Path) -> Iterator[Path]:
         raise WriteError(f"{path}: {first_line(error)}") from error
     finally:
         _remove(draft)
+
+
+def follow_umask(path: Path) -> None:
+    """Give a file, or a folder's weights, the mode of any new file. safetensors writes them for their owner alone."""
+    for file in path.rglob("*.safetensors") if path.is_dir() else [path]:
+        if stat.S_IMODE(file.stat().st_mode) == 0o600:
+            os.umask(mask := os.umask(0o077))  # It can be read only by setting it.
+            with suppress(PermissionError):  # A file system without modes.
+                file.chmod(0o666 & ~mask)
 
 
 def write_text(path: Path, text: str) -> None:

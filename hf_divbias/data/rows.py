@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 from datasets import Dataset
-from PIL.Image import Image
+from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
@@ -145,7 +145,7 @@ class RawRows(Rows):
             if self.preprocessor.modality == "image" and self._has_large_files:
                 return self._image_batch(indices, seeds)
             return self.preprocessor.encode(self.raw[list(indices)], seeds)
-        except (OSError, LostPictureError) as error:
+        except (OSError, DecompressionBombError, LostPictureError) as error:
             if len(indices) > 1:
                 for index in indices:
                     self.batch([index])
@@ -210,7 +210,7 @@ def require_usable_images(dataset: Dataset, column: str, split: str) -> None:
                         as_pipeline_reads(image)
             except LostPictureError as error:
                 raise _unusable(f"row {index} of {split} (counted from 0)", error) from None
-            except OSError:  # Not local, or broken: the batch that holds it will tell which.
+            except (OSError, DecompressionBombError):  # Not local, or broken: the batch that holds it will tell which.
                 continue
 
 

@@ -23,7 +23,7 @@ from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
 from hf_divbias.models.toy import ToyModel
 from hf_divbias.processes import on_main
-from hf_divbias.storage import staged
+from hf_divbias.storage import follow_umask, staged
 
 _TOLERANCE = 1e-3  # Of the largest logit, or of 1. Folding the centring into the weights costs some digits.
 
@@ -140,8 +140,7 @@ def save_model(model: PreTrainedModel, processor: Processor, folder: Path) -> No
     if model.main_input_name == "pixel_values":
         config["image_reading"] = getattr(processor, "image_reading", "pipeline")
     (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    for weights in folder.glob("*.safetensors"):  # They are written for their owner alone, whatever the umask.
-        shutil.copymode(folder / CONFIG_NAME, weights)
+    follow_umask(folder)
 
 
 def save_processor(processor: Processor, model: nn.Module, folder: Path) -> None:

@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import label_settings, load_backbone
+from hf_divbias.models.backbones import load_backbone
 from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel
+from hf_divbias.models.labels import label_settings
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.models.stock import fits_stock_class, stock_classifier
 from hf_divbias.processes import pooled
@@ -93,7 +94,7 @@ class MultiHeadModel(EncoderModel):
         """Put fresh heads on a pretrained model.
 
         Args:
-            model_name_or_path: Any transformers or timm model; None or `"none"` for raw pixels.
+            model_name_or_path: A transformers or timm model; None or `"none"` for raw pixels.
             labels: The names of the classes, in the order of their ids.
             num_heads: The number of diverse heads, beside the control.
             head_hidden_sizes: The widths of a head's hidden layers; none for linear heads.

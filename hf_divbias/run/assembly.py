@@ -8,10 +8,11 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 
-from hf_divbias.data.rows import Preprocessor, sample_indices
+from hf_divbias.data.rows import Preprocessor, require_usable_images, sample_indices
 from hf_divbias.data.task import Task
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import label_settings, load_classifier, load_processor, modality_of, pixel_processor
+from hf_divbias.models.backbones import load_classifier, load_processor, modality_of, pixel_processor, pools_itself
+from hf_divbias.models.labels import label_settings
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
 from hf_divbias.run.settings import RunSettings, Settings
@@ -39,6 +40,8 @@ def modality_wanted(run: RunSettings) -> str | None:
 
 def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
     """Return the method's trainer, with a fresh model."""
+    for name, split in task.splits.items() if task.modality == "image" else ():
+        require_usable_images(split, task.inputs[0], name)
     set_seed(settings.args.seed)
     further = settings.method.trainer.further_splits(settings.args, task.splits)
     model, processor = _model(settings, task)
@@ -71,7 +74,7 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
         return ToyModel(ToyConfig(vocab_size=len(tokenizer), **label_settings(task.classes))), tokenizer
     shape = _pixel_shape(run, task) if name == "none" else None
     processor = pixel_processor(shape) if shape else load_processor(name, run.max_length)
-    own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto"
+    own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto" or pools_itself(name)
     if not own_head and settings.args.backbone_training == "joint":
         return load_classifier(name, task.classes)[0], processor
     heads: dict[str, Any] = {"num_heads": run.num_heads if diverse else 0, "head_hidden_sizes": run.head_hidden_sizes}

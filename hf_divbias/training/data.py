@@ -175,13 +175,22 @@ class TrainerData:
             inference = self._store().inference
         else:
             function, shape = partial(values_of, self.trainer.model), (len(self.classes),)
-            inference = Inference(function, shape, args.device, args.eval_batch_size, quiet=args.disable_tqdm)
+            inference = Inference(
+                function,
+                shape,
+                args.device,
+                args.eval_batch_size,
+                quiet=args.disable_tqdm,
+                workers=args.dataloader_num_workers,
+            )
         return torch.cat(list(inference.blocks(rows, description))).numpy()
 
     def _store(self) -> FeatureStore:
         args = self.trainer.args
         if self.store is None:
-            self.store = FeatureStore(self.model, args.eval_batch_size, args.feature_precision, args.disable_tqdm)
+            self.store = FeatureStore(
+                self.model, args.eval_batch_size, args.feature_precision, args.disable_tqdm, args.dataloader_num_workers
+            )
         return self.store
 
     def _collate(self, rows: list) -> Batch:

@@ -18,6 +18,7 @@ from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.storage import follow_umask
 from hf_divbias.training.methods import with_method_text
 
 _CHECKED_ROWS = 8
@@ -136,6 +137,7 @@ class SavingTrainer(Trainer):
         super()._save_rng_state(output_dir)
         processes.barrier()
         processes.on_main(lambda: self.save_method_state(Path(output_dir)))
+        processes.on_main(lambda: follow_umask(Path(output_dir)))
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         """Save as `Trainer` does, but without pickling the arguments, which hold the Hub token."""
@@ -152,6 +154,7 @@ class SavingTrainer(Trainer):
             safetensors.torch.save_model(model, str(folder / SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
         save_processor(self.processing_class, self.data.model, folder)
         (folder / "training_args.json").write_text(self.args.to_json_string(), encoding="utf-8")
+        follow_umask(folder)
 
 
 def _clear_way(folder: Path, step: int) -> None:

@@ -16,7 +16,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.hub.export import save_model
 from hf_divbias.models.backbones import load_classifier, load_processor, modality_of
 from hf_divbias.models.saved import load_trained
-from tests.tiny import CLASSES, WORDS
+from tests.tiny import CLASSES, WORDS, image_splits
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
@@ -188,12 +188,37 @@ def test_a_timm_head_is_not_kept_under_other_names(models, tmp_path):
     assert not torch.isin(load_classifier(str(tmp_path), CLASSES)[0].timm_model.fc.weight, weights[0]).any()
 
 
+@pytest.mark.parametrize(("family", "method"), [("siglip2", "diverse"), ("dinov3_vit", "irm"), ("t5", "erm")])
+def test_a_whole_run_on_a_family_that_pools_itself(train, texts, images, tmp_path, family, method):
+    save_family(tmp_path / family, family)
+    data = texts if family == "t5" else images
+    run = train(
+        dataset=data,
+        model_name_or_path=tmp_path / family,
+        method=method,
+        max_steps=2,
+        **{"num_heads": 2} if method == "diverse" else {},
+    )
+    assert load_trained(str(run / "model"))[0].config.pooling == FAMILIES[family][2]
+
+
+def test_a_run_stops_before_training_on_a_test_image_that_pipeline_would_not_see(train, tmp_path, capsys):
+    splits = image_splits()
+    deep = Image.fromarray(np.full((4, 4), 999, dtype=np.uint16))
+    splits["test"] = splits["test"].map(lambda row: {"image": deep})
+    splits.save_to_disk(tmp_path / "data")
+    run = train(dataset=tmp_path / "data", model_name_or_path="none", status=2)
+    assert "hf_divbias.data.flatten" in capsys.readouterr().err
+    assert not list(run.rglob("*.safetensors"))
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs a umask")
-@pytest.mark.parametrize("mask", [0o022, 0o007])
-def test_saved_files_follow_the_umask(models, tmp_path, mask):
-    model, before = load_classifier(models("bert"), CLASSES)[0], os.umask(mask)
+def test_every_file_of_a_run_follows_the_umask(train, texts, models, tmp_path, cache):
+    name, before = models("bert"), os.umask(0o007)
     try:
-        save_model(model, load_processor(models("bert")), tmp_path)
+        steps = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        run = train(dataset=texts, model_name_or_path=name, num_heads=2, **steps)
     finally:
         os.umask(before)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o666 & ~mask}
+    files = [path for folder in (run, cache) for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
+    assert [path for path in files if stat.S_IMODE(path.stat().st_mode) != 0o660] == []
