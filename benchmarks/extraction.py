@@ -1,12 +1,14 @@
 """Feature extraction, from files to the cache, against the bare backbone and against a float32 pipeline loop.
 
-python benchmarks/extraction.py --data_root DATA [--cases photos] [--rounds 3]
+python benchmarks/extraction.py --data_root DATA [--cases photos] [--rounds 3] [--photos 8] [--cpu_time]
 """
 
+import argparse
 import io
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -30,10 +32,10 @@ CASES = ("images", "photos", "texts")
 PHOTO_SIZES = ((1600, 1200), (4000, 3000))
 
 
-def elapsed(job: Callable[[], object]) -> float:
-    began = now()
+def elapsed(clock: Callable[[], float], job: Callable[[], object]) -> float:
+    began = clock()
     job()
-    return now() - began
+    return clock() - began
 
 
 def extract(store: FeatureStore, rows: RawRows) -> None:
@@ -53,8 +55,9 @@ def photos(pictures: datasets.Dataset, size: tuple[int, int]) -> datasets.Datase
     return datasets.Dataset.from_dict({"image": files}).cast_column("image", datasets.Image())
 
 
-def compare(name: str, case: str, dataset: datasets.Dataset, rounds: int, verdicts: Verdicts) -> None:
-    modality = modality_of(name)
+def compare(name: str, case: str, dataset: datasets.Dataset, flags: argparse.Namespace, verdicts: Verdicts) -> None:
+    modality, rounds = modality_of(name), flags.rounds
+    timed = partial(elapsed, time.process_time if flags.cpu_time else now)
     model = MultiHeadModel.from_backbone(name, labels=["a", "b"], num_heads=1).to(DEVICE).eval()
     rows = RawRows(dataset, Preprocessor(load_processor(name), (modality,), modality))
     store = FeatureStore(model, BATCH, "auto", quiet=True)
@@ -82,7 +85,7 @@ def compare(name: str, case: str, dataset: datasets.Dataset, rounds: int, verdic
     }
     bare()
     for rival, (job, count, least) in rivals.items():
-        timers = {"ours": partial(elapsed, partial(extract, store, rows)), rival: partial(elapsed, job)}
+        timers = {"ours": partial(timed, partial(extract, store, rows)), rival: partial(timed, job)}
         rates = [len(rows) / value for value in side_by_side(timers, count).values()]
         title = f"{name.partition('/')[2]}, {case}, {str(dtype).removeprefix('torch.')}: ours / {rival}"
         verdicts.add(title, *rates, "rows/s", least=least)
@@ -97,16 +100,18 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--image_model", default=DEFAULT_BACKBONES["image"])
+    parser.add_argument("--photos", type=int, default=BATCH, help="How many of each size.")
+    parser.add_argument("--cpu_time", action="store_true", help="For a busy machine. Use it with one thread.")
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
     pictures = sample(build_dataset("bar", {}, flags.data_root, 0).splits["train"], 2 * BATCH)
     if "images" in flags.cases:
-        compare(flags.image_model, "BAR", pictures, flags.rounds, verdicts)
+        compare(flags.image_model, "BAR", pictures, flags, verdicts)
     for size in PHOTO_SIZES if "photos" in flags.cases else ():
-        compare(flags.image_model, "{} × {}".format(*size), photos(pictures.take(BATCH), size), flags.rounds, verdicts)
+        compare(flags.image_model, "{} × {}".format(*size), photos(pictures.take(flags.photos), size), flags, verdicts)
     if "texts" in flags.cases:
         sentences = datasets.load_dataset(str(flags.data_root / "snli"))["validation"].rename_column("premise", "text")
-        compare(DEFAULT_BACKBONES["text"], "SNLI", sample(sentences, 512), flags.rounds, verdicts)
+        compare(DEFAULT_BACKBONES["text"], "SNLI", sample(sentences, 512), flags, verdicts)
     return verdicts.close()
 
 
