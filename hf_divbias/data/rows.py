@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -42,7 +42,7 @@ class Preprocessor:
     columns: tuple[str, ...]
     modality: str
 
-    def __call__(self, rows: Sequence[dict[str, Any]]) -> Batch:
+    def __call__(self, rows: Sequence[Mapping[str, object]]) -> Batch:
         return self.encode({name: [row[name] for row in rows] for name in self.columns})
 
     def encode(self, values: dict[str, list[Any]], seeds: Sequence[int] = ()) -> Batch:
@@ -61,7 +61,7 @@ class Preprocessor:
         _warn_of_pipeline()
         return to_rgb(image)
 
-    def describe(self) -> Any:
+    def describe(self) -> list[object]:
         """Return, as JSON values, all that decides the result."""
         processor = self.processor
         if self.modality == "image":
@@ -123,7 +123,7 @@ class Rows:
                 digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
-    def reuse_keys(self) -> tuple[Any, np.ndarray] | None:
+    def reuse_keys(self) -> tuple[object, np.ndarray] | None:
         """Return the processing and a number for each row, if a row's features do not depend on its batch."""
         return None
 
@@ -176,7 +176,7 @@ class RawRows(Rows):
                     digest.update(len(content).to_bytes(8, "little") + content)
         return digest.hexdigest()
 
-    def reuse_keys(self) -> tuple[Any, np.ndarray] | None:
+    def reuse_keys(self) -> tuple[object, np.ndarray] | None:
         if self.preprocessor.modality != "image":  # Texts are padded to their batch, which moves the last digits.
             return None
         return self.preprocessor.describe(), self._image_keys

@@ -1,7 +1,6 @@
 """Find an image's features in the cache entries of other splits, so that no image meets one backbone twice."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ class ImageIndex:
         self.entries, self.entry_of, self.index_in = on_main(self._look_up)
 
     @classmethod
-    def of(cls, identity: Any, source: Source, width: int) -> "ImageIndex | None":
+    def of(cls, identity: object, source: Source, width: int) -> "ImageIndex | None":
         """Return the shelf for these rows, unless their features depend on their batch."""
         found = source.reuse_keys()
         return None if found is None else cls(cache_key(identity, found[0]), found[1], width)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Source(Protocol):
     def inputs(self, indices: Sequence[int]) -> dict[str, Tensor]: ...
     def lengths(self, indices: range) -> list[int] | None: ...
     def digest(self) -> str: ...
-    def reuse_keys(self) -> tuple[Any, np.ndarray] | None: ...
+    def reuse_keys(self) -> tuple[object, np.ndarray] | None: ...
 
 
 Known = Callable[[range], tuple[np.ndarray, np.ndarray]]

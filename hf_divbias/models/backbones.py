@@ -199,7 +199,7 @@ def _sentence_backbone(name: str, tokenizer: Processor) -> tuple[PreTrainedModel
     return backbone, settings
 
 
-def timm_arguments(name: str) -> dict[str, Any]:
+def timm_arguments(name: str) -> dict[str, object]:
     """Leave out the `num_classes` that timm saves among a model's arguments: transformers gives it a second time."""
     saved = getattr(_config(name), "model_args", None)
     return {"model_args": {key: value for key, value in saved.items() if key != "num_classes"}} if saved else {}

@@ -101,7 +101,7 @@ class EncoderModel(PreTrainedModel):
         pixels = given["pixel_values"]
         return (pixels.mean(1) if self.config.pixel_shape[0] == 1 else pixels).flatten(1)
 
-    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+    def activation_checkpointing_enable(self, *args: object, **kwargs: object) -> None:
         """Leave it to the backbone, since timm's have their own way. Heads have too few activations to gain."""
         if self.backbone is not None:
             self.backbone.activation_checkpointing_enable(*args, **kwargs)  # type: ignore[operator]

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -12,7 +11,7 @@ from hf_divbias.errors import UserError
 _FRESH_DEVIATION = 0.02
 
 
-def label_settings(labels: Sequence[str]) -> dict[str, Any]:
+def label_settings(labels: Sequence[str]) -> dict[str, object]:
     """Return the configuration entries that name the classes."""
     if len(labels) < 2 or len(set(labels)) < len(labels):
         raise UserError(f"A classifier needs two or more classes with different names, but got {list(labels)}.")

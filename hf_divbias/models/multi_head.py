@@ -233,7 +233,7 @@ class MultiHeadModel(EncoderModel):
         """Return a classifier with a fresh linear head that shares this model's backbone."""
         return OneHeadModel(self._one_head_config(head_hidden_sizes=[]), self.backbone)
 
-    def _one_head_config(self, **changes: Any) -> OneHeadConfig:
+    def _one_head_config(self, **changes: object) -> OneHeadConfig:
         names = (*EncoderConfig.__annotations__, "id2label", "label2id")
         return OneHeadConfig(**{name: getattr(self.config, name) for name in names} | changes)
 
