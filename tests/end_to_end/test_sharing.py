@@ -6,14 +6,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from huggingface_hub import ModelCard
 from PIL import Image
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_divbias import DiversityConfig, DiversityTrainer, IRMConfig, IRMTrainer, MultiHeadModel
 from hf_divbias.cli import main
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.backbones import load_processor, pixel_processor
 from tests import children
 from tests.builders.nli_sources import save_encoder, save_snli
 from tests.tiny import CLASSES, ROOT, flags, results, text_rows
@@ -59,13 +58,8 @@ def test_every_kind_of_export_repeats_its_head_without_our_package(quick, models
         name, data = "none" if kind == "none" else models(kind), {"dataset": images} if image else {}
         run = quick(out=f"run{number}", model_name_or_path=name, head_hidden_sizes=hidden, **data)
         bank = MultiHeadModel.from_pretrained(run / "heads")
-        if kind == "none":
-            inputs = {
-                "pixel_values": torch.tensor(list(picture.resize((12, 12), 2).tobytes())).view(1, 12, 12, 3) / 255
-            }
-            inputs["pixel_values"] = inputs["pixel_values"].permute(0, 3, 1, 2)
-        else:
-            inputs = load_processor(name)([picture if image else "south the film was awful"], return_tensors="pt")
+        processor = pixel_processor((3, 12, 12)) if kind == "none" else load_processor(name)
+        inputs = processor([picture if image else "south the film was awful"], return_tensors="pt")
         expected.append(bank(**inputs).head_logits[0, bank.head_index(results(run)["selections"]["selection"])])
         cases.append((str(run / "model"), image, bool(hidden)))
     output = children.without_our_package(LOAD.format(cases=cases), tmp_path)
