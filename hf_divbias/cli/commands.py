@@ -112,9 +112,8 @@ def predict(parser: ArgumentParser, argv: list[str]) -> None:
     flags = _with_model(parser, argv)
     rows, output, overwrite = map(flags.pop, ("target_file", "output_file", "overwrite"))
     threshold = [*map(flags.pop, ("threshold", "positive_class"))]
-    print(
-        f"Wrote {_classifier(flags).predict(rows, output, overwrite, *threshold).iloc[:, -1].count():,} predictions to {output}."
-    )
+    written = _classifier(flags).predict(rows, output, overwrite, *threshold)
+    print(f"Wrote {written.iloc[:, -1].count():,} predictions to {output}.")
 
 
 def sweep(parser: ArgumentParser, argv: list[str]) -> None:

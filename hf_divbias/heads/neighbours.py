@@ -115,8 +115,8 @@ SELF_SHARE = 0.5  # The self-trained head only ever gets a share: alone, it lets
 def self_trained(head: Affine, target: TargetGraph, reach: float) -> Affine:
     """Return a head that follows the target's clusters, with logits as widely spread as those of `head`.
 
-    Each round spreads the probabilities over the graph, regresses them on the features, and fits a linear discriminant to
-    the regression's outputs.
+    Each round spreads the probabilities over the graph, regresses them on the features, and fits a linear discriminant
+    to the regression's outputs.
     """
     unit, start = target.space(target.rows), head(target.rows)
     logits, classes = start, start.shape[1]

@@ -88,11 +88,11 @@ def _repair(results: Results) -> list[str]:
         sentences.append("The control is the classifier that you gave, untouched.")
     if results.choice is None:
         return sentences + [f"{name}: {choice}" for name, choice in results.choices.items()]
-    sentences.append(str(results.choice))
+    sentences, main = [*sentences, str(results.choice)], main_selection(results.selections)
     if results.head != CONTROL and results.choice.rule != ADAPT:
         sentences.append(f"How it was made: {results.describe(results.head)}.")
     return sentences + [
-        f"{name} is not paired with {main_selection(results.selections)}, so its score is not that of the head in model/."
+        f"{name} is not paired with {main}, so its score is not that of the head in model/."
         for name, scores in results.tests.items()
         if scores.heads and results.head not in (CONTROL, scores.heads.selected_head)
     ]
@@ -156,7 +156,8 @@ def _on_test(name: str, scores: SplitScores, metric: str) -> list[str]:
     else:
         low, high = accuracy_interval(scores.accuracy, scores.rows)
         text += "" if metric == "accuracy" else f". Its accuracy is {scores.accuracy:.1%}"
-        text += f" (95% interval {100 * low:.1f} to {100 * high:.1f}), and {scores.worst_group_accuracy:.1%} in its worst group."
+        text += f" (95% interval {100 * low:.1f} to {100 * high:.1f})"
+        text += f", and {scores.worst_group_accuracy:.1%} in its worst group."
     return [text, *baseline_sentences(scores, metric), *seen_sentences(name, scores)]
 
 

@@ -18,6 +18,7 @@ from hf_divbias.data.spelling import cell_text
 from hf_divbias.diagnostics.scores import agreement_with_control
 from hf_divbias.errors import UserError
 from hf_divbias.features.stored import Split
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.results import TargetScores
 from hf_divbias.run.cards import with_select_command
 from hf_divbias.run.conclude import conclude
@@ -139,17 +140,19 @@ def select(
     """
     if head is not None and answers:
         raise UserError("Give labelled rows or a head's id, not both.")
-    if forget and not answers:
-        raise UserError("--forget_labels starts afresh from --selection_file, so give one.")
+    if forget:
+        run.rows.splits.pop("selection", None)
+        head = head if answers or head else CONTROL
     assert run.results.selecting is not None
     how = replace(run.results.selecting, **changes)
     run.results.selecting = replace(run.results.selecting, metric=how.metric)
     if answers:
-        earlier = None if forget else run.rows.splits.get("selection")
-        run.rows.splits["selection"] = _joined(earlier, _read_answers(run, answers, reading))
+        run.rows.splits["selection"] = _joined(run.rows.splits.get("selection"), _read_answers(run, answers, reading))
     selections = ["selection"] if answers or head is not None else selections_among(run.rows.splits)
     if head is not None:
         run.pool.model.head_index(head)
+        if forget and head == CONTROL:
+            run.pool.drop("selection")
         run.adopt("selection", Choice(head, BY_ID))
     elif selections:
         run.choose(selections, how)

@@ -74,7 +74,7 @@ class RunState:
         """The training and target rows, with what has been computed of them."""
         target = self.rows.splits.get("target")
         groups = target.groups.codes if target and target.groups else None
-        return Background(lambda: self.labelled("train"), lambda: target and target.values, groups)
+        return Background(lambda: self.labelled("train"), lambda: target.values if target else None, groups)
 
     def features_of(self, rows: Dataset, keys: np.ndarray, name: str) -> np.ndarray:
         """Return the rows' features, (rows, features). The backbone runs unless they all stand in the run's target."""

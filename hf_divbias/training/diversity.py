@@ -168,7 +168,8 @@ class DiversityTrainer(BaseTrainer):
         if self.args.refit is None:  # A backbone spreads each cue over all of its features, so claims gain nothing.
             self.args = copy.copy(self.args)
             self.args.refit = self.args.diversity_weight == AUTO and self.data.model.backbone is None
-        self.target_dataset, self._control_details = target_dataset, {}
+        self.target_dataset = target_dataset
+        self._control_details: dict[str, object] = {}
         self.rungs = self.args.rungs(self.data.model.config.num_heads)
         self.choice: Choice | None = None
 

@@ -17,7 +17,7 @@ from tests.children import program
 def assert_alike(flags, real, types):
     assert flags.keys() == real.keys()
     for name, flag in flags.items():
-        assert flag.help and flag.help == real[name].metadata.get("help", flag.help), name
+        assert flag.help and flag.help == (real[name].metadata.get("help") or flag.help), name
         assert ("bool" in flag.annotation.split(" | ")) == (bool in (types[name], *get_args(types[name]))), name
         if isinstance(real[name].default, bool):
             assert flag.default is real[name].default, name
