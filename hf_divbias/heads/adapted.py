@@ -30,6 +30,7 @@ CONTROL, CORRECTED, SELF_TRAINED = "control", "corrected", "self-trained"
 
 _TRUST, _TRUST_DEVIATION = 0.7, 0.4  # The factor by which a head's logits carry over to shifted rows.
 _OFFSET, _OFFSET_DEVIATION = 0.35, 0.5  # The same for their mean, which may be real class shares or the shift's doing.
+_SLOPE, _SLOPE_DEVIATION = 0.9, 0.3  # The first of these, where no shift is seen.
 BIAS_VARIANCE = 3.0  # Lets a class be as rare as 1 in 20 without the weights having to explain it.
 # The variance of the correction to a logit, and its prior. The large one learns fast under a real shift; without the
 # slight one, noisy labels of a rare class cost 7 points.
@@ -85,6 +86,19 @@ def _kept(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndar
     return Hypothesis(
         one.name, head, -log_shares, held_out, np.log(one.prior) + label_log_probabilities(held_out, labels).sum()
     )
+
+
+def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
+    """Like `_kept`, with a slope and class shares that the labels may move. The answers for even classes stay.
+
+    Where no shift is seen, a correction must then earn its place by its weights, and not by being better calibrated.
+    """
+    kept = _kept(one, target, labelled, labels)
+    logits, ones = centred(kept.held_out), np.ones((len(labels), 1))
+    steps, bias, held_out, evidence = _laplace(_SLOPE * logits, _SLOPE_DEVIATION * logits[None], ones, labels)
+    slope = max(_SLOPE + _SLOPE_DEVIATION * steps[0], 0.1)
+    head, even = kept.head.times(slope).plus(bias[0]), slope * kept.even - bias[0]
+    return Hypothesis(one.name, head, even, held_out, np.log(one.prior) + evidence)
 
 
 def _corrected(
@@ -181,8 +195,11 @@ def _hypotheses(
     starts = [Start(CORRECTED, control, 1.0), *further]
     if target.self_trains:
         starts.append(Start(SELF_TRAINED, _with_self_training(control, target), 1.0))
-    as_they_are = [Start(CONTROL, control, kept / (1 - kept)), *further]
-    return [_kept(one, target, labelled, labels) for one in as_they_are] + [
+    as_they_are = [_kept(one, target, labelled, labels) for one in further]
+    own = (_kept if shift.found else _recalibrated)(
+        Start(CONTROL, control, kept / (1 - kept)), target, labelled, labels
+    )
+    return [own, *as_they_are] + [
         _corrected(replace(one, prior=one.prior * share), variance, target, labelled, labels)
         for one in starts
         for variance, share in _VARIANCES.items()
