@@ -185,7 +185,7 @@ def _classifier(flags: dict) -> "Classifier":
 
     model, names, max_length = map(flags.pop, ("model", "class_names", "max_length"))
     machine = Machine(**_machine(flags))
-    return Classifier(str(model), Reading.of(flags), machine, names, max_length)
+    return Classifier(str(model), Reading.of(flags), names, machine, max_length)
 
 
 def _runs() -> type["Run"]:

@@ -253,10 +253,11 @@ class Adapted(HeadKind):
     family = "labels"
 
     def describe(self, provenance: Provenance) -> str:
+        base = f"the head {name}" if (name := provenance.details.get("base")) else "the control"
         accounts = {
-            CONTROL: "the control",
-            CORRECTED: "the control, corrected by the labels",
-            SELF_TRAINED: "the control, moved towards the target's clusters",
+            CONTROL: base,
+            CORRECTED: f"{base}, corrected by the labels",
+            SELF_TRAINED: f"{base}, moved towards the target's clusters",
         }
         parts = [
             f"{accounts.get(name, f'the head {name}')} ({share:.0%})"
@@ -265,7 +266,7 @@ class Adapted(HeadKind):
         return f"adapted to the target rows, from {'; '.join(parts)}"
 
     @staticmethod
-    def add_to(pool: Pool, name: str, head: Head, shares: dict[str, float], split: str) -> None:
-        """Add a head, given each account's part in it."""
+    def add_to(pool: Pool, name: str, head: Head, shares: dict[str, float], split: str, base: str = CONTROL) -> None:
+        """Add a head, given each account's part in it and the head that stands in the control's place."""
         parts = {account: round(shares[account], 4) for account in sorted(shares, key=shares.__getitem__, reverse=True)}
-        pool.add("adapted", {name: Candidate(head, {"of": parts})}, split)
+        pool.add("adapted", {name: Candidate(head, {"of": parts} | ({} if base == CONTROL else {"base": base}))}, split)

@@ -72,6 +72,14 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class NamedCue:
+    """What the user wants ignored: words, and a code for each training row from a column that marks a cue."""
+
+    words: Sequence[str] = ()
+    marks: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
 class FitData:
     """What heads are fitted on. Kinds that use labels get `selection`, and the others all that follows it.
 
@@ -87,6 +95,7 @@ class FitData:
     schedule: Schedule | None = None
     texts: Callable[[np.ndarray], Texts] | None = None
     encode: Callable[[Texts], np.ndarray] | None = None
+    cue: NamedCue = NamedCue()
 
 
 class HeadKind:
@@ -98,6 +107,7 @@ class HeadKind:
         family: The kind with whose heads it shares that weight, if not its own.
         uses_labels: Whether it is fitted at each selection, under `label_heads`, rather than once after training.
         switch: The setting that turns it on after training. With none, it is on if `diversity_weight` is auto.
+        replaces_control: Whether its head is taken with no label, and is what later labels correct.
     """
 
     description: str
@@ -105,6 +115,7 @@ class HeadKind:
     family: str | None = None
     uses_labels: bool = False
     switch: str | None = None
+    replaces_control: bool = False
 
     def fit(self, pool: "Pool", data: FitData) -> dict[str, Candidate]:
         """Return new heads by id. Every process calls this, and the first one's heads are kept."""

@@ -21,6 +21,7 @@ KINDS = {
     "refit": "hf_divbias.heads.refit:Refit",
     "target": "hf_divbias.heads.target:Target",
     "words": "hf_divbias.heads.words:Words",
+    "blind": "hf_divbias.heads.blind:Blind",
     "labels": "hf_divbias.heads.labelled:LabelsAlone",
     "blend": "hf_divbias.heads.labelled:Blend",
     "adapted": "hf_divbias.heads.adapted:Adapted",
@@ -54,6 +55,14 @@ class Pool:
     def ids(self) -> list[str]:
         """The heads, in the order of their logits."""
         return list(self.provenance)
+
+    @property
+    def base(self) -> str:
+        """The head to take if there is no label: the control, unless the user asked for another."""
+        asked_for = (
+            name for name, own in self.provenance.items() if own.kind in KINDS and get_kind(own.kind).replaces_control
+        )
+        return next(asked_for, self.ids[0])
 
     def head(self, name: str) -> Head:
         """Return a copy of one head's layers."""

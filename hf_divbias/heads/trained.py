@@ -11,6 +11,8 @@ class Plain(HeadKind):
     description, prior = "trained plainly", 1.0
 
     def describe(self, provenance: Provenance) -> str:
+        if provenance.details.get("own"):
+            return "the given classifier's own last layer"
         if "strength" in provenance.details:
             return "fitted plainly, as a class-balanced logistic regression"
         return self.description

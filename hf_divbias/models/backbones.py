@@ -24,6 +24,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from hf_divbias.errors import UserError, first_line, require_choice
+from hf_divbias.models.bank import Head
 from hf_divbias.models.encoder import (
     ENCODERS_ALONE,
     STOCK_CLASSES,
@@ -54,6 +55,12 @@ def modality_of(name: str) -> str:
     if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         return "text"
     raise UserError(f"The model {name!r} is of the type {kind!r}, which classifies neither text nor images.")
+
+
+def trained_classes(name: str) -> list[str]:
+    """Return a classifier's class names in the order of their ids, or none for a model that is no classifier."""
+    config = _config(name)
+    return [config.id2label[index] for index in sorted(config.id2label)] if _is_classifier(config) else []
 
 
 def pools_itself(name: str) -> bool:
@@ -118,8 +125,10 @@ def load_classifier(name: str, labels: Sequence[str]) -> tuple[PreTrainedModel, 
     return model, missing | align_head(model, [config.id2label[index] for index in sorted(config.id2label)], missing)
 
 
-def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Return a model that gives features, and the entries of an `EncoderConfig` that describe it.
+def load_backbone(
+    name: str, labels: Sequence[str], pooling: str
+) -> tuple[PreTrainedModel, dict[str, Any], Head | None]:
+    """Return a model that gives features, the entries of its `EncoderConfig`, and any head trained for these labels.
 
     `auto` pools as the model was trained, if it `pools_itself`. Of any other it takes what the stock classifier reads,
     so that a linear head can go back into the stock class.
@@ -128,11 +137,17 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
     modality, processor = modality_of(name), load_processor(name)
     example = _example(processor, modality)
     settings: dict[str, Any] = {}
+    own_head = None
     if pooling == "classifier" or (pooling == "auto" and not pools_itself(name)):
         backbone, missing = load_classifier(name, labels)
         if path := _find_classifier(backbone, example):
             _neutralise(backbone, missing)
             settings = {"pooling": "classifier", "classifier_path": path}
+            if len(trained_classes(name)) == len(labels) and not missing:
+                layer = backbone.get_submodule(path)
+                own_head = [
+                    (layer.weight.detach(), torch.zeros(len(labels)) if layer.bias is None else layer.bias.detach())
+                ]
         elif pooling == "classifier":
             raise UserError(f"The logits of {name!r} do not come from one linear layer. Set pooling to mean.")
     elif pooling == "auto" and is_sentence_transformer(name):
@@ -144,7 +159,7 @@ def load_backbone(name: str, labels: Sequence[str], pooling: str) -> tuple[PreTr
     with torch.no_grad():
         width = features_of(backbone, EncoderConfig(**settings), example).shape[1]
     settings |= {"modality": modality, "num_features": width, "backbone_config": backbone.config, "base_model": name}
-    return backbone, settings
+    return backbone, settings, own_head
 
 
 def _config(name: str) -> PreTrainedConfig:

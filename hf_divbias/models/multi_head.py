@@ -67,6 +67,7 @@ class MultiHeadModel(EncoderModel):
     """Heads on a text or image backbone, or on raw pixels. Make one with `from_backbone`."""
 
     config_class = MultiHeadConfig
+    own_head: Head | None = None  # The last layer that the backbone came with, if it was trained for these classes.
     _resting = False
 
     def __init__(self, config: MultiHeadConfig, backbone: nn.Module | None = None) -> None:
@@ -105,9 +106,9 @@ class MultiHeadModel(EncoderModel):
             raise UserError("num_heads cannot be negative, and head_hidden_sizes must all be positive.")
         settings: dict[str, Any]
         if model_name_or_path not in (None, "none"):
-            backbone, settings = load_backbone(str(model_name_or_path), labels, pooling)
+            backbone, settings, own_head = load_backbone(str(model_name_or_path), labels, pooling)
         elif pixel_shape is not None and len(pixel_shape) == 3 and pixel_shape[0] in (1, 3):
-            backbone, settings = None, {"pixel_shape": list(pixel_shape)}
+            backbone, settings, own_head = None, {"pixel_shape": list(pixel_shape)}, None
             settings["num_features"] = torch.Size(pixel_shape).numel()
         else:
             raise UserError("Heads on raw pixels need pixel_shape=(channels, height, width), with 1 or 3 channels.")
@@ -116,7 +117,9 @@ class MultiHeadModel(EncoderModel):
             num_heads=num_heads, head_hidden_sizes=list(head_hidden_sizes), **settings, **label_settings(labels)
         )
         _refuse_oversize(config)
-        return cls(config, backbone).eval()
+        model = cls(config, backbone).eval()
+        model.own_head = own_head
+        return model
 
     @property
     def head_ids(self) -> list[str]:

@@ -88,6 +88,11 @@ class Results(Record):
         return self.choices.get(main_selection(self.selections) or "")
 
     @property
+    def has_own_control(self) -> bool:
+        """Whether the control is a classifier that the user gave."""
+        return bool(next(iter(self.candidates.values())).details.get("own"))
+
+    @property
     def head(self) -> str:
         """The id of the head in `model/`."""
         main = main_selection(self.selections)

@@ -9,7 +9,7 @@ from hf_divbias.diagnostics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.results import Results
 from hf_divbias.selection.outlook import LEAST_JUDGED
-from hf_divbias.selection.rules import ADAPT, BY_ID, NEEDED_PROBABILITY, Choice, main_selection
+from hf_divbias.selection.rules import ADAPT, BY_ID, BY_NAME, NEEDED_PROBABILITY, Choice, main_selection
 
 _NAMED_CLASSES = 6
 
@@ -66,7 +66,8 @@ def _headline(results: Results) -> str:
         return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
     if tests:
         return "The new model is not clearly better or worse than the plain control on the test rows."
-    return "The model is adapted to the target rows." if results.choices[main].rule == ADAPT else "A head is selected."
+    done = {ADAPT: "The model is adapted to the target rows.", BY_NAME: "The model ignores the cue that you named."}
+    return done.get(results.choices[main].rule, "A head is selected.")
 
 
 def _problem(results: Results) -> list[str]:
@@ -84,13 +85,16 @@ def _repair(results: Results) -> list[str]:
     details, sentences = results.candidates[CONTROL].details, []
     if details.get("shares_backbone"):
         sentences.append("The control shared its backbone with the other heads. --method erm gives an independent one.")
-    if details.get("own"):
+    if results.has_own_control:
         sentences.append("The control is the classifier that you gave, untouched.")
     if results.choice is None:
         return sentences + [f"{name}: {choice}" for name, choice in results.choices.items()]
     sentences, main = [*sentences, str(results.choice)], main_selection(results.selections)
-    if results.head != CONTROL and results.choice.rule != ADAPT:
-        sentences.append(f"How it was made: {results.describe(results.head)}.")
+    base = results.candidates[results.head].details.get("base")
+    if base or (
+        results.head != CONTROL and (results.choice.rule != ADAPT or not results.candidates[results.head].fitted_on)
+    ):
+        sentences.append(f"How {'its start' if base else 'it'} was made: {results.describe(base or results.head)}.")
     return sentences + [
         f"{name} is not paired with {main}, so its score is not that of the head in model/."
         for name, scores in results.tests.items()

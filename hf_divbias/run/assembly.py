@@ -1,17 +1,26 @@
 """From settings to the model, its trainer and that one's callbacks."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+from datasets import ClassLabel, Dataset
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 
+from hf_divbias.data.labels import match_labels
 from hf_divbias.data.rows import Preprocessor, require_usable_images, sample_indices
-from hf_divbias.data.task import Task
+from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_classifier, load_processor, modality_of, pixel_processor, pools_itself
+from hf_divbias.models.backbones import (
+    load_classifier,
+    load_processor,
+    modality_of,
+    pixel_processor,
+    pools_itself,
+    trained_classes,
+)
 from hf_divbias.models.labels import label_settings
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
@@ -36,6 +45,31 @@ def modality_wanted(run: RunSettings) -> str | None:
     return run.model_name_or_path and (
         _WITHOUT_BACKBONE.get(run.model_name_or_path) or modality_of(run.model_name_or_path)
     )
+
+
+def with_model_classes(run: RunSettings, task: Task) -> tuple[Task, list[str]]:
+    """Number and spell the classes as a classifier does that was trained for them. Return notes for the user too."""
+    name = run.model_name_or_path
+    trained = trained_classes(name) if name and name not in _WITHOUT_BACKBONE else []
+    names = run.class_names or trained
+    ids = match_labels(task.classes, names)
+    if len(names) != len(trained) or sorted(ids.values()) != list(range(len(names))) or len(ids) < len(task.classes):
+        theirs, ours = ", ".join(trained[:20]) or "none", ", ".join(task.classes[:20])
+        if run.class_names:
+            raise UserError(f"--class_names must name your classes ({ours}) in the order of the model's ({theirs}).")
+        note = (
+            f"The model was trained for the classes {theirs}, and yours are {ours}, so it serves as a backbone only. "
+            "If they mean the same, give your names in its order with --class_names: it is then the control, untouched."
+        )
+        return task, [note] * (len(trained) == len(task.classes))
+    if not trained or names == task.classes:
+        return task, []
+    lookup, splits = np.array([ids[own] for own in task.classes]), dict(task.splits)
+    for split, rows in splits.items():
+        if LABELS in rows.column_names:
+            labels = lookup[rows.with_format("arrow")[LABELS].to_numpy()]
+            splits[split] = rows.remove_columns(LABELS).add_column(LABELS, labels, feature=ClassLabel(names=names))
+    return replace(task, splits=splits, classes=list(names)), []
 
 
 def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
@@ -75,11 +109,26 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
     shape = _pixel_shape(run, task) if name == "none" else None
     processor = pixel_processor(shape) if shape else load_processor(name, run.max_length)
     own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto" or pools_itself(name)
+    labels = trained_classes(name) if run.class_names else task.classes  # Under its own names, a trained head is kept.
     if not own_head and settings.args.backbone_training == "joint":
-        return load_classifier(name, task.classes)[0], processor
+        return _renamed(load_classifier(name, labels)[0], task.classes), processor
     heads: dict[str, Any] = {"num_heads": run.num_heads if diverse else 0, "head_hidden_sizes": run.head_hidden_sizes}
-    model = MultiHeadModel.from_backbone(name, labels=task.classes, pooling=run.pooling, pixel_shape=shape, **heads)
-    return model, processor
+    model = MultiHeadModel.from_backbone(name, labels=labels, pooling=run.pooling, pixel_shape=shape, **heads)
+    if not run.model_name_or_path:  # A default backbone's own classes are nobody's choice.
+        model.own_head = None
+    return _renamed(model, task.classes), processor
+
+
+def _renamed(model: PreTrainedModel, classes: list[str]) -> PreTrainedModel:
+    names = label_settings(classes)
+    for config in (model.config, getattr(model.config, "backbone_config", None)):
+        if (
+            config is not None
+            and len(config.id2label) == len(classes)
+            and (config is model.config or model.config.classifier_path)
+        ):
+            config.id2label, config.label2id = names["id2label"], names["label2id"]
+    return model
 
 
 def _pixel_shape(run: RunSettings, task: Task) -> tuple[int, int, int]:

@@ -66,8 +66,8 @@ class Classifier:
         self,
         name: str,
         reading: Reading,
-        machine: Machine | None = None,
         class_names: Sequence[str] | None = None,
+        machine: Machine | None = None,
         max_length: int | None = None,
     ) -> None:
         path, self.machine = Path(name).expanduser(), machine or Machine()

@@ -168,7 +168,7 @@ class Run:
         return f"<h3>{escape(found.headline)}</h3>{sentences}{step}<p>Report: {escape(str(self._folder.report))}</p>"
 
     def _classifier(self, reading: Mapping[str, object]) -> Classifier:
-        return Classifier(str(self.path), Reading.of(reading), self._machine)
+        return Classifier(str(self.path), Reading.of(reading), machine=self._machine)
 
     @contextmanager
     def _working(self) -> Iterator[RunState]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, fields
 from enum import Enum
@@ -15,6 +16,7 @@ from hf_divbias import builders
 from hf_divbias.builders.build import parse_options
 from hf_divbias.coercion import coerce, require_ranges
 from hf_divbias.data.files import Data
+from hf_divbias.data.paths import existing_path
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
 from hf_divbias.run.reading import Reading
@@ -46,6 +48,10 @@ class RunSettings(Reading):
     data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
     method: str = setting("diverse", "How the model is trained.")
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
+    class_names: list[str] = setting(
+        [], "Your names for the classes of a trained classifier, in the order of its outputs."
+    )
+    ignore_words_file: str | None = setting(None, "A text file of further ignore_words, one to a line.")
     num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
     head_hidden_sizes: list[int] = setting(
         [], "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."
@@ -126,6 +132,7 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
         in_memory or {}
     )
     data = dict(sorted(data.items(), key=lambda item: (*FILE_SPLITS, item[0]).index(item[0])))
+    given = _with_ignored(given)
     _check_source(given.get("dataset"), data)
     preset = _preset(given)
     method_name = given.get("method") or preset.get("method", RunSettings.method)
@@ -180,6 +187,8 @@ def _typed(name: str, value: object) -> Any:
 
 
 def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
+    if ignored := [name for name in ("ignore_words", "ignore_column") if given.get(name) and name not in known]:
+        raise UserError(f"The method {method} cannot ignore a cue. Leave out --method, or --{ignored[0]}.")
     if unused := [name for name in given if name not in known]:
         logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
     # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
@@ -188,6 +197,22 @@ def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
         logger.warning(f"The method {method} trains one head, whatever num_heads is.")
     if "regulariser_weight" in changed and "regulariser" not in changed and "regulariser" in known:
         logger.warning("regulariser_weight has no effect, since no regulariser is named.")
+
+
+def _with_ignored(given: Values) -> Values:
+    """Read the file of words in, so that the settings hold them, and let a marking column give the groups."""
+    given = dict(given)
+    if name := given.pop("ignore_words_file", None):
+        try:
+            text = existing_path(name)[0].read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read {name} as UTF-8 text: {first_line(error)}") from error
+        if not (words := [word.strip(' "') for word in re.split(r"[\n,;\t]", text) if word.strip(' "')]):
+            raise UserError(f"{name} holds no word to ignore.")
+        given["ignore_words"] = list(dict.fromkeys([*given.get("ignore_words", []), *words]))
+    if given.get("ignore_column") and not given.get("group_column"):
+        given["group_column"] = given["ignore_column"]
+    return given
 
 
 def _check_source(dataset: str | None, splits: Collection[str]) -> None:

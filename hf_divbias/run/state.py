@@ -23,7 +23,7 @@ from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.reading import Reading
 from hf_divbias.selection.adapting import Background
 from hf_divbias.selection.choose import Selecting, choose
-from hf_divbias.selection.rules import Choice
+from hf_divbias.selection.rules import BY_NAME, Choice
 
 BATCH_SIZE = 32
 
@@ -97,8 +97,10 @@ class RunState:
             self.adopt(name, replace(choice, disputed=self.rows.splits[name].facts.get("disputed", False)))
 
     def choose_unaided(self, how: Selecting) -> None:
-        """Adapt to the target rows with no label, where that is safe. Otherwise nothing is selected."""
-        if "target" in self.rows.splits and how.adapts(self.pool):
+        """With no label, take a head that the user asked for, or adapt to the target rows where that is safe."""
+        if self.pool.base != CONTROL:
+            self.adopt("selection", Choice(self.pool.base, BY_NAME))
+        elif "target" in self.rows.splits and how.adapts(self.pool) and not self.results.has_own_control:
             train = self.background.train
             none = LabelledRows(train.features[:0], train.labels[:0], train.classes)
             if (choice := choose(self.pool, "selection", none, self.background, how)).head != CONTROL:

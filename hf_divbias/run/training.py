@@ -14,7 +14,7 @@ from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
 from hf_divbias.reporting.results import FORMAT_VERSION, Results
 from hf_divbias.reporting.summary import understood
-from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted
+from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.cards import run_facts
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.folder import RunFolder
@@ -60,8 +60,10 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     if modality and task.modality != modality:
         model = settings.run.model_name_or_path
         raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
+    task, notes = with_model_classes(settings.run, task)
     keys = {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()}
     data = processes.on_main(lambda: survey(task, keys))
+    data.findings += notes
     logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None

@@ -62,20 +62,22 @@ def adaptation(pool: Pool, graph: TargetGraph, features: np.ndarray, labels: np.
     ids = [name for name, provenance in pool.provenance.items() if not provenance.fitted_on]
     priors = (_FURTHER_HEADS * pool.prior(ids) / pool.prior(ids)[0]).tolist()
     starts = [Start(name, Affine.of(pool.head(name)), prior) for name, prior in zip(ids, priors, strict=True)]
+    if pool.base != CONTROL:  # The other heads see the cue that the user wants ignored.
+        return adapt(starts[ids.index(pool.base)].head, graph, features, labels)
     return adapt(starts[0].head, graph, features, labels, starts[1:])
 
 
 def choose_by_adapting(pool: Pool, split: str, rows: LabelledRows, background: Background, metric: str) -> Choice:
-    """Add the adapted head to the pool and take it, unless it would only repeat the control."""
+    """Add the adapted head to the pool and take it, unless it would only repeat the head that it starts from."""
     graph = background.graph or background.graph_of(rows.features)
     groups = None if background.target_groups is None else background.target_groups[graph.indices]
     fitted = adaptation(pool, graph, rows.features, rows.labels)
     head, control = outlook.final_heads(fitted, metric, groups)[0], Affine.of(pool.head(CONTROL))
-    same = np.array_equal(head(graph.rows).argmax(1), control(graph.rows).argmax(1))
+    same = np.array_equal(head(graph.rows).argmax(1), Affine.of(pool.head(pool.base))(graph.rows).argmax(1))
     kept = fitted.weights.keys() == {CONTROL} and (same or not len(rows.labels))
-    name = CONTROL if kept else "adapted" + split.removeprefix("selection")
+    name = pool.base if kept else "adapted" + split.removeprefix("selection")
     if not kept:
-        Adapted.add_to(pool, name, head.layers(), fitted.weights, split)
+        Adapted.add_to(pool, name, head.layers(), fitted.weights, split, pool.base)
     held_out = fitted.held_out + outlook.metric_bias(fitted, metric, groups)
     choice = compare_with_control(
         name, torch.tensor(held_out), torch.tensor(control(rows.features)), rows.labels, ADAPT

@@ -13,7 +13,7 @@ from hf_divbias.errors import require_choice
 from hf_divbias.selection.outlook import Estimate
 
 RULES = ("accuracy", "likelihood", "worst_group", "worst_class")
-ADAPT, POSTERIOR, BY_ID = "adapt", "posterior", "id"
+ADAPT, POSTERIOR, BY_ID, BY_NAME = "adapt", "posterior", "id", "name"
 NEEDED_PROBABILITY = 0.8
 
 _DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
@@ -54,6 +54,8 @@ class Choice:
     def __str__(self) -> str:
         if self.rule == BY_ID:
             return f"{self.head} was chosen by its id."
+        if self.rule == BY_NAME:
+            return "The model was repaired by name, with no target label."
         rows = f"{self.rows} labelled selection rows"
         if self.rule == ADAPT:
             return self._adaptation(rows)
@@ -90,8 +92,8 @@ class Choice:
     def _adaptation(self, rows: str) -> str:
         if not self.rows:
             return "With no label yet, the head was moved towards the clusters that the target rows form."
-        if self.head == "control":
-            return f"The control was kept: {rows} give no reason to change it."
+        if not self.head.startswith("adapted"):
+            return f"The {self.head}{' head' * (self.head != 'control')} was kept: {rows} give no reason to change it."
         hard = "Asked rows are harder than most, so these counts" if self.disputed else "These counts"
         return (
             f"The head was adapted with {rows}. With each left out in turn, it has {self.right} of them right and the "

@@ -15,16 +15,19 @@ from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.coercion import require_range
+from hf_divbias.data.columns import column_names, read_categories, require_column
 from hf_divbias.data.rows import RawRows, stored_rows
 from hf_divbias.diagnostics.scores import agreement_with_control, only_class
 from hf_divbias.errors import UserError, require_choice
+from hf_divbias.heads.blind import check_cue
 from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.kind import FitData, HeadKind, LabelledRows, Provenance, Schedule, Texts
+from hf_divbias.heads.kind import FitData, HeadKind, LabelledRows, NamedCue, Provenance, Schedule, Texts
 from hf_divbias.heads.pool import KINDS, Pool, get_kind
 from hf_divbias.heads.refit import BATCH
 from hf_divbias.heads.trained import Diverse, Plain
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
+from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty
 from hf_divbias.objectives.gradients import SCORES
@@ -90,6 +93,8 @@ class DiversityConfig(BaseConfig):
     metric: str = setting(
         "balanced_accuracy", "What the head is chosen for: balanced_accuracy, accuracy, macro_f1 or worst_group."
     )
+    ignore_words: list[str] = setting([], "Words or phrases that the model is to be blind to.")
+    ignore_column: str | None = setting(None, "A column of the training rows that marks a cue to be blind to.")
     regulariser: str = setting(
         "none",
         "A further penalty on each diverse head: gradient_l1, jacobian, rectified, feature_gradient_l1, "
@@ -113,6 +118,9 @@ class DiversityConfig(BaseConfig):
         require_choice("regulariser", self.regulariser, (NONE, *REGULARISERS))
         if not 0 <= self.head_dropout < 1:
             raise UserError(f"head_dropout is {self.head_dropout}, but must be at least 0 and below 1.")
+        if self.ignore_column and self.group_column not in (None, self.ignore_column):
+            raise UserError("ignore_column also gives the groups, so group_column cannot name another column.")
+        self.group_column: str | None = self.group_column or self.ignore_column
         automatic = self.diversity_weight in (AUTO, None)
         try:
             self.diversity_weight = AUTO if automatic else float(str(self.diversity_weight))
@@ -130,6 +138,11 @@ class DiversityConfig(BaseConfig):
         return Selecting(
             str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads), self.metric
         )
+
+    @property
+    def ignores(self) -> bool:
+        """Whether a cue is named."""
+        return bool(self.ignore_words or self.ignore_column)
 
     def wants(self, kind: HeadKind) -> bool:
         """Say whether heads of this kind are fitted after training."""
@@ -165,13 +178,17 @@ class DiversityTrainer(BaseTrainer):
         super().__init__(*arguments, **named)
         if not isinstance(self.data.model, MultiHeadModel) or self.data.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
+        self.args = copy.copy(self.args)
+        if self._own_head() and self.args.feature_precision == "auto":  # Or its answers would not be quite its own.
+            self.args.feature_precision = "float32"
         if self.args.refit is None:  # A backbone spreads each cue over all of its features, so claims gain nothing.
-            self.args = copy.copy(self.args)
             self.args.refit = self.args.diversity_weight == AUTO and self.data.model.backbone is None
         self.target_dataset = target_dataset
         self._control_details: dict[str, object] = {}
         self.rungs = self.args.rungs(self.data.model.config.num_heads)
         self.choice: Choice | None = None
+        if self.args.ignores and self.train_dataset is not None:
+            check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), bool(self._text_columns()))
 
     @classmethod
     def further_splits(cls, args: BaseConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
@@ -219,13 +236,17 @@ class DiversityTrainer(BaseTrainer):
         """Train the bank, and then add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
         output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
-        if self.args.diversity_weight == AUTO:
+        if own := self._own_head():
+            self.data.model.bank.set_head(0, own)
+            self._control_details = {"own": True}
+        elif self.args.diversity_weight == AUTO:
             self._strengthen_control()
         pool = self.pool
         if any(self.args.wants(get_kind(name)) for name in KINDS):
             fitted = pool.fit(self._fit_data(), self.args.wants)
             for kind, candidates in processes.on_main(lambda: fitted).items():
                 pool.add(kind, candidates)
+            pool.model.config.selected_head = pool.base
         output.metrics["train_runtime"] += time.perf_counter() - began
         return output
 
@@ -273,6 +294,11 @@ class DiversityTrainer(BaseTrainer):
         data, labels = self.data, self.data.labels(rows, name)
         return LabelledRows(data.values(rows, name), labels, len(data.classes), data.groups(rows, labels).codes)
 
+    def _own_head(self) -> Head | None:
+        """Return the head that the model came with, if that can be the control."""
+        usable = self.args.backbone_training == "frozen" and not self.data.model.config.head_hidden_sizes
+        return self.data.model.own_head if usable else None
+
     def _target_features(self) -> np.ndarray | None:
         return None if self.target_dataset is None else self.data.values(self.target_dataset, "target")
 
@@ -288,13 +314,22 @@ class DiversityTrainer(BaseTrainer):
             shares = torch.tensor(drawn / drawn.sum()).to(bank.centre)
             bank.biases[-1].data[0] -= torch.where(shares > 0, (train.classes * shares).log(), 0)
 
+    def _text_columns(self) -> tuple[str, ...]:
+        """Return the training rows' columns of raw text, if they have such."""
+        source = self.data.rows(self.train_dataset)
+        raw = isinstance(self.train_dataset, Dataset) and self.data.model.config.modality == "text"
+        return source.preprocessor.columns if raw and isinstance(source, RawRows) else ()
+
+    def _cue(self) -> NamedCue:
+        name, rows = self.args.ignore_column, self.train_dataset
+        marks = read_categories(rows, require_column("ignore", column_names(rows), name)).codes if name else None
+        return NamedCue([word.strip() for word in self.args.ignore_words if word.strip()], marks)
+
     def _fit_data(self) -> FitData:
         args, data, rows = self.args, self.data, self.train_dataset
         steps = min(self.state.max_steps if data.cached else head_updates(len(rows), BATCH), MOST_HEAD_UPDATES)
         quiet, fellows = args.disable_tqdm or processes.rank() > 0, [indices for _, indices in self.rungs]
-        source = data.rows(rows)
-        raw = isinstance(rows, Dataset) and data.model.config.modality == "text"
-        columns = source.preprocessor.columns if raw and isinstance(source, RawRows) else ()
+        columns = self._text_columns()
 
         def texts(indices: np.ndarray) -> Texts:
             return dict(zip(columns, zip(*stored_rows(rows, columns, indices), strict=True), strict=True))
@@ -304,6 +339,7 @@ class DiversityTrainer(BaseTrainer):
             self._target_features(),
             schedule=Schedule(fellows, self.strata(), steps, args.learning_rate, args.seed, quiet),
             texts=texts if columns else None,
+            cue=self._cue(),
             encode=lambda changed: data.values(Dataset.from_dict(changed), "changed training texts"),
         )
 
