@@ -1,7 +1,9 @@
 """What changes when several processes share one run."""
 
+import logging
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_divbias.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +35,13 @@ def refuse_independent_copies(joined: int) -> None:
             f"{launched} processes were launched but found no GPUs to join up on, so each would train its own copy "
             "into the same folder. Launch one process, or add --use_cpu to let them share the work on CPUs."
         )
+
+
+@cache
+def note_idle_gpus(visible: int) -> None:
+    """Say once how to use the GPUs that a lone process leaves idle."""
+    if visible > 1:
+        logger.warning(f"Using one of {visible} GPUs. To use them all, start with: accelerate launch --multi_gpu")
 
 
 def share_of_cores(processes: int) -> int:

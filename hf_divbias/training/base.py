@@ -59,6 +59,7 @@ class BaseTrainer(SavingTrainer):
         if isinstance(model, MultiHeadModel) and model.backbone is None:
             args = args.for_pixels()
         super().__init__(model, args, data_collator, *rest, **named)
+        processes.note_idle_gpus(args.visible_gpus)
         if self.compute_loss_func is not None:
             raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")
         # Our losses are means, whatever the model's own signature suggests.

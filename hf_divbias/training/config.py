@@ -108,6 +108,20 @@ class BaseConfig(TrainingArguments):
             self.use_cpu = True  # Or transformers refuses bfloat16, which a CPU can do.
         super().__post_init__()
 
+    @property
+    def n_gpu(self) -> int:
+        """One at most, or `Trainer` would multiply the batch sizes and wrap the model in `DataParallel`.
+
+        That joins outputs along their first dimension, which for a bank is the heads, and drops the statistics that
+        its replicas track. Several GPUs are used through a launcher.
+        """
+        return min(self.visible_gpus, 1)
+
+    @property
+    def visible_gpus(self) -> int:
+        """The GPUs that `Trainer` would use in this process."""
+        return super().n_gpu
+
     @classmethod
     def open_defaults(cls, fixed_features: bool) -> dict[str, float]:
         """Return the values of the settings that are left open."""
