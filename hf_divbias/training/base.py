@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import math
 import shutil
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -33,6 +31,7 @@ from hf_divbias.training.config import BaseConfig, head_updates
 from hf_divbias.training.data import Batches, TrainerData, as_it_is
 from hf_divbias.training.sampler import StreamSampler
 from hf_divbias.training.saving import SavingTrainer, find_checkpoint
+from hf_divbias.training.terms import TermLog, require_finite_weights
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +67,7 @@ class BaseTrainer(SavingTrainer):
         self._check_model()
         self.train_dataset = self.data.labelled(self.train_dataset, "train")
         self.eval_dataset = self._labelled(self.eval_dataset)
-        self._term_sums: Counter[str] = Counter()
-        self._term_batches = 0
+        self.terms = TermLog(self.note_terms)
         self.fine_tuning_seconds = 0.0
         self._epoch_keeper = _EpochKeeper()
         self.add_callback(self._epoch_keeper)
@@ -114,14 +112,14 @@ class BaseTrainer(SavingTrainer):
         if return_outputs:
             return self.risk(output["logits"], labels), output
         loss, terms = self.compute_terms(output, labels, strata)
-        self._record(terms | {"loss": loss})
+        self.terms.add(self.state.global_step + 1, terms | {"loss": loss})
         return loss
 
+    def note_terms(self, terms: Mapping[str, float]) -> None:
+        """Take one training batch's terms. They come late, but before the next log, evaluation or checkpoint."""
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._term_batches:
-            logs = {name: total / self._term_batches for name, total in self._term_sums.items()} | logs
-            self._term_sums, self._term_batches = Counter(), 0
-        super().log(logs, start_time)
+        super().log(self.terms.take_means() | logs if "loss" in logs else logs, start_time)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *rest: object, **named: object) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the newest whole checkpoint, or starts afresh if there is none."""
@@ -141,6 +139,7 @@ class BaseTrainer(SavingTrainer):
 
     def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Do the method's own part of `train`."""
+        self.terms = TermLog(self.note_terms)
         with self.data.model.resting_backbone() if self.data.cached else nullcontext():
             return super().train(checkpoint, *rest, **named)
 
@@ -250,17 +249,13 @@ class BaseTrainer(SavingTrainer):
         logged = (self.state.global_step + 1) % max(1, self.state.logging_steps) == 0
         return super()._get_grad_norm(model, grad_norm) if logged else grad_norm
 
-    def _record(self, terms: dict[str, Tensor]) -> None:
-        with torch.no_grad():
-            values = processes.summed(torch.stack(list(terms.values()))).tolist()
-        for name, value in zip(terms, values, strict=True):
-            if not math.isfinite(value):
-                raise UserError(
-                    f"The {name} became {value} at step {self.state.global_step + 1}. Lower learning_rate or the "
-                    "penalty's weight, or use bf16 in place of fp16. Checkpoints from before that step are intact."
-                )
-            self._term_sums[name] += value / processes.world_size()
-        self._term_batches += 1
+    def _maybe_log_save_evaluate(self, *arguments: object, **named: object) -> None:
+        control = self.control
+        if control.should_log or control.should_evaluate or control.should_save or control.should_training_stop:
+            self.terms.read()
+        if control.should_evaluate or control.should_save or control.should_training_stop:  # Evaluating may save too.
+            require_finite_weights(self.model, self.state.global_step)
+        super()._maybe_log_save_evaluate(*arguments, **named)
 
     def _check_model(self) -> None:
         model = self.data.model
@@ -297,6 +292,7 @@ class BaseTrainer(SavingTrainer):
         args = self.args
         workers = 0 if batches.rows is None else args.dataloader_num_workers  # Workers only slow cached features.
         pinned = args.dataloader_pin_memory and args.device.type == "cuda"
+        self.accelerator.dataloader_config.non_blocking |= pinned  # A blocking copy waits for the previous step.
         options = {"sampler": sampler, "collate_fn": as_it_is, "num_workers": workers, "pin_memory": pinned}
         if workers:
             options |= {

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,9 +132,11 @@ class IRMTrainer(BaseTrainer):
             loss = self._objective(terms["risk"], terms["penalty"], weight)
             for kind, values in (("risk", risks), ("penalty", penalties)):
                 terms |= {f"{kind}/{name}": value for name, value in zip(names, values.detach(), strict=True)}
-        if self.stops_early:
-            self.stopper.note_training_risk(terms["risk"].item())
         return loss, terms
+
+    def note_terms(self, terms: Mapping[str, float]) -> None:
+        if self.stops_early:
+            self.stopper.note_training_risk(terms["risk"])
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         weight = {"penalty_weight": self.weight_at(self.state.global_step - 1)} if "loss" in logs else {}
@@ -172,6 +175,7 @@ class IRMTrainer(BaseTrainer):
 
     def end_round(self, metrics: dict[str, float]) -> None:
         """Apply the stopping rule to a round of validation."""
+        self.terms.read()  # A callback may evaluate at a step of its own.
         step, progress = self.state.global_step, self.stopper.progress
         prefix = "eval_validation" if isinstance(self.eval_dataset, dict) else "eval"
         if f"{prefix}_objective" not in metrics or not progress.training_risk[1]:

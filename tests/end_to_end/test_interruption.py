@@ -7,7 +7,7 @@ from datasets import DatasetDict
 from tests.children import KILLED
 from tests.tiny import curve, image_rows, results, weights
 
-STEP = "hf_divbias.training.base.BaseTrainer._record"
+STEP = "hf_divbias.training.terms.TermLog.add"
 CHECKPOINT = (
     "hf_divbias.training.saving.SavingTrainer._save_rng_state"  # The weights and optimiser are written by then.
 )
