@@ -16,6 +16,7 @@ def group_dro_step(risks: Tensor, groups: Tensor, log_weights: Tensor, step_size
         log_weights: (groups,).
     """
     sums = torch.zeros_like(log_weights).index_add(0, groups, risks.float())
-    means = sums / groups.bincount(minlength=len(log_weights)).clamp_min(1)
+    members = torch.arange(len(log_weights), device=groups.device)[:, None] == groups  # bincount would wait for a GPU.
+    means = sums / members.sum(1).clamp_min(1)
     log_weights = (log_weights + step_size * means.detach()).log_softmax(0)
     return (log_weights.exp() * means).sum(), log_weights
