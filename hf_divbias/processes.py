@@ -3,7 +3,8 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import cache
+from datetime import timedelta
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from hf_divbias.errors import UserError
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_PATIENCE = timedelta(days=21)  # In milliseconds, it still fits into 32 bits.
 
 
 def world_size() -> int:
@@ -63,13 +66,14 @@ def on_main(job: Callable[[], T]) -> T:
     """Run `job` in process 0 alone. Every process waits, and gets its result or its foreseeable error."""
     if world_size() == 1:
         return job()
+    group = _waiting_group(dist.group.WORLD)
     outcome: list[Any] = [None, None]
     if rank() == 0:
         try:
             outcome[0] = job()
         except (UserError, OSError) as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=group)
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
@@ -77,14 +81,14 @@ def on_main(job: Callable[[], T]) -> T:
 
 def barrier() -> None:
     """Wait until every process is here."""
-    if world_size() > 1:
-        dist.barrier()
+    summed(torch.zeros(()))
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """Add up `tensor` over the processes, in place."""
+    """Return the sum of `tensor` over the processes, on the CPU. A tensor that lies there is changed in place."""
+    tensor = tensor.cpu()
     if world_size() > 1:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=_waiting_group(dist.group.WORLD))
     return tensor
 
 
@@ -103,3 +107,13 @@ def pooled(tensor: Tensor) -> Tensor:
     if tensor.requires_grad:
         parts[rank()] = fixed + size * (tensor - fixed)
     return torch.cat(parts)
+
+
+@lru_cache(maxsize=1)
+def _waiting_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return a twin of `world` for all but the training step, as one process may work alone for hours.
+
+    `world` gives up after `ddp_timeout`, which suits a step. Gloo waits without using a GPU, and fails at once when
+    another process dies.
+    """
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
