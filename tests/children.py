@@ -109,12 +109,13 @@ def finish(children, log, status=0):
     return text
 
 
-def _train(words, env, log, rank, kill_at=None, largest_file=None):
+def _train(words, env, log, rank, kill_at=None, largest_file=None, timeout=None):
     """Train, and note the files that ranks other than 0 open for writing.
 
     Args:
         kill_at: A function's dotted name and a number. At that call of it, rank 0 gets SIGKILL.
         largest_file: Writing past this many bytes fails, as on a full disk.
+        timeout: The `timedelta` after which the default process group gives up waiting, in place of 30 minutes.
     """
     gc.freeze()  # As the command does after its imports.
     from hf_divbias.cli import main
@@ -131,6 +132,11 @@ def _train(words, env, log, rank, kill_at=None, largest_file=None):
         _kill_at(*kill_at)
     if largest_file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    if timeout:
+        from torch.distributed import distributed_c10d
+
+        distributed_c10d.init_process_group("gloo")
+        distributed_c10d._set_pg_timeout(timeout)
     sys.exit(main(["train", *words]))
 
 

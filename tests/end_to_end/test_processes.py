@@ -1,6 +1,7 @@
 """Several processes do the work of one."""
 
 import re
+from datetime import timedelta
 
 import pytest
 import torch
@@ -54,6 +55,13 @@ def test_two_processes_at_half_the_batch_end_as_one_does(launch, models, method)
     written = re.findall(rf"wrote ({re.escape(str(two))}.*)", output)
     assert all(path.endswith("rng_state_1.pth") for path in written), written
     assert output.count("(percent)") == 1
+
+
+def test_waiting_for_another_process_does_not_time_out(launch, models):
+    """DFR has no training step: its processes only wait for locks, features, the fit and the run's files."""
+    settings = {"model_name_or_path": models("bert"), "method": "dfr"}
+    run, _ = launch("run", settings, processes=2, timeout=timedelta(milliseconds=1))
+    assert results(run)["processes"] == 2
 
 
 def test_the_shipped_cpu_config_joins_two_processes(launch, models, texts, tmp_path):
