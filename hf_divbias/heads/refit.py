@@ -86,7 +86,8 @@ def refit_heads(
         logits = fresh(torch.from_numpy(features[indices]).to(device))[-1]
         truth = torch.from_numpy(labels[indices]).to(device).expand(len(claimed), -1)
         optimizer.zero_grad()
-        (len(claimed) * nn.functional.cross_entropy(logits.mT, truth)).backward()
+        # CUDA has no deterministic kernel for this loss with a reduction of its own.
+        nn.functional.cross_entropy(logits.mT, truth, reduction="none").mean(1).sum().backward()
         fresh.weights[0].grad *= masks
         optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
         optimizer.step()
