@@ -294,6 +294,8 @@ class BaseTrainer(SavingTrainer):
         pinned = args.dataloader_pin_memory and args.device.type == "cuda"
         self.accelerator.dataloader_config.non_blocking |= pinned  # A blocking copy waits for the previous step.
         options = {"sampler": sampler, "collate_fn": as_it_is, "num_workers": workers, "pin_memory": pinned}
+        if workers and batches.augment_by is not None:
+            batches.augment_by.share_epoch()
         if workers:
             options |= {
                 "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),

@@ -1,7 +1,8 @@
 """What a Trainer's loaders read: the user's rows, or a frozen backbone's cached features of them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,31 @@ def as_it_is(batch: Batch) -> Batch:
     return batch
 
 
+@dataclass(frozen=True)
+class _Collator:
+    """Runs a trainer's collator, and keeps from it and from the model the columns that are only ours.
+
+    Workers that are spawned get a pickled copy, so it must not hold the trainer.
+
+    Attributes:
+        read: If set, the only columns that `collate` is given.
+        sees_ours: Whether `collate` is given every column, so that `ours` are taken from its result.
+    """
+
+    collate: Callable[[list], Batch]
+    ours: frozenset[str]
+    read: frozenset[str] | None = None
+    sees_ours: bool = False
+
+    def __call__(self, rows: list) -> Batch:
+        if self.sees_ours:
+            return {name: value for name, value in self.collate(rows).items() if name not in self.ours}
+        if isinstance(rows[0], dict):
+            read = rows[0].keys() - self.ours if self.read is None else self.read
+            rows = [{name: value for name, value in row.items() if name in read} for row in rows]
+        return self.collate(rows)
+
+
 class TrainerData:
     """Reads any data set the way that one trainer needs it."""
 
@@ -97,8 +123,8 @@ class TrainerData:
         if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
             if main_input and main_input not in dataset.column_names and not self.own_collator:
                 return RawRows(dataset, self._preprocessor(dataset, main_input))
-            return Rows(trainer._remove_unused_columns(dataset), self._collate)
-        return Rows(dataset, self._collate)
+            return Rows(trainer._remove_unused_columns(dataset), self._collator())
+        return Rows(dataset, self._collator())
 
     def require_augmentable(self, dataset: Dataset) -> None:
         """Refuse `augment` where it could do nothing."""
@@ -193,17 +219,13 @@ class TrainerData:
             )
         return self.store
 
-    def _collate(self, rows: list) -> Batch:
-        """Run the trainer's collator, and keep from it and from the model the columns that are only ours."""
-        trainer = self.trainer
-        ours = {trainer.args.environment_column or "environment", trainer.args.group_column or "group"}
-        if self.own_collator and not trainer.args.remove_unused_columns:
-            return {name: value for name, value in trainer.data_collator(rows).items() if name not in ours}
-        if isinstance(rows[0], dict):
-            trainer._set_signature_columns_if_needed()
-            read = set(trainer._signature_columns if trainer.args.remove_unused_columns else rows[0].keys() - ours)
-            rows = [{name: value for name, value in row.items() if name in read} for row in rows]
-        return trainer.data_collator(rows)
+    def _collator(self) -> _Collator:
+        trainer, args = self.trainer, self.trainer.args
+        ours = frozenset({args.environment_column or "environment", args.group_column or "group"})
+        if not args.remove_unused_columns:
+            return _Collator(trainer.data_collator, ours, sees_ours=self.own_collator)
+        trainer._set_signature_columns_if_needed()
+        return _Collator(trainer.data_collator, ours, frozenset(trainer._signature_columns))
 
     def _preprocessor(self, dataset: Dataset, main_input: str) -> Preprocessor:
         processor = self.trainer.processing_class

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch.utils.data import Sampler
 
 
@@ -22,11 +23,20 @@ class StreamSampler(Sampler[int]):
         _, sizes = np.unique(strata, return_counts=True)
         self.members = np.split(np.argsort(strata, kind="stable"), sizes.cumsum()[:-1])
         self.length = -(-int(sizes.max()) * len(sizes) // rows_per_update) * rows_per_update
-        self.seed, self.epoch = seed, 0
+        self.seed, self._epoch = seed, torch.zeros((), dtype=torch.int64, device="cpu")
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that was last set."""
+        return int(self._epoch)
+
+    def share_epoch(self) -> None:
+        """Let the copies in a loader's workers follow `set_epoch`, as those may outlive an epoch."""
+        self._epoch.share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the piece of the streams that belongs to this epoch."""
-        self.epoch = epoch
+        self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
         return self.length
