@@ -29,6 +29,7 @@ from hf_divbias.sweeps.tables import (
     with_means,
     write_tables,
 )
+from hf_divbias.training.saving import numbered_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,12 @@ class _Run:
     def log(self) -> Path:
         return self.folder / "train.log"
 
+    def drop_checkpoints(self) -> None:
+        """Free their space once the run is finished: only resuming reads them."""
+        if self.results.exists():
+            for checkpoint in numbered_checkpoints(self.results.parent):
+                shutil.rmtree(checkpoint, ignore_errors=True)  # Another sweep may be at it too.
+
 
 def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int = 1) -> list[str]:
     """Run the unfinished cells with `command`, `jobs` at a time, and tabulate and draw all finished ones.
@@ -58,6 +65,8 @@ def run_sweep(plan: Plan, output_dir: Path, command: children.Command, jobs: int
     if jobs < 1:
         raise UserError(f"jobs is {jobs}, but must be at least 1.")
     runs = {cell.key: _locate(cell, output_dir) for _, cells in plan.points for cell in cells}
+    for run in runs.values():  # A sweep may have been stopped between a cell's end and this.
+        run.drop_checkpoints()
     waiting = [run for run in runs.values() if not run.results.exists()]
     logger.info("%d of %d cells are finished already.", len(runs) - len(waiting), len(runs))
     failures = _run_all(waiting, command, min(jobs, len(waiting)))
@@ -113,6 +122,8 @@ def _run_all(runs: Sequence[_Run], command: children.Command, jobs: int) -> list
                     running[process] = run
                 elif not run.results.exists():
                     waiting.append(run)
+                else:
+                    run.drop_checkpoints()
             time.sleep(0.1)
             for process in [process for process in running if not process.is_alive()]:
                 failures += _conclude(running.pop(process), process.exitcode)
@@ -156,6 +167,7 @@ def _claim(log: IO[bytes]) -> bool:
 
 def _conclude(run: _Run, status: int | None) -> list[str]:
     if run.results.exists():
+        run.drop_checkpoints()
         logger.info("Finished %s", run.cell.title)
         return []
     reason = children.failure_of(run.log)

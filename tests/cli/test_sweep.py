@@ -61,6 +61,25 @@ def test_real_cells_of_which_one_fails(sweep, tmp_path):
     accuracy = json.loads((run / "results.json").read_text())["splits"]["test"]["accuracy"]
     assert float(finished["splits.test.accuracy mean"]) == accuracy
     assert (tmp_path / "out" / "plot.png").is_file()
+    assert (run / "model").is_dir() and not list(run.glob("checkpoint-*"))
+
+
+def test_only_unfinished_cells_keep_their_checkpoints(sweep, calls, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL", "1")
+    with pytest.raises(UserError):
+        sweep(seeds=[1, 3])
+    unfinished, finished = (run / "checkpoint-2" for run in sorted(tmp_path.glob("out/cells/*/run")))
+    for checkpoint in (unfinished, finished):
+        checkpoint.mkdir()
+    with pytest.raises(UserError):
+        sweep(seeds=[1, 3])
+    assert (unfinished.exists(), finished.exists()) == (True, False)
+
+    monkeypatch.delenv("FAIL")
+    calls()
+    sweep(seeds=[1, 3])
+    assert calls() == [[1, "--resume_from_checkpoint"]]
+    assert not unfinished.exists()
 
 
 def test_only_unfinished_or_changed_cells_run_again(sweep, calls, tmp_path, monkeypatch, capsys):
