@@ -136,7 +136,7 @@ def _train(words, env, log, rank, kill_at=None, largest_file=None, timeout=None)
         from torch.distributed import distributed_c10d
 
         distributed_c10d.init_process_group("gloo")
-        distributed_c10d._set_pg_timeout(timeout)
+        (getattr(distributed_c10d, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout)
     sys.exit(main(["train", *words]))
 
 
