@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -116,4 +116,4 @@ def _waiting_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
     `world` gives up after `ddp_timeout`, which suits a step. Gloo waits without using a GPU, and fails at once when
     another process dies.
     """
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_PATIENCE))
