@@ -131,7 +131,7 @@ def test_each_rung_of_the_ladder_trains_as_it_would_alone(make):
     ladder = make(heads=16, adam_epsilon=1e-12)
     start = ladder.model.bank.weights[0].detach().clone(), ladder.model.bank.biases[0].detach().clone()
     ladder.train()
-    assert [made["weight"] for made in list(ladder.candidates().values())[1:17]] == [1] * 8 + [5] * 8
+    assert [one.weight for one in list(ladder.pool.provenance.values())[1:17]] == [1] * 8 + [5] * 8
     for weight, places in ((1, range(1, 9)), (5, range(9, 17))):
         alone = make(heads=8, diversity_weight=weight, adam_epsilon=1e-12)
         alone.model.bank.weights[0].data[1:], alone.model.bank.biases[0].data[1:] = (part[places] for part in start)
@@ -143,12 +143,12 @@ def test_the_default_pool_in_python_and_the_saved_model_holds_all_of_it(make, tm
     trainer = make(given={"target_dataset": text_rows(40, 1, True).remove_columns("label")}, max_steps=30)
     trainer.train()
     chosen = trainer.select(text_rows(30, 2, True))
-    kinds = {made["kind"] for made in trainer.candidates().values()}
+    kinds = {one.kind for one in trainer.pool.provenance.values()}
     assert kinds >= {"plain", "diverse", "refit", "target", "labels", "blend"}
     trainer.save_model(tmp_path / "all")
     loaded, inputs = MultiHeadModel.from_pretrained(tmp_path / "all"), trainer.processing_class(["great film"])
     inputs = inputs.convert_to_tensors("pt")
-    assert loaded.head_ids == list(trainer.candidates())
+    assert loaded.head_ids == list(trainer.pool.provenance)
     torch.testing.assert_close(loaded(**inputs).logits, chosen.model(**inputs).logits, atol=1e-4, rtol=1e-4)
 
 
