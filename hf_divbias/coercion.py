@@ -23,9 +23,16 @@ _WORDS: dict[object, str] = {
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
+class _Help(str):
+    """Carries a setting's limits too, since `HfArgumentParser` hands every key of the metadata to argparse."""
+
+    limits: tuple[float, float]
+
+
 def setting(default: object, text: str = "", least: float = -math.inf, most: float = math.inf) -> Any:
     """Return a dataclass field whose help is `text`. `require_ranges` holds it, or its items, to the limits."""
-    metadata = {"help": text, "range": (least, most)}
+    metadata = {"help": _Help(text)}
+    metadata["help"].limits = least, most
     return (
         field(default_factory=default.copy, metadata=metadata)
         if isinstance(default, list | dict)
@@ -36,7 +43,7 @@ def setting(default: object, text: str = "", least: float = -math.inf, most: flo
 def require_ranges(settings: Any) -> None:
     """Refuse numbers in a dataclass that lie outside the range of their `setting`."""
     for found in fields(settings):
-        value, limits = getattr(settings, found.name), found.metadata.get("range", ())
+        value, limits = getattr(settings, found.name), getattr(found.metadata.get("help"), "limits", ())
         if value is not None and any(map(math.isfinite, limits)):
             require_range(found.name, value, *limits)
 
