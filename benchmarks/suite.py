@@ -75,7 +75,7 @@ def measure(run: RunState) -> dict[str, float]:
         own["Oracle"] = max(scores.heads.each.values())
         for title, (keep, how) in ablations(run).items():
             model = bare_pool(run, keep)
-            choice = choose(model, name, run.labelled(name), lambda: source, how)
+            choice = choose(model, name, run.labelled(name), run.background, how)
             own[title] = accuracy(model.head(choice.head), test)
         if "target" in splits and "clean" not in run.folder.path.name:
             target, seed = splits["target"].values, run.results.seed

@@ -211,7 +211,7 @@ class Adaptation:
     """The classifier after the labels.
 
     Attributes:
-        head: Its logits hold the target's class shares. `final_heads` makes from it what to export.
+        head: Its logits hold the target's class shares. `final_head` makes from it what to export.
         even: The bias for even classes, (classes,).
         weights: Each hypothesis's part in the head, by name.
         logits: Of the target sample, (sample, classes).

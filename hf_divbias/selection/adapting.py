@@ -72,7 +72,7 @@ def choose_by_adapting(pool: Pool, split: str, rows: LabelledRows, background: B
     graph = background.graph or background.graph_of(rows.features)
     groups = None if background.target_groups is None else background.target_groups[graph.indices]
     fitted = adaptation(pool, graph, rows.features, rows.labels)
-    head, control = outlook.final_heads(fitted, metric, groups)[0], Affine.of(pool.head(CONTROL))
+    head, control = outlook.final_head(fitted, metric, groups), Affine.of(pool.head(CONTROL))
     same = np.array_equal(head(graph.rows).argmax(1), Affine.of(pool.head(pool.base))(graph.rows).argmax(1))
     kept = fitted.weights.keys() == {CONTROL} and (same or not len(rows.labels))
     name = pool.base if kept else "adapted" + split.removeprefix("selection")

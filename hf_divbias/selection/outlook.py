@@ -51,12 +51,12 @@ def metric_bias(fitted: Adaptation, metric: str, groups: np.ndarray | None = Non
     return bias
 
 
-def final_heads(fitted: Adaptation, metric: str, groups: np.ndarray | None = None) -> tuple[Affine, Affine]:
-    """Return the head whose top class is the answer, and the one whose softmax is calibrated. Only biases differ."""
+def final_head(fitted: Adaptation, metric: str, groups: np.ndarray | None = None) -> Affine:
+    """Return the head to export: its top class is the answer, and its temperature fits the held-out logits."""
     logs = np.linspace(-1.5, 0.5, 21)
     fits = label_log_probabilities(np.exp(logs)[:, None, None] * fitted.held_out, fitted.labels).sum(1)
     factor = float(np.exp(softmax(fits - (logs / _CAUTION) ** 2 / 2) @ logs)) if len(fitted.labels) else 1.0
-    return fitted.head.plus(metric_bias(fitted, metric, groups)).times(factor), fitted.head.times(factor)
+    return fitted.head.plus(metric_bias(fitted, metric, groups)).times(factor)
 
 
 LEAST_JUDGED = 16  # With fewer labels an interval would only repeat the model's own confidence, which shortcuts fool.

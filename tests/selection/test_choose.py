@@ -11,6 +11,7 @@ from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.trained import Plain
 from hf_divbias.models.bank import HeadBank, apply_head
 from hf_divbias.selection import choose as choosing
+from hf_divbias.selection.adapting import Background
 from hf_divbias.selection.choose import Selecting
 from hf_divbias.selection.posterior import weigh_heads
 
@@ -41,7 +42,7 @@ def rows(count, seed, signal):
 
 def choose(model, seed, signal, how, split="selection"):
     train = LabelledRows(*rows(99, 99, signal), 2)
-    return choosing.choose(model, split, LabelledRows(*rows(32, seed, signal), 2), lambda: train, how)
+    return choosing.choose(model, split, LabelledRows(*rows(32, seed, signal), 2), Background(lambda: train), how)
 
 
 @pytest.mark.parametrize("hidden", [(), (3,), (3, 4)])
@@ -117,4 +118,7 @@ def test_a_tie_goes_to_the_control_unless_the_target_rows_doubt_it(apart, wrong,
     features[:wrong] *= -1
     model.add("target", {"target-1": Candidate(reader(1), {"apart": apart})})
     train, how = LabelledRows(*rows(99, 1, 9), 2), Selecting("posterior", False, False)
-    assert choosing.choose(model, "selection", LabelledRows(features, labels, 2), lambda: train, how).head == head
+    assert (
+        choosing.choose(model, "selection", LabelledRows(features, labels, 2), Background(lambda: train), how).head
+        == head
+    )

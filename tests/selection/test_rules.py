@@ -42,7 +42,9 @@ def test_the_control_keeps_a_tie():
 
 def test_mean_ensemble_and_oracle_leave_the_control_out():
     found = Predictions.from_logits(logits([9, 9, -9], [3, -1, 1], [-1, -1, 1]), 2)
-    scores = score_heads(found, LABELS, ["control", "a", "b"], "a", None).stored()
+    scores = score_heads(found, LABELS, ["control", "a", "b"], "a", None).model_dump(
+        exclude={"selected_head", "selected_on"}
+    )
     assert scores.pop("each") == {"control": 1, "a": 1 / 3, "b": 0}
     assert scores == {"control": 1, "mean": 1 / 6, "ensemble": 1 / 3, "oracle": 1 / 3}
 
