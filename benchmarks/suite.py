@@ -64,7 +64,7 @@ def ablations(run: RunState) -> dict[str, tuple[Callable[[Provenance], bool], Se
 def measure(run: RunState) -> dict[str, float]:
     """Return every column for one run, as the mean over its test splits that have selection rows."""
     splits, found, classes = run.rows.splits, defaultdict(list), len(run.results.classes)
-    train = (source := run.labelled("train")).moments
+    train = run.background.train.moments
     for name in run.results.selections:
         rows, test = splits[name], splits[name.replace("selection", "test")]
         scores = run.results.splits[name.replace("selection", "test")]

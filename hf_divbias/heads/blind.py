@@ -1,8 +1,9 @@
 """A head that is blind to a cue that the user names: words, or what a column marks.
 
 The cue's directions in the features are measured, by striking the words out and putting them in, or by comparing rows
-of one class that the column marks differently. The head is then fitted as the control is, with those directions
-shrunk to almost nothing. A fifth of the comparisons is kept back, to measure the cue's effect before and after.
+of one class that the column marks differently. The head is then fitted as the control is, on rows in which the cue
+tells nothing, with those directions shrunk. A fifth of the comparisons is kept back, to measure the cue's effect
+before and after.
 """
 
 import re
@@ -17,7 +18,7 @@ from hf_divbias.heads.kind import Candidate, FitData, HeadKind, LabelledRows, Na
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import CONTROL
 
-_SEARCHED_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 20_000, 1500, 1000, 100
+_MOST_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 50_000, 8000, 1000, 100
 _KEPT_BACK = 5  # One in so many.
 _FIRMNESS = 1000.0  # How much more a direction costs if it holds all of the cue's variance.
 
@@ -35,26 +36,24 @@ class Blind(HeadKind):
     switch, replaces_control = "ignores", True
 
     def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
-        train, features, labels = data.train, [data.train.features], [data.train.labels]
-        fitted: list[Pairs] = []
-        checked: list[Pairs] = []
+        train, marks = data.train, data.cue.marks
+        indices = np.random.default_rng(0).permutation(len(train.labels))[:_MOST_ROWS]
+        features, pairs = train.features[indices], []
         if data.cue.words:
-            indices, (before, after) = _word_pairs(data)
-            back = np.arange(len(indices)) % _KEPT_BACK == 0
-            fitted, checked = [(before[~back], after[~back])], [(before[back], after[back])]
-            features, labels = [*features, after[~back]], [*labels, train.labels[indices[~back]]]
-        if data.cue.marks is not None:
+            indices, features, (before, after) = _without_words(data, indices)
+            back = np.arange(len(before)) % _KEPT_BACK == 0
+            pairs.append([(before[part], after[part]) for part in (~back, back)])
+        if marks is not None:
             back = np.arange(len(train.labels)) % _KEPT_BACK == 0
-            fitted.append(_marked_pairs(train, data.cue.marks, ~back))
-            checked.append(_marked_pairs(train, data.cue.marks, back))
-        scaling = Scaling.of(train.features[:_SEARCHED_ROWS])
-        shrink = _shrinking([(after - before) / scaling.length for before, after in fitted], len(scaling.centre))
-        head = fit_control(
-            np.vstack([scaling(part) @ shrink for part in features]), np.concatenate(labels), train.classes
-        )[0]
+            pairs.append([_marked_pairs(train, marks, part) for part in (~back, back)])
+        fitted, checked = zip(*pairs, strict=True)
+        scaling = Scaling.of(features)
+        shrink = _shrinking([after - before for before, after in fitted], len(scaling.centre))
+        rows = scaling(features) @ shrink, train.labels[indices], train.classes
+        head = fit_control(*rows, None if marks is None else marks[indices])[0]
         head = scaling.head(shrink @ head.weight, head.bias)
-        pairs = [np.vstack(side) for side in zip(*checked, strict=True)]
-        effects = {"before": _effect(lambda rows: _control(pool, rows), pairs), "after": _effect(head, pairs)}
+        sides = [np.vstack(side) for side in zip(*checked, strict=True)]
+        effects = {"before": _effect(lambda rows: _control(pool, rows), sides), "after": _effect(head, sides)}
         return {"blind": Candidate(head.layers(), effects)}
 
 
@@ -83,12 +82,14 @@ def word_pattern(words: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(edged), re.IGNORECASE)
 
 
-def _word_pairs(data: FitData) -> tuple[np.ndarray, Pairs]:
-    """Strike the words from training texts that have them, and put one into others. Return these texts' indices too."""
+def _without_words(data: FitData, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, Pairs]:
+    """Return training rows, by their indices, with the features that they have once the words are struck out.
+
+    The pairs are those rows before and after, and other rows before and after one of the words is put in.
+    """
     assert data.texts is not None and data.encode is not None
     rng, words, pattern = np.random.default_rng(0), data.cue.words, word_pattern(data.cue.words)
-    order = rng.permutation(len(data.train.labels))[:_SEARCHED_ROWS]
-    texts = data.texts(order)
+    texts = data.texts(indices)
     having = np.any([[bool(pattern.search(text)) for text in column] for column in texts.values()], axis=0)
     struck, planted = np.flatnonzero(having)[:_STRUCK_ROWS], np.flatnonzero(~having)[:_PLANTED_ROWS]
     changed: dict[str, list[str]] = {}
@@ -99,8 +100,9 @@ def _word_pairs(data: FitData) -> tuple[np.ndarray, Pairs]:
             if index % len(texts) == side:
                 parts.insert(rng.integers(len(parts) + 1), words[rng.integers(len(words))])
             changed[name].append(" ".join(parts))
-    indices = order[np.concatenate([struck, planted])]
-    return indices, (data.train.features[indices], data.encode(changed))
+    before, after = data.train.features[indices[np.concatenate([struck, planted])]], data.encode(changed)
+    features = np.vstack([after[: len(struck)], data.train.features[indices[~having]]])
+    return np.concatenate([indices[struck], indices[~having]]), features, (before, after)
 
 
 def _marked_pairs(train: LabelledRows, marks: np.ndarray, used: np.ndarray) -> Pairs:

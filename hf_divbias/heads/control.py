@@ -22,15 +22,20 @@ _Block = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, labels and weights.
 _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves L-BFGS steps.
 
 
-def fit_control(features: np.ndarray, labels: np.ndarray, classes: int) -> tuple[Affine, float]:
+def fit_control(
+    features: np.ndarray, labels: np.ndarray, classes: int, marks: np.ndarray | None = None
+) -> tuple[Affine, float]:
     """Return the head and its strength of regularisation. Its logits are calibrated for even classes.
 
-    The features, (rows, features), are read in blocks, so they may be mapped from disk.
+    The features, (rows, features), are read in blocks, so they may be mapped from disk. With `marks`, a code
+    for each row, all codes count alike within each class.
     """
     counts = np.bincount(labels, minlength=classes)
     indices = _rare_classes_first(labels)[:_MOST_VALIDATED]
-    scaling, weights = Scaling.of(features[sample_indices(len(labels), _MOST_VALIDATED)]), _balancing(labels)
-    strength, factor, start = _cross_validate(scaling(features[indices]), labels[indices], classes)
+    scaling, weights = Scaling.of(features[sample_indices(len(labels), _MOST_VALIDATED)]), _balancing(labels, marks)
+    strength, factor, start = _cross_validate(
+        scaling(features[indices]), labels[indices], classes, None if marks is None else marks[indices]
+    )
     step = max(1, _NUMBERS_AT_ONCE // max(features.shape[1], len(counts)))
     parts = [slice(first, first + step) for first in range(0, len(labels), step)]
     whole = [(scaling(features), labels, weights)] if len(parts) == 1 else None
@@ -48,14 +53,22 @@ def _rare_classes_first(labels: np.ndarray) -> np.ndarray:
     return by_class[np.argsort(ranks, kind="stable")]
 
 
-def _balancing(labels: np.ndarray) -> np.ndarray:
-    counts = np.bincount(labels)
-    return len(labels) / np.count_nonzero(counts) / counts[labels]
+def _balancing(labels: np.ndarray, marks: np.ndarray | None) -> np.ndarray:
+    """Return weights with a mean of 1, under which all classes weigh the same."""
+    cells = np.unique(np.stack([labels, labels if marks is None else marks]), axis=1, return_inverse=True)[1].ravel()
+    weights = 1 / np.bincount(cells)[cells]
+    weights /= np.bincount(labels, weights)[labels]
+    return weights / weights.mean()
 
 
-def _cross_validate(rows: np.ndarray, labels: np.ndarray, classes: int) -> tuple[float, float, np.ndarray]:
+def _cross_validate(
+    rows: np.ndarray, labels: np.ndarray, classes: int, marks: np.ndarray | None
+) -> tuple[float, float, np.ndarray]:
     """Return the strength, a factor for the logits, and a fit to start from."""
-    weights, judged = _balancing(labels), np.bincount(labels)[labels] > 1  # A class's only row cannot be predicted.
+    weights, judged = (
+        _balancing(labels, marks),
+        np.bincount(labels)[labels] > 1,
+    )  # A class's only row cannot be predicted.
     folds = np.argsort(np.argsort(labels, kind="stable")) % _FOLDS
     fits = [np.zeros((rows.shape[1] + 1, classes))] * _FOLDS
     best_loss, best_strength, best_factor = np.inf, _STRENGTHS[0], 1.0

@@ -27,6 +27,9 @@ def load_trained(name: str, use_cpu: bool = False) -> tuple[PreTrainedModel, Pro
             modality, processor = modality_of(name), load_processor(name)
         loader = MultiHeadModel if isinstance(config, MultiHeadConfig) else STOCK_CLASSES[modality]
         options = {"trust_remote_code": False, "output_loading_info": True, "dtype": torch.float32}
+        options["disable_mmap"] = (
+            loader is MultiHeadModel
+        )  # `select` replaces that file, and Windows refuses if mapped.
         model, report = loader.from_pretrained(name, **options, **timm_arguments(name))
     if report["missing_keys"]:
         raise UserError(f"{name!r} is no trained classifier: it lacks {min(report['missing_keys'])}. Train it first.")

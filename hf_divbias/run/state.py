@@ -51,8 +51,6 @@ class RunState:
             if not part.is_dir():
                 raise UserError(f"{part} is missing, and holds what is needed to choose a head. Train again.")
         model, processor = load_trained(str(folder.heads), use_cpu)
-        for values in (*model.parameters(), *model.buffers()):  # They are mapped from a file that `select` replaces.
-            values.data = values.data.clone()
         return cls(folder, Pool(model, results.candidates), processor, StoredRows.load(folder.rows), results)
 
     @property

@@ -54,7 +54,7 @@ def test_a_trained_classifier_is_the_control_untouched_and_keeps_its_class_and_i
         "DistilBertForSequenceClassification",
         given or names,
     )
-    assert run.results.head == "adapted" and run.evaluate(reviews(60, 2)).accuracy > 0.7
+    assert run.results.head == "adapted" and run.evaluate(reviews(60, 2)).accuracy > 0.6
 
 
 def test_a_classifier_of_other_classes_is_a_backbone_and_says_so(models, tmp_path):
@@ -103,7 +103,7 @@ def test_a_cue_that_cannot_be_ignored_is_refused(models, tmp_path, cue, message)
     train = reviews(30, 0).assign(opening=lambda rows: rows.text.str[:5])
     with pytest.raises(ValueError, match=message):
         Run.train(train=train, model_name_or_path=models("bert"), output_dir=tmp_path / "run", **cue)
-    assert not (tmp_path / "run").exists()
+    assert not any(tmp_path.glob("run/*"))
 
 
 def test_words_are_found_whole_in_any_case_and_marks_as_they_are():

@@ -18,14 +18,14 @@ from tests.tiny import CLASSES, text_rows
 
 def reviews(count, seed):
     rows = text_rows(count, seed, shifted=seed > 0).to_pandas().drop_duplicates("text", ignore_index=True)
-    return pd.DataFrame({"text": rows.text + " the" * seed, "label": [CLASSES[label] for label in rows.label]})
+    return pd.DataFrame({"text": rows.text + " the" * (seed > 0), "label": [CLASSES[label] for label in rows.label]})
 
 
 def answered(questions):
     return questions.assign(label=[CLASSES["great" in text] for text in questions.text])
 
 
-TEST = reviews(100, 8)
+TEST = reviews(100, 8).loc[lambda rows: ~rows.text.isin(reviews(150, 1).text)]
 
 
 @pytest.fixture(scope="module")
@@ -157,13 +157,13 @@ def test_a_kill_at_any_write_of_select_leaves_the_old_run_or_the_new_one(run, tm
     run.select(answered(run.ask(8)))
     answers, old, copies = answered(run.ask(8)), stored(run.path), (tmp_path / str(n) for n in itertools.count())
     with monkeypatch.context() as patch:
-        for name in ("rename", "replace", "unlink", "rmdir"):
+        for real in (os.rename, os.replace, os.unlink, os.rmdir):
 
-            def watched(*arguments, real=getattr(os, name), **named):
+            def watched(*arguments, real=real, **named):
                 shutil.copytree(run.path, next(copies))
                 return real(*arguments, **named)
 
-            patch.setattr(os, name, watched)
+            patch.setattr(os, real.__name__, watched)
         run.select(answers)
     new, seen = stored(run.path), []
     for copy in sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name)):
@@ -177,9 +177,9 @@ def test_a_kill_at_any_write_of_select_leaves_the_old_run_or_the_new_one(run, tm
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mapped files")
 def test_select_moves_no_file_that_is_mapped_as_windows_demands(run, monkeypatch):
-    for name in ("rename", "replace"):
+    for real in (os.rename, os.replace):
 
-        def refusing(source, destination, real=getattr(os, name)):
+        def refusing(source, destination, real=real):
             mapped = [
                 Path(line.split(None, 5)[5])
                 for line in Path("/proc/self/maps").read_text().splitlines()
@@ -188,6 +188,6 @@ def test_select_moves_no_file_that_is_mapped_as_windows_demands(run, monkeypatch
             assert mapped and not any(path.is_relative_to(end) for path in mapped for end in (source, destination))
             return real(source, destination)
 
-        monkeypatch.setattr(os, name, refusing)
+        monkeypatch.setattr(os, real.__name__, refusing)
     for count in (8, 16):
         assert (own := Run.open(run.path)).select(answered(own.ask(8))).results.choice.rows == count
