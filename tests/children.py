@@ -109,7 +109,7 @@ def finish(children, log, status=0):
     return text
 
 
-def _train(words, env, log, rank, kill_at=None, largest_file=None, timeout=None):
+def _train(words, env, log, rank, command="train", kill_at=None, largest_file=None, timeout=None):
     """Train, and note the files that ranks other than 0 open for writing.
 
     Args:
@@ -137,7 +137,7 @@ def _train(words, env, log, rank, kill_at=None, largest_file=None, timeout=None)
 
         distributed_c10d.init_process_group("gloo")
         (getattr(distributed_c10d, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout)
-    sys.exit(main(["train", *words]))
+    sys.exit(main([command, *words]))
 
 
 def _kill_at(name, fatal_call):

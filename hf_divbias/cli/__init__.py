@@ -14,8 +14,9 @@ from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
     "train": "train diverse heads, IRM or a baseline, and export the model",
-    "ask": "write the rows whose labels would best tell a run's heads apart",
-    "select": "choose a run's head with those labels, and export it",
+    "ask": "write the rows that are most worth labelling",
+    "select": "adapt a run's model with those labels, and export it",
+    "label": "do both on a page, one row at a time",
     "evaluate": "score a classifier on your files, group by group",
     "predict": "write a classifier's predictions for your file",
     "sweep": "run a grid of settings and seeds, and tabulate it",

@@ -5,7 +5,9 @@ import json
 import shlex
 import signal
 import sys
+import time
 from argparse import ArgumentParser
+from contextlib import suppress
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -72,6 +74,27 @@ def select(parser: ArgumentParser, argv: list[str]) -> None:
     add("--average_heads", **switch, help="Average the best few heads. Default: the run's.")
     flags = _with_reading(parser, argv)
     _summarise(_open(flags).select(*flags.pop("selection_file"), **flags))
+
+
+def label(parser: ArgumentParser, argv: list[str]) -> None:
+    """Label target rows on a local page. The model is refitted and exported after each round."""
+    add = parser.add_argument
+    add("run", type=Path, help=_RUN)
+    add("--target_file", help=f"Rows from where the model will be used: {_FILE}. Default: the run's.")
+    add("--rows", type=int, default=32, help="The page pauses after so many labels. Default: 32.")
+    add("--round_size", type=int, default=8, help="Answers between two refits. Default: 8.")
+    add("--port", type=int, help="Default: the first free one from 7860.")
+    flags = _with_reading(parser, argv)
+    run = _open(flags)
+    page = run.label(target=flags.pop("target_file"), **flags)
+    print(
+        f"Open {page.url} and label the rows. Each answer is stored at once. Finish there, or with Ctrl-C.", flush=True
+    )
+    with suppress(KeyboardInterrupt):
+        page.finished.wait()
+        time.sleep(1)  # The page gets its last answer.
+    page.close()
+    _summarise(run)
 
 
 def evaluate(parser: ArgumentParser, argv: list[str]) -> None:

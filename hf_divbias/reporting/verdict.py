@@ -41,7 +41,9 @@ def verdict(results: Results, folder: Path) -> Verdict:
         f"All {rows:,} rows of {name} were also trained or chosen on, so it has no score. Give other rows."
         for name, rows in results.unscored.items()
     ]
-    quality += _estimate(results) or ["No test rows were given, so accuracy in use is not known."] * (not quality)
+    quality += estimate_sentences(results) or ["No test rows were given, so accuracy in use is not known."] * (
+        not quality
+    )
     return Verdict(_headline(results), _problem(results), _repair(results), quality, *_next_step(results, folder))
 
 
@@ -102,7 +104,8 @@ def _repair(results: Results) -> list[str]:
     ]
 
 
-def _estimate(results: Results) -> list[str]:
+def estimate_sentences(results: Results) -> list[str]:
+    """Say how good the labels show the model to be."""
     choice, name = results.choice, METRICS[results.metric]
     if choice is None or choice.rule != ADAPT or not choice.rows:
         return []

@@ -33,6 +33,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.recipe, self.results = self.path / "run.yaml", self.path / "results.json"
         self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
+        self.answers = self.path / "answers.jsonl"
         self.target, self._pending = self.path / "target.parquet", self.path / ".update"
 
     def read_results(self) -> Results:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from datasets import concatenate_datasets
 
-from hf_divbias.data.columns import Categories
+from hf_divbias.data.columns import Categories, read_categories
 from hf_divbias.data.files import Data, FileRows
 from hf_divbias.data.layout import ASKED
 from hf_divbias.data.rows import row_keys, sample_indices
@@ -160,6 +160,27 @@ def select(
         raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
     run.results.card.command = with_select_command(run.results.card.command, bool(answers), {"head": head, **changes})
     conclude(run, selections, ["selection"] * bool(answers))
+
+
+def select_by_keys(run: RunState, target: FileRows, keys: np.ndarray, labels: Mapping[int, int | None]) -> None:
+    """Like `select`, given class indices for some of the target's row `keys`. None takes a row's label away."""
+    earlier = run.rows.splits.pop("selection", None)
+    earlier = earlier and earlier.take(np.flatnonzero(~np.isin(earlier.keys, list(labels))))
+    parts = [earlier] if earlier and len(earlier.keys) else []
+    if given := {key: label for key, label in labels.items() if label is not None and key in keys}:
+        indices, truth = [int(np.argmax(keys == key)) for key in given], np.array([*given.values()])
+        rows, column = target.rows.select(indices, keep_in_memory=True), run.layout.columns.get("group")
+        groups = read_categories(rows, column) if column in rows.column_names else None
+        groups = Categories(truth, tuple(run.results.classes)).crossed(groups)
+        values = run.features_of(rows, keys[indices], "selection")
+        parts.append(Split(values, keys[indices], truth, groups, None, {"disputed": True}))
+    if not parts:
+        return select(run, [], None, True, {}, Reading())
+    assert run.results.selecting is not None
+    run.rows.splits["selection"] = _joined(parts[0] if parts[1:] else None, parts[-1])
+    run.choose(["selection"], run.results.selecting)
+    run.results.card.command = with_select_command(run.results.card.command, True, {})
+    conclude(run, ["selection"], ["selection"])
 
 
 def _read_answers(run: RunState, answers: Sequence[Data], reading: Reading) -> Split:

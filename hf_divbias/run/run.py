@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from html import escape
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pandas import DataFrame
 
-from hf_divbias.coercion import coerce
+from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data
 from hf_divbias.diagnostics.scores import SplitScores
 from hf_divbias.errors import UserError
@@ -18,11 +19,15 @@ from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import outputs, rounds
 from hf_divbias.run.classifier import Classifier, Machine
 from hf_divbias.run.folder import RunFolder
+from hf_divbias.run.labelling import Labelling
 from hf_divbias.run.push import push
 from hf_divbias.run.reading import Reading
 from hf_divbias.run.settings import FILE_SPLITS, merge, read_recipe
 from hf_divbias.run.state import RunState
 from hf_divbias.run.training import train_run
+
+if TYPE_CHECKING:
+    from hf_divbias.run.label_page import LabelPage
 
 MOST_QUESTIONS = 1000
 
@@ -115,6 +120,26 @@ class Run:
         with self._working() as state:
             rounds.select(state, answers, head, forget_labels, changes, Reading.of(reading))
         return self
+
+    def label(
+        self,
+        rows: int = 32,
+        round_size: int = 8,
+        target: Data | None = None,
+        port: int | None = None,
+        **reading: object,
+    ) -> "LabelPage":
+        """Start the page for labelling, which a notebook shows in place. The result has its `url`, and `close`.
+
+        The run is refitted and exported after every `round_size` answers. The page pauses after `rows` labels.
+        """
+        for name, value in (("rows", rows), ("round_size", round_size)):
+            require_range(name, value, 1, MOST_QUESTIONS)
+        if not find_spec("gradio"):
+            raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
+        from hf_divbias.run.label_page import LabelPage
+
+        return LabelPage(Labelling(self._working, target, reading, rows, round_size), port)
 
     def predict(
         self,

@@ -51,7 +51,7 @@ def test_the_seed_decides_the_rows():
 
 
 @pytest.mark.parametrize(
-    "options", [{"strengths": []}, {"strengths": [0.5, 1.2]}, {"label_noise": -1}, {"size": 1}, {"test_size": 2.5}]
+    "options", [{"strengths": []}, {"strengths": [0.5, 1.2]}, {"label_noise": -1}, {"size": 1}, {"test_size": 0}]
 )
 def test_bad_options_are_named(options):
     with pytest.raises(UserError, match=next(iter(options))):
