@@ -30,7 +30,7 @@ DRAWS, ROWS = 3, 250
 def by_name(root: Path, folder: Path) -> None:
     """Compare false alarms on harmless sentences that name a group, at the control's recall of the hateful ones."""
     splits = load_task("hatecheck", root)
-    named = load_dataset(str(root / "davidson"))["test"].to_pandas().dropna(subset="identity_term").text
+    named = load_dataset(str(root / "davidson"))["test"].to_pandas().query("identity_term").text
     run = opened(
         Run.train(train=splits["train"], test=splits["test"], ignore_words=GROUPS, output_dir=folder, **QUIET).path
     )
@@ -68,7 +68,7 @@ def fine_tuned(rows: Dataset, folder: Path) -> str:
 
 
 def review_shifts(root: Path) -> dict[str, dict[str, Dataset]]:
-    """Return three shifts away from the openings of film reviews: to their revisions, their endings, and few bad ones."""
+    """Return three shifts from the openings of film reviews: to their revisions, their endings, and few bad ones."""
     splits, whole = load_task("revised", root), load_dataset(str(root / "cad_sentiment"))["train"].shuffle(1)
     train, others = splits["train"].take(ROWS), whole.select_columns(["text", "label"]).take(2 * ROWS)
     endings = others.map(lambda row: {"text": " ".join(row["text"].split()[-40:])}, keep_in_memory=True)

@@ -14,7 +14,7 @@ from hf_divbias.selection.rules import Choice, main_selection
 from hf_divbias.storage import Record, write_text
 from hf_divbias.training.methods import get_method
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class RunFacts(Record):

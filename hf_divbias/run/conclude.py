@@ -10,13 +10,14 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+from hf_divbias import __version__
 from hf_divbias.data.rows import Batch
 from hf_divbias.diagnostics import scores as scoring
 from hf_divbias.diagnostics.scores import SplitScores, score_logits, score_model
 from hf_divbias.features.stored import Split
 from hf_divbias.hub.export import ExportedModel, save_model
 from hf_divbias.reporting.page import report_page
-from hf_divbias.reporting.results import TargetScores
+from hf_divbias.reporting.results import FORMAT_VERSION, TargetScores
 from hf_divbias.reporting.views import look_inside
 from hf_divbias.run.cards import model_facts
 from hf_divbias.run.state import RunState
@@ -56,7 +57,7 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
 
 def _score(run: RunState) -> None:
     results = run.results
-    results.splits, results.unscored = {}, {}
+    results.format_version, results.version, results.splits, results.unscored = FORMAT_VERSION, __version__, {}, {}
     for name, rows in run.rows.splits.items():
         if name == "target":
             agreement = scoring.agreement_with_control(run.pool.predict(rows.values), run.pool.ids)
