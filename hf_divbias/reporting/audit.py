@@ -1,0 +1,119 @@
+"""An audit in words: what is wrong, what to do next, and the page. It has no script, and loads nothing."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hf_divbias.diagnostics.shortcuts.records import Audit, Shortcut
+
+_NAMED, _MOST_WORDS = 3, 12
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was audited, as a command would name it.
+
+    Attributes:
+        weights: What `train` can start from: `model`, or the exported model if that is a run.
+        files: By split, the paths of those that were files.
+        flags: The flags for reading them that the user gave.
+    """
+
+    model: str
+    weights: str
+    files: Mapping[str, str] = field(default_factory=dict)
+    flags: Sequence[str] = ()
+
+    def command(self, *start: str, splits: Sequence[str], end: Sequence[str]) -> str:
+        """Return a command line, with a placeholder for each split that has no file."""
+        files = [word for split in splits for word in (f"--{split}_file", self.files.get(split, split.upper()))]
+        return shlex.join(["hf-divbias", *start, *files, *self.flags, *end])
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something to do, and the commands for it."""
+
+    text: str
+    commands: list[str]
+
+
+def cue_name(found: Shortcut) -> str:
+    """Return the cue as it can stand in a sentence."""
+    name = f"“{found.cue}”" if found.kind == "words" else found.cue
+    return f"{name} in the column {found.column}" if found.column and found.kind != "one_side" else name
+
+
+def headline(audit: Audit) -> str:
+    """Return the result in one line."""
+    if shown := audit.shown:
+        return f"The model takes {'a shortcut' if len(shown) == 1 else f'{len(shown)} shortcuts'}"
+    if count := len(audit.suspected):
+        return f"No shortcut was shown, but {'1 cue is' if count == 1 else f'{count} cues are'} suspected"
+    return "No shortcut was found, but your rows differ from training" if audit.shift.detected else "Nothing found"
+
+
+def sentences(audit: Audit) -> list[str]:
+    """Return what the headline rests on."""
+    named = (audit.shown or audit.suspected)[:_NAMED]
+    leans = "; ".join(f"{cue_name(found)} pushes it towards {found.class_name}" for found in named)
+    if audit.shown:
+        found = f"{leans[0].upper()}{leans[1:]}. That works in the training rows, and fails where the model is used."
+    elif audit.suspected:
+        found = f"{leans[0].upper()}{leans[1:]}. Real evidence does that too, and no row given shows it to mislead."
+    else:
+        found = f"Of {audit.cues_tried:,} cues tried, none both sways the model and is in doubt."
+        found += " A shortcut of a kind that is not checked may remain."
+    return [found, _shift_sentence(audit)]
+
+
+def next_steps(audit: Audit, subject: Subject) -> list[Step]:
+    """Return the repairs, and the further checks, that fit the findings."""
+    steps, start = [], ("train", "--model_name_or_path", subject.weights)
+    named = audit.shown or audit.suspected[:_NAMED]
+    if words := [found.cue for found in named if found.kind == "words" and not found.cue.startswith("-")]:
+        end = ["--ignore_words", *list(dict.fromkeys(words))[:_MOST_WORDS], "--output_dir", "runs/blind"]
+        text = "Make the model blind to these words. It needs no new labels. Name only words that should not matter."
+        steps.append(Step(text, [subject.command(*start, splits=["train"], end=end)]))
+    if len(audit.rows) == 1:
+        text = "Audit again with rows from where the model will be used. Labelled ones (--test_file) tell the most."
+        again = subject.command("audit", subject.model, splits=["train", "target"], end=["--output_dir", "audit-2"])
+        return [*steps, Step(text, [again])]
+    if audit.shown or audit.shift.detected:
+        text = f"{'Or repair' if steps else 'Repair'} it with a few labels: train, label what ask writes, and select."
+        train = subject.command(*start, splits=["train", "target"], end=["--output_dir", "runs/repaired"])
+        select = "hf-divbias select runs/repaired --selection_file runs/repaired/questions.csv"
+        steps.append(Step(text, [train, "hf-divbias ask runs/repaired", select]))
+    elif audit.suspected:
+        steps.append(Step("Look at the suspected cues. If each is a fair reason for its class, all is well.", []))
+    return steps or [Step("Nothing needs repair. Audit again when your rows change.", [])]
+
+
+def audit_page(audit: Audit, subject: Subject) -> str:
+    """Return the page. All text from users is escaped."""
+    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    words = {"headline": headline(audit), "sentences": sentences(audit), "steps": next_steps(audit, subject)}
+    return pages.get_template("audit.html").render(audit=audit, subject=subject, **words)
+
+
+def audit_summary(audit: Audit) -> str:
+    """Return the findings as text for a terminal."""
+    lines = [
+        f"  {found.status:<9}  {cue_name(found)} -> {found.class_name} "
+        f"(tie {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
+        for found in audit.shortcuts
+    ]
+    printable = ("".join(letter if letter.isprintable() else "?" for letter in line) for line in lines)
+    return "\n".join([f"{headline(audit)}.", *printable, _shift_sentence(audit)])
+
+
+def _shift_sentence(audit: Audit) -> str:
+    if differing := [name for name, found in audit.shift.splits.items() if found.detected]:
+        return f"The {' and the '.join(differing)} rows differ from the training rows (a distribution shift)."
+    if audit.shift.detected:
+        return "The new rows look like the training rows, but a cue has lost its meaning (a distribution shift)."
+    if audit.shift.tested:
+        return "No distribution shift was detected: the new rows look like the training rows."
+    return f"{'No' if len(audit.rows) == 1 else 'Too few'} target or test rows were given to look for a shift."
