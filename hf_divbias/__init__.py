@@ -18,6 +18,7 @@ _HOMES = {
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
     "Run": "run.run",
+    "audit": "run.audit",
     "inject_bias": "builders.injection",
     "load_metric": "diagnostics.modules",
 }

@@ -13,6 +13,7 @@ from hf_divbias.cli import commands
 from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
+    "audit": "name the shortcuts that a trained classifier takes",
     "train": "train diverse heads, IRM or a baseline, and export the model",
     "ask": "write the rows that are most worth labelling",
     "select": "adapt a run's model with those labels, and export it",
@@ -52,7 +53,7 @@ def run_guarded(command: Callable[[], object]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack the letters of a class's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command()
+        outcome = command()
     except KeyboardInterrupt as error:
         return _report("Interrupted.", error, 130)
     except Exception as error:
@@ -63,7 +64,7 @@ def run_guarded(command: Callable[[], object]) -> int:
         if isinstance(error, UserError | PermissionError | FileExistsError | NotADirectoryError):
             return _report(str(error), error, 2)
         raise
-    return 0
+    return outcome if isinstance(outcome, Failure) else 0
 
 
 def _full_disk(error: BaseException | None) -> BaseException | None:

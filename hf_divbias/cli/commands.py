@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from hf_divbias.cli.declared import declared
 from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
-from hf_divbias.errors import UserError
+from hf_divbias.errors import Failure, UserError
 
 if TYPE_CHECKING:
     from hf_divbias.run.classifier import Classifier
@@ -23,6 +23,34 @@ if TYPE_CHECKING:
 
 _FILE = "CSV, TSV, xlsx, JSON, JSON Lines, Parquet or a folder of images"
 _RUN, _TABLE = "The run's output_dir.", "A .csv, .xlsx or other table."
+
+
+def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
+    """Name the cues that a classifier leans on, and see whether they fail where it is used."""
+    add = parser.add_argument
+    add("--train_file", required=True, help=f"Labelled rows that it was trained on: {_FILE}.")
+    add("--target_file", help="Rows from where it will be used. Their labels are never read.")
+    add("--test_file", help="Labelled rows from there, which tell the most.")
+    add("--output_dir", type=Path, required=True, help="Where report.html and audit.json go.")
+    text = "Exit with status 1 if a shortcut is shown (the default), if one is at least suspected, or on a shift."
+    add("--fail_on", nargs="*", choices=("shown", "suspected", "shift"), help=text)
+    add("--max_rows", type=int, help="The most rows to read of each file. Default: 20,000 texts or 2,000 images.")
+    add("--seed", type=int, default=0, help="Draws the rows that are changed. Default: 0.")
+    flags = _with_model(parser, argv)
+    fail_on, rows = flags.pop("fail_on"), {split: flags.pop(f"{split}_file") for split in ("train", "target", "test")}
+    _runs()
+    from hf_divbias.reporting.audit import audit_summary
+    from hf_divbias.run.audit import PAGE, audit
+
+    found = audit(**rows, **flags)
+    print(f"{audit_summary(found)}\nThe report, with what to do next: {flags['output_dir'] / PAGE}")
+    happened = {"shown": found.shown, "suspected": found.shortcuts, "shift": found.shift.detected}
+    if fail_on is None or not (reasons := [name for name in fail_on or ["shown"] if happened[name]]):
+        return None
+    failure = Failure(1)
+    failure.message = f"The audit fails, as --fail_on {reasons[0]} asks."
+    print(failure.message, file=sys.stderr)
+    return failure
 
 
 def train(parser: ArgumentParser, argv: list[str]) -> None:
@@ -185,7 +213,7 @@ def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
 
 def _with_model(parser: ArgumentParser, argv: list[str]) -> dict:
     add = parser.add_argument
-    add("--overwrite", action="store_true", help="Replace that file.")
+    add("--overwrite", action="store_true", help="Replace the output if it exists.")
     add("model", help="A run's output_dir, a model's folder, or a Hub id.")
     add("--class_names", nargs="+", metavar="NAME", help="Your names for the model's classes, in the model's order.")
     add("--positive_class", metavar="NAME", help="The class that a threshold is for.")
