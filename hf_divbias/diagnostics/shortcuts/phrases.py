@@ -148,11 +148,11 @@ def _search(rows: list[list[str]], labels: np.ndarray) -> tuple[list[tuple[float
         cued = np.bincount(run)
         both = csr_array((np.ones(len(run)), (run, labels[row])), (len(distinct), len(sizes))).tocoo()
         ties = correlation(both.data, cued[both.row], sizes[both.col], len(rows)) * (cued[both.row] >= LEAST_ROWS)
-        tried += int((cued >= LEAST_ROWS).sum()) * np.count_nonzero(sizes)
+        tried += int((cued >= LEAST_ROWS).sum() * (sizes > 0).sum())
         for best in np.argsort(-ties, kind="stable")[: min(_LOOKED_AT, (ties > 0).sum())]:
             start = starts[first[both.row[best]]]
             found.append((float(ties[best]), int(both.col[best]), " ".join(flat[start : start + length])))
-    return found, int(tried)
+    return found, tried
 
 
 def _runs(flat: list[str], owners: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

@@ -46,7 +46,7 @@ class Mark(Cue):
         levels = train.grids.reshape(len(train), -1, 3) // (256 // _LEVELS)
         codes = (levels[..., 0] * _LEVELS + levels[..., 1]) * _LEVELS + levels[..., 2]
         classes, everywhere, cues = np.flatnonzero(np.bincount(labels) >= LEAST_ROWS), _histograms(codes), []
-        tried = np.count_nonzero(everywhere >= LEAST_ROWS) * len(classes)
+        tried = int((everywhere >= LEAST_ROWS).sum()) * len(classes)
         for label in classes:
             own = labels == label
             mask, best = _telling_pixels(_histograms(codes[own]), everywhere, own, tried)
@@ -54,7 +54,7 @@ class Mark(Cue):
                 alike = (codes[own][:, mask] == best[mask])[..., None]
                 colours = (train.grids[own][:, mask.reshape(GRID, GRID)] * alike).sum(0) / alike.sum(0)
                 cues.append(cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours)._cut(train, own))
-        return cues, int(tried)
+        return cues, tried
 
     @property
     def name(self) -> str:

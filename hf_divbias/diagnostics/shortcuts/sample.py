@@ -109,7 +109,7 @@ class Sample:
         grids, sizes = np.empty((len(self), GRID, GRID, 3), np.uint8), np.empty((len(self), 2), int)
         for index in range(len(self)):
             image = self.image(index)
-            grids[index], sizes[index] = image.resize((GRID, GRID), Image.Resampling.BOX), image.size
+            grids[index], sizes[index] = np.asarray(image.resize((GRID, GRID), Image.Resampling.BOX)), image.size
         return grids, sizes
 
 

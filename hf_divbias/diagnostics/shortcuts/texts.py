@@ -90,7 +90,7 @@ class Overlap(Measured):
         return np.array([sum(word in known for word in words) / max(len(words), 1) for known, words in pairs])
 
     def extremes(self, row: Row, is_high: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
-        first, second, foreign = (WORD.findall(str(text)) for text in (*row, donor[1]))
+        first, second, foreign = (WORD.findall(str(text)) for text in (*row, donor[-1]))
         known = {word.lower() for word in first}
         shared = [word for word in second if word.lower() in known]
         shared += [word for word in first if word not in shared]

@@ -22,7 +22,7 @@ def tie_of(present: np.ndarray, in_class: np.ndarray, tried: int | None = None) 
     """Describe the tie between two masks. With the number of cues `tried`, test it too."""
     both, cued, size, rows = (present & in_class).sum(), present.sum(), in_class.sum(), len(present)
     return Tie(
-        strength=correlation(both, cued, size, rows),
+        strength=float(correlation(both, cued, size, rows)),
         rows=cued,
         in_class=both / max(size, 1),
         elsewhere=(cued - both) / max(rows - size, 1),
