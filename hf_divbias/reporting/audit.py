@@ -25,11 +25,16 @@ class Subject:
     weights: str
     files: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()
+    class_names: Sequence[str] = ()
 
-    def command(self, *start: str, splits: Sequence[str], end: Sequence[str]) -> str:
-        """Return a command line, with a placeholder for each split that has no file."""
-        files = [word for split in splits for word in (f"--{split}_file", self.files.get(split, split.upper()))]
-        return shlex.join(["hf-divbias", *start, *files, *self.flags, *end])
+    def reading(self, splits: Sequence[str]) -> list[str]:
+        """Return the flags that read these splits, with a placeholder for each that has no file."""
+        files = (word for split in splits for word in (f"--{split}_file", self.files.get(split, split.upper())))
+        return [*files, *self.flags]
+
+    def train(self, splits: Sequence[str], *more: str) -> str:
+        """Return a command that trains from this model."""
+        return shlex.join(["hf-divbias", "train", "--model_name_or_path", self.weights, *self.reading(splits), *more])
 
 
 @dataclass(frozen=True)
@@ -70,24 +75,17 @@ def sentences(audit: Audit) -> list[str]:
 
 
 def next_steps(audit: Audit, subject: Subject) -> list[Step]:
-    """Return the repairs, and the further checks, that fit the findings."""
-    steps, start = [], ("train", "--model_name_or_path", subject.weights)
-    named = audit.shown or audit.suspected[:_NAMED]
-    if words := [found.cue for found in named if found.kind == "words" and not found.cue.startswith("-")]:
-        end = ["--ignore_words", *list(dict.fromkeys(words))[:_MOST_WORDS], "--output_dir", "runs/blind"]
-        text = "Make the model blind to these words. It needs no new labels. Name only words that should not matter."
-        steps.append(Step(text, [subject.command(*start, splits=["train"], end=end)]))
-    if len(audit.rows) == 1:
-        text = "Audit again with rows from where the model will be used. Labelled ones (--test_file) tell the most."
-        again = subject.command("audit", subject.model, splits=["train", "target"], end=["--output_dir", "audit-2"])
-        return [*steps, Step(text, [again])]
+    """Return the further checks, and the repairs, that fit the findings."""
+    steps = [_audit_again(subject)] * (len(audit.rows) == 1) + _repair_by_name(audit, subject)
     if audit.shown or audit.shift.detected:
         text = f"{'Or repair' if steps else 'Repair'} it with a few labels: train, label what ask writes, and select."
-        train = subject.command(*start, splits=["train", "target"], end=["--output_dir", "runs/repaired"])
+        train = subject.train(["train", "target"], "--output_dir", "runs/repaired")
         select = "hf-divbias select runs/repaired --selection_file runs/repaired/questions.csv"
         steps.append(Step(text, [train, "hf-divbias ask runs/repaired", select]))
     elif audit.suspected:
-        steps.append(Step("Look at the suspected cues. If each is a fair reason for its class, all is well.", []))
+        steps.insert(
+            0, Step("Look at the suspected cues. One that is a fair reason for its class needs no repair.", [])
+        )
     return steps or [Step("Nothing needs repair. Audit again when your rows change.", [])]
 
 
@@ -107,6 +105,24 @@ def audit_summary(audit: Audit) -> str:
     ]
     printable = ("".join(letter if letter.isprintable() else "?" for letter in line) for line in lines)
     return "\n".join([f"{headline(audit)}.", *printable, _shift_sentence(audit)])
+
+
+def _audit_again(subject: Subject) -> Step:
+    text = "Audit again with rows from where the model will be used. Labelled ones (--test_file) tell the most."
+    names = ["--class_names", *subject.class_names] * bool(subject.class_names)
+    end = [*subject.reading(["train", "target"]), *names, "--output_dir", "audit-2"]
+    return Step(text, [shlex.join(["hf-divbias", "audit", subject.model, *end])])
+
+
+def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
+    named = [found.cue for found in audit.shown if found.kind == "words"]
+    text = "Make the model blind to these words. It needs no new labels."
+    if not named:
+        named = [found.cue for found in audit.suspected[:_NAMED] if found.kind == "words"]
+        text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."
+    words = [*filter(None, dict.fromkeys(cue.lstrip("- ") for cue in named))]  # A hyphen would start a flag.
+    command = subject.train(["train"], "--ignore_words", *words[:_MOST_WORDS], "--output_dir", "runs/blind")
+    return [Step(text, [command])] * bool(words)
 
 
 def _shift_sentence(audit: Audit) -> str:

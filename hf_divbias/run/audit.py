@@ -60,6 +60,7 @@ def audit(
     max_rows, seed = coerce("max_rows", max_rows, int | None), coerce("seed", seed, int)
     require_range("max_rows", FEWEST_ROWS if max_rows is None else max_rows, FEWEST_ROWS)
     require_range("seed", seed, 0)
+    class_names = class_names and [str(one) for one in class_names]
     folder = None if output_dir is None else _free_folder(Path(output_dir).expanduser(), overwrite)
     classifier = Classifier(name, how, class_names)
     data = {"train": train} | {split: rows for split, rows in (("target", target), ("test", test)) if rows is not None}
@@ -78,7 +79,7 @@ def audit(
             seed=seed,
         )
     if folder:
-        write_text(folder / PAGE, audit_page(found, _subject(name, data, how)))
+        write_text(folder / PAGE, audit_page(found, _subject(name, data, how, class_names or ())))
         write_text(folder / FINDINGS, found.model_dump_json(indent=1) + "\n")
     return found
 
@@ -157,9 +158,9 @@ def _read(reader: FileReader, data: Data, split: str, most: int | None) -> Sampl
     return replace(sample, indices=[read.kept[index] for index in sample.indices or ()])
 
 
-def _subject(model: str, data: Mapping[str, Data], how: Reading) -> Subject:
+def _subject(model: str, data: Mapping[str, Data], how: Reading, class_names: Sequence[str]) -> Subject:
     files = {split: str(rows) for split, rows in data.items() if isinstance(rows, str | Path)}
     given = {one.name: value for one in fields(how) if (value := getattr(how, one.name)) != one.default}
     flags = [word for name, value in given.items() for word in (f"--{name}", str(value))]
     run = RunFolder(model)
-    return Subject(model, str(run.model()) if run.recipe.is_file() else model, files, flags)
+    return Subject(model, str(run.model()) if run.recipe.is_file() else model, files, flags, class_names)

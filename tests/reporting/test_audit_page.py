@@ -1,0 +1,31 @@
+"""What an audit's page tells a user to do."""
+
+import shlex
+
+import numpy as np
+
+from hf_divbias.diagnostics.shortcuts.sample import Sample
+from hf_divbias.diagnostics.shortcuts.search import find_shortcuts
+from hf_divbias.reporting.audit import Subject, audit_page, next_steps
+
+CUE = "-- it's <b>"
+
+
+def audited(classes):
+    labels = np.arange(60) % 2
+    rows = Sample([[f"w{n} {CUE}" if label else f"w{n} a{n} b{n}"] for n, label in enumerate(labels)], labels)
+    return find_shortcuts(rows, classes, lambda given: np.array([[0, 3 * (CUE in text)] for (text,) in given]))
+
+
+def test_commands_quote_the_cue_and_repeat_the_users_flags():
+    subject = Subject("my run", "my run/model", {"train": "a.csv"}, ["--encoding", "cp1252"], ["no", "yes"])
+    steps = next_steps(audited(["no", "yes"]), subject)
+    again, blind = (shlex.split(command) for step in steps for command in step.commands)
+    assert again[2] == "my run" and "TARGET --encoding cp1252 --class_names no yes" in " ".join(again)
+    assert blind[3] == "my run/model" and blind[-4:-2] == ["--ignore_words", "it's <b>"]
+
+
+def test_cues_classes_and_names_stay_text():
+    page = audit_page(audited(["no", "<i>yes"]), Subject("<u>model", "<u>model"))
+    assert all(f"<{tag}>" not in page and f"&lt;{tag}&gt;" in page for tag in "iu")
+    assert "<mark>-- it&#39;s &lt;b&gt;</mark>" in page and 'id="shown"' not in page and 'id="suspected"' in page
