@@ -36,7 +36,7 @@ def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
     add("--fail_on", nargs="*", choices=("shown", "suspected", "shift"), help=text)
     add("--max_rows", type=int, help="The most rows to read of each file. Default: 20,000 texts or 2,000 images.")
     add("--seed", type=int, default=0, help="Draws the rows that are changed. Default: 0.")
-    flags = _with_model(parser, argv)
+    flags = _with_model(parser, argv, thresholds=False)
     fail_on, rows = flags.pop("fail_on"), {split: flags.pop(f"{split}_file") for split in ("train", "target", "test")}
     _runs()
     from hf_divbias.reporting.audit import audit_summary
@@ -211,12 +211,13 @@ def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
     return parse(parser, argv)
 
 
-def _with_model(parser: ArgumentParser, argv: list[str]) -> dict:
+def _with_model(parser: ArgumentParser, argv: list[str], thresholds: bool = True) -> dict:
     add = parser.add_argument
     add("--overwrite", action="store_true", help="Replace the output if it exists.")
     add("model", help="A run's output_dir, a model's folder, or a Hub id.")
     add("--class_names", nargs="+", metavar="NAME", help="Your names for the model's classes, in the model's order.")
-    add("--positive_class", metavar="NAME", help="The class that a threshold is for.")
+    if thresholds:
+        add("--positive_class", metavar="NAME", help="The class that a threshold is for.")
     add("--max_length", type=int, help="Tokens kept of each row. Default: the model's own limit, or 512 if lower.")
     return _with_reading(parser, argv)
 

@@ -30,7 +30,7 @@ class Subject:
     def reading(self, splits: Sequence[str]) -> list[str]:
         """Return the flags that read these splits, with a placeholder for each that has no file."""
         files = (word for split in splits for word in (f"--{split}_file", self.files.get(split, split.upper())))
-        return [*files, *self.flags]
+        return [*files, *self.flags, *["--class_names", *self.class_names] * bool(self.class_names)]
 
     def train(self, splits: Sequence[str], *more: str) -> str:
         """Return a command that trains from this model."""
@@ -109,8 +109,7 @@ def audit_summary(audit: Audit) -> str:
 
 def _audit_again(subject: Subject) -> Step:
     text = "Audit again with rows from where the model will be used. Labelled ones (--test_file) tell the most."
-    names = ["--class_names", *subject.class_names] * bool(subject.class_names)
-    end = [*subject.reading(["train", "target"]), *names, "--output_dir", "audit-2"]
+    end = [*subject.reading(["train", "target"]), "--output_dir", "audit-2"]
     return Step(text, [shlex.join(["hf-divbias", "audit", subject.model, *end])])
 
 

@@ -2,33 +2,29 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor, nn
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
 
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data, FileReader, UnknownLabelError
 from hf_divbias.data.rows import Preprocessor
+from hf_divbias.diagnostics.shortcuts.model import RowFunction, last_layer_input
 from hf_divbias.diagnostics.shortcuts.records import Audit
-from hf_divbias.diagnostics.shortcuts.sample import Row, Sample
+from hf_divbias.diagnostics.shortcuts.sample import Sample
 from hf_divbias.diagnostics.shortcuts.search import FEWEST_ROWS, find_shortcuts
 from hf_divbias.errors import UserError
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.reporting.audit import Subject, audit_page
-from hf_divbias.run.classifier import Classifier
+from hf_divbias.run.classifier import Classifier, Machine
 from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.reading import Reading, labels_and_groups
 from hf_divbias.run.run import Run
 from hf_divbias.storage import write_text
 
 PAGE, FINDINGS = "report.html", "audit.json"
-
-_BATCH_SIZE = 16
 
 
 def audit(
@@ -41,7 +37,10 @@ def audit(
     overwrite: bool = False,
     class_names: Sequence[str] | None = None,
     max_rows: int | None = None,
+    max_length: int | None = None,
     seed: int = 0,
+    use_cpu: bool = False,
+    num_threads: int | None = None,
     **reading: object,
 ) -> Audit:
     """Name the shortcuts that a classifier takes. Rows may be a DataFrame, a `datasets.Dataset` or a path.
@@ -54,7 +53,8 @@ def audit(
         output_dir: Where to write `report.html` and `audit.json`, if anywhere.
         class_names: Your names for the model's classes, in the model's order.
         max_rows: The most rows to read of each split. Default: 20,000 texts or 2,000 images.
-        reading: The flags for columns, `encoding` and `skip_bad_rows`.
+        max_length: Tokens kept of each row, if not as many as the model's tokenizer keeps.
+        reading: The flags for reading rows, such as `encoding`.
     """
     name, how = _name_of(model), Reading.of(reading)
     max_rows, seed = coerce("max_rows", max_rows, int | None), coerce("seed", seed, int)
@@ -62,66 +62,30 @@ def audit(
     require_range("seed", seed, 0)
     class_names = class_names and [str(one) for one in class_names]
     folder = None if output_dir is None else _free_folder(Path(output_dir).expanduser(), overwrite)
-    classifier = Classifier(name, how, class_names)
+    classifier = Classifier(name, how, class_names, Machine(use_cpu, num_threads), max_length)
     data = {"train": train} | {split: rows for split, rows in (("target", target), ("test", test)) if rows is not None}
     samples = {split: _read(classifier.reader, rows, split, max_rows) for split, rows in data.items()}
-    layout = classifier.reader.layout
-    assert layout is not None
-    with tqdm(desc="Changing cues", unit="row", delay=2, disable=None) as progress:
-        rows = RowModel(classifier.model, Preprocessor(classifier.processor, layout.inputs, layout.modality), progress)
-        found = find_shortcuts(
-            samples["train"],
-            classifier.classes,
-            rows.logits,
-            target=samples.get("target"),
-            test=samples.get("test"),
-            features=rows.features,
-            seed=seed,
-        )
+    found = _search(classifier, samples, seed)
     if folder:
         write_text(folder / PAGE, audit_page(found, _subject(name, data, how, class_names or ())))
         write_text(folder / FINDINGS, found.model_dump_json(indent=1) + "\n")
     return found
 
 
-@dataclass(frozen=True)
-class RowModel:
-    """A classifier as the functions of raw rows that `find_shortcuts` takes."""
-
-    model: PreTrainedModel
-    preprocessor: Preprocessor
-    progress: tqdm | None = None
-
-    def logits(self, rows: Sequence[Row]) -> np.ndarray:
-        """Return (rows, classes). Texts of like length share a batch, so that little is padded."""
-        order = np.argsort([sum(len(cell) for cell in row if isinstance(cell, str)) for row in rows], kind="stable")
-        logits = torch.cat([self._answer(batch) for batch in _batches([rows[index] for index in order])])
-        return logits.numpy()[np.argsort(order)]
-
-    def features(self, rows: Sequence[Row]) -> np.ndarray:
-        """Return what the last linear layer reads, (rows, features), or the logits of a model that ends otherwise."""
-        latest: dict[str, Tensor] = {}
-        layers = (layer for layer in self.model.modules() if isinstance(layer, nn.Linear))
-        hooks = [layer.register_forward_pre_hook(lambda _, inputs: latest.update(read=inputs[0])) for layer in layers]
-        try:
-            answers = ((self._answer(batch), latest.get("read")) for batch in _batches(rows))
-            parts = [logits if read is None or read.ndim != 2 else read.float().cpu() for logits, read in answers]
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return torch.cat(parts).numpy()
-
-    @torch.no_grad()
-    def _answer(self, rows: Sequence[Row]) -> Tensor:
-        inputs = self.preprocessor([dict(zip(self.preprocessor.columns, row, strict=True)) for row in rows])
-        logits = self.model(**{name: value.to(self.model.device) for name, value in inputs.items()}).logits
-        if self.progress is not None:
-            self.progress.update(len(rows))
-        return two_sided(logits).float().cpu()
-
-
-def _batches(rows: Sequence[Row]) -> list[Sequence[Row]]:
-    return [rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE)]
+def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) -> Audit:
+    model, layout = classifier.model, classifier.reader.layout
+    assert layout is not None
+    preprocessor = Preprocessor(classifier.processor, layout.inputs, layout.modality)
+    with tqdm(desc="Changing cues", unit="row", delay=2, disable=None) as progress:
+        return find_shortcuts(
+            samples["train"],
+            classifier.classes,
+            RowFunction(lambda **inputs: two_sided(model(**inputs).logits), preprocessor, model.device, progress),
+            target=samples.get("target"),
+            test=samples.get("test"),
+            features=RowFunction(partial(last_layer_input, model), preprocessor, model.device, progress),
+            seed=seed,
+        )
 
 
 def _name_of(model: object) -> str:
@@ -148,7 +112,7 @@ def _free_folder(folder: Path, overwrite: bool) -> Path:
 
 def _read(reader: FileReader, data: Data, split: str, most: int | None) -> Sample:
     try:
-        read = reader.read(data, "none" if split == "target" else "all", name=split)
+        read = reader.read(data, "none" if split == "target" else "all", name=split, split=split)
     except UnknownLabelError as error:
         error.add_note("If your rows have other names for the model's classes, give them with --class_names.")
         raise
@@ -160,7 +124,8 @@ def _read(reader: FileReader, data: Data, split: str, most: int | None) -> Sampl
 
 def _subject(model: str, data: Mapping[str, Data], how: Reading, class_names: Sequence[str]) -> Subject:
     files = {split: str(rows) for split, rows in data.items() if isinstance(rows, str | Path)}
-    given = {one.name: value for one in fields(how) if (value := getattr(how, one.name)) != one.default}
-    flags = [word for name, value in given.items() for word in (f"--{name}", str(value))]
+    given = {name: value for name, value in asdict(how).items() if value != getattr(Reading(), name)}
+    listed = ([f"--{name}", *(value if isinstance(value, list) else [value])] for name, value in given.items())
+    flags = [str(word) for words in listed for word in words]
     run = RunFolder(model)
     return Subject(model, str(run.model()) if run.recipe.is_file() else model, files, flags, class_names)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from functools import partial
 from html import unescape
 
 import numpy as np
@@ -14,9 +15,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 from hf_divbias import Run, audit
 from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor
+from hf_divbias.diagnostics.shortcuts.model import RowFunction, last_layer_input
 from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import load_classifier, load_processor
-from hf_divbias.run.audit import RowModel
 from tests.tiny import CLASSES, image_rows, text_rows
 
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -74,7 +75,7 @@ def test_the_files_name_the_shortcut_and_its_repair(command, classifier, tmp_pat
 
 
 def test_a_finding_fails_a_job_only_if_asked_and_nothing_is_overwritten(command, capsys):
-    assert command("--fail_on") == 0
+    assert command("--use_cpu", "--num_threads", "1", "--max_length", "32", "--fail_on") == 0
     assert command() == 2 and "exists already" in capsys.readouterr().err
     assert command("--overwrite", "--fail_on", "suspected") == 1
     assert command("--overwrite", "--test_file", "test.csv", "--fail_on") == 1
@@ -113,9 +114,11 @@ def test_a_run_on_images_gets_rows_of_pictures(tmp_path):
 
 def test_features_are_what_the_last_layer_reads(models):
     model = load_classifier(models("vit"), CLASSES)[0].eval()
-    both = RowModel(model, Preprocessor(load_processor(models("vit")), ("image",), "image"))
+    how = Preprocessor(load_processor(models("vit")), ("image",), "image"), model.device
     rows = [(row["image"],) for row in image_rows(20)]
-    assert np.allclose(model.classifier(torch.tensor(both.features(rows))).detach(), both.logits(rows), atol=1e-5)
+    features = RowFunction(partial(last_layer_input, model), *how)(rows)
+    logits = RowFunction(lambda **inputs: model(**inputs).logits, *how)(rows)
+    assert np.allclose(model.classifier(torch.tensor(features)).detach(), logits, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,7 @@ from hf_divbias.diagnostics.shortcuts.use import Candidate, compare, judge_with_
 from hf_divbias.errors import UserError
 
 KINDS: list[type[Cue]] = [Phrase, Length, Capitals, Overlap, OneSide, Mark, Tint, Brightness, Saturation, Size]
-PASSES, FEWEST_ROWS = 3, 20
-
-_FEWEST_PAIRS = 16
+PASSES, FEWEST_ROWS, LEAST_BUDGET = 3, 20, 32  # Each cue gets at least that budget.
 
 
 def find_shortcuts(
@@ -45,8 +43,8 @@ def find_shortcuts(
     uses = {name: rows for name, rows in {"target": target, "test": test}.items() if rows}
     rows = {name: len(sample) for name, sample in {"train": train, **uses}.items()}
     model = Meter(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
-    if model.budget < 2 * _FEWEST_PAIRS:
-        raise UserError(f"An audit needs a budget of {2 * _FEWEST_PAIRS} model rows or more, and has {model.budget}.")
+    if model.budget < LEAST_BUDGET:
+        raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
     rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
     tied, tried = _tied_cues(kinds, train, labels)
     compared = {name: found for name in uses if (found := compare(train, Examples(name, uses[name], classes), rng))}
@@ -105,16 +103,18 @@ def _probe(
         for found in tied
     }
     needs_features = train.sample.form == "image" and len(labelled) < len(uses)
-    allowed = max(2 * _FEWEST_PAIRS, model.left * 2 // 3) if needs_features else model.left
-    chosen = _choose(tied, judged)[: allowed // (2 * _FEWEST_PAIRS)]
+    allowed = max(LEAST_BUDGET, model.left * 2 // 3) if needs_features else model.left
+    wanted = _choose(tied, judged)
+    chosen = wanted[: allowed // LEAST_BUDGET]
     effects = [
         measure_effect(found.cue, found.present, train, model, pairs, len(chosen), seed)
         for found, pairs in zip(chosen, _share_out(allowed // 2, [one.cue.pairs for one in chosen]), strict=True)
     ]
     rng = np.random.default_rng(seed)
     for name in (name for name in uses if name not in labelled):
-        verdicts = judge_without_labels(chosen, train.sample, uses[name], differs[name], model, rng)
-        for found, verdict in zip(chosen, verdicts, strict=True):
+        # Also those that the budget left out: left in view, a shortcut would make real evidence seem to fail.
+        verdicts = judge_without_labels(wanted, train.sample, uses[name], differs[name], model, rng)
+        for found, verdict in zip(wanted, verdicts, strict=True):
             judged[found.cue][name] = verdict
     return [_finding(one, effect, judged[one.cue], train, rng) for one, effect in zip(chosen, effects, strict=True)]
 
