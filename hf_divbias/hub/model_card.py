@@ -34,6 +34,7 @@ class CardFacts:
         command: The command that repeats the run.
         shows_groups: Whether it may name groups, which are values from the rows. Otherwise it names only the classes.
         caveats: Sentences on the scores.
+        audited: The kinds of cue that the run's control was audited for. The findings quote users' rows, and stay out.
         about: This and what follows come from the `Method`.
     """
 
@@ -49,6 +50,7 @@ class CardFacts:
     pair: bool = False
     shows_groups: bool = False
     caveats: Sequence[str] = ()
+    audited: Sequence[str] = ()
     about: str = ""
     limit: str = ""
     pooled: bool = False

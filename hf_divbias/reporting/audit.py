@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_divbias.diagnostics.shortcuts.records import Audit, Shortcut
+from hf_divbias.diagnostics.shortcuts.records import Audit, Finding
 
 _NAMED, _MOST_WORDS = 3, 12
 
@@ -45,10 +45,17 @@ class Step:
     commands: list[str]
 
 
-def cue_name(found: Shortcut) -> str:
+def cue_name(found: Finding) -> str:
     """Return the cue as it can stand in a sentence."""
-    name = f"“{found.cue}”" if found.kind == "words" else found.cue
+    name = "".join(letter if letter.isprintable() else "?" for letter in found.cue)  # It may go to a terminal.
+    name = f"“{name}”" if found.kind == "words" else name
     return f"{name} in the column {found.column}" if found.column and found.kind != "one_side" else name
+
+
+def leanings(findings: Sequence[Finding]) -> str:
+    """Say in one sentence what the first few cues do to the model."""
+    text = "; ".join(f"{cue_name(found)} pushes it towards {found.class_name}" for found in findings[:_NAMED])
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def headline(audit: Audit) -> str:
@@ -62,12 +69,11 @@ def headline(audit: Audit) -> str:
 
 def sentences(audit: Audit) -> list[str]:
     """Return what the headline rests on."""
-    named = (audit.shown or audit.suspected)[:_NAMED]
-    leans = "; ".join(f"{cue_name(found)} pushes it towards {found.class_name}" for found in named)
+    leans = leanings(audit.shown or audit.suspected)
     if audit.shown:
-        found = f"{leans[0].upper()}{leans[1:]}. That works in the training rows, and fails where the model is used."
+        found = f"{leans} That works in the training rows, and fails where the model is used."
     elif audit.suspected:
-        found = f"{leans[0].upper()}{leans[1:]}. Real evidence does that too, and no row given shows it to mislead."
+        found = f"{leans} Real evidence does that too, and no row given shows it to mislead."
     else:
         found = f"Of {audit.cues_tried:,} cues tried, none both sways the model and is in doubt."
         found += " A shortcut of a kind that is not checked may remain."
@@ -103,8 +109,7 @@ def audit_summary(audit: Audit) -> str:
         f"(tie {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
         for found in audit.shortcuts
     ]
-    printable = ("".join(letter if letter.isprintable() else "?" for letter in line) for line in lines)
-    return "\n".join([f"{headline(audit)}.", *printable, _shift_sentence(audit)])
+    return "\n".join([f"{headline(audit)}.", *lines, _shift_sentence(audit)])
 
 
 def _audit_again(subject: Subject) -> Step:

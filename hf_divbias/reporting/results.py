@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hf_divbias.diagnostics.scores import SplitScores
+from hf_divbias.diagnostics.shortcuts.records import Summary
 from hf_divbias.diagnostics.survey import Survey
 from hf_divbias.errors import UserError
 from hf_divbias.heads.kind import Provenance
@@ -59,6 +60,7 @@ class Results(Record):
     card: RunFacts
     history: list[dict[str, Any]]
     target: TargetScores | None = None
+    audit: Summary | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -7,6 +7,7 @@ from pathlib import Path
 from hf_divbias.diagnostics.metrics import accuracy_interval, gain_interval
 from hf_divbias.diagnostics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.reporting.audit import leanings
 from hf_divbias.reporting.results import Results
 from hf_divbias.selection.outlook import LEAST_JUDGED
 from hf_divbias.selection.rules import ADAPT, BY_ID, BY_NAME, NEEDED_PROBABILITY, Choice, main_selection
@@ -73,11 +74,18 @@ def _headline(results: Results) -> str:
 
 
 def _problem(results: Results) -> list[str]:
-    if results.target is None or results.target.shifted is None:
-        return []
-    if results.target.shifted:
-        return ["The target rows differ from the training rows: there is a distribution shift."]
-    return ["The target rows cannot be told from the training rows: there is no sign of a distribution shift."]
+    shifted, found = results.target and results.target.shifted, results.audit.shortcuts if results.audit else []
+    shift = ["The target rows differ from the training rows: there is a distribution shift."] * bool(shifted)
+    if shown := [one for one in found if one.status == "shown"]:
+        fails = "That works in the training rows, and fails in the target rows."
+        return [f"The plain control takes a shortcut. {leanings(shown)} {fails}", *shift]
+    if shifted is False:
+        alike = "The target rows cannot be told from the training rows: there is no sign of a distribution shift."
+        return [alike, *["No shortcut was shown."] * bool(results.audit)]
+    if found:
+        doubt = "These are only suspected, and may be real evidence."
+        return [*shift, f"No shortcut was shown, but some cues sway the plain control. {leanings(found)} {doubt}"]
+    return [*shift, *["The audit of the plain control found no shortcut of the kinds it checks."] * bool(results.audit)]
 
 
 def _repair(results: Results) -> list[str]:

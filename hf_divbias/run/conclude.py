@@ -38,7 +38,7 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
     results, model, example = run.results, run.pool.model, _example_batch(run)
     _score(run)
     views = look_inside(run.pool, run.rows, results.classes, results.head)
-    page, main = report_page(results, views, run.folder.path), main_selection(results.selections)
+    page, main = report_page(results, views, run.folder.path, run.audit), main_selection(results.selections)
     with run.folder.update() as new:
         for selection in dict.fromkeys([*selections, main]):
             facts = model_facts(results, selection)
@@ -49,6 +49,8 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
             model.config.selected_head = results.head
             save_model(model, run.processor, new.heads)
             run.rows.save(new.rows, changed)
+            if run.audit:
+                new.audit.write_text(run.audit.model_dump_json(indent=1) + "\n", encoding="utf-8")
         new.report.write_text(page, encoding="utf-8")
         if began is not None:
             results.seconds["total"] = time.perf_counter() - began

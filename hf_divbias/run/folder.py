@@ -21,7 +21,7 @@ from hf_divbias.training.saving import numbered_checkpoints
 # Settings that bear on where a run works and reports, not on the model that it ends with.
 INCIDENTAL = (
     *("output_dir", "data_root", "resume_from_checkpoint", "num_threads", "use_cpu", "push_", "hub_"),
-    *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm"),
+    *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm", "audit"),
 )
 _NEVER_STORED = ("hub_token", "resume_from_checkpoint")
 
@@ -35,6 +35,7 @@ class RunFolder:
         self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
         self.answers = self.path / "answers.jsonl"
         self.target, self._pending = self.path / "target.parquet", self.path / ".update"
+        self.audit = self.rows / "audit.json"
 
     def read_results(self) -> Results:
         """Return the results of a finished run."""

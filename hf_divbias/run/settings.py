@@ -70,6 +70,7 @@ class RunSettings(Reading):
     head_figures: bool = setting(
         False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
+    audit: bool = setting(True, "With diverse heads, look for the control's shortcuts and name them in the report.")
     groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 

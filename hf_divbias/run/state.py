@@ -11,6 +11,7 @@ from datasets import Dataset
 from hf_divbias.data.files import FileReader, FileRows
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import Preprocessor, Processor, RawRows
+from hf_divbias.diagnostics.shortcuts.records import Audit
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import FeatureStore
 from hf_divbias.features.stored import StoredRows
@@ -38,6 +39,7 @@ class RunState:
     rows: StoredRows
     results: Results
     own_target: tuple[FileRows, np.ndarray] | None = None  # With its row keys, once `ask` has read it.
+    audit: Audit | None = None  # Of the control.
 
     @classmethod
     def load(cls, folder: RunFolder, use_cpu: bool = False) -> Self:
@@ -51,7 +53,9 @@ class RunState:
             if not part.is_dir():
                 raise UserError(f"{part} is missing, and holds what is needed to choose a head. Train again.")
         model, processor = load_trained(str(folder.heads), use_cpu)
-        return cls(folder, Pool(model, results.candidates), processor, StoredRows.load(folder.rows), results)
+        audit = Audit.model_validate_json(folder.audit.read_bytes()) if folder.audit.is_file() else None
+        pool = Pool(model, results.candidates)
+        return cls(folder, pool, processor, StoredRows.load(folder.rows), results, audit=audit)
 
     @property
     def layout(self) -> Layout:

@@ -8,6 +8,7 @@ from hf_divbias import __version__, processes
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import row_keys
+from hf_divbias.data.task import Task
 from hf_divbias.diagnostics.survey import survey
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
@@ -17,6 +18,7 @@ from hf_divbias.reporting.summary import understood
 from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.cards import run_facts
 from hf_divbias.run.conclude import conclude
+from hf_divbias.run.control_audit import audit_control
 from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.gather import gather
 from hf_divbias.run.outputs import keep_table
@@ -102,14 +104,17 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             )
             if tracker:
                 processes.on_main(lambda: tracker.draw(results.history, folder.path))
-            processes.on_main(lambda: _finish(RunState(folder, pool, trainer.processing_class, rows, results), began))
+            run = RunState(folder, pool, trainer.processing_class, rows, results)
+            processes.on_main(lambda: _finish(run, task if settings.run.audit else None, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.add_note(f"To go on from what is stored:\n  {folder.resume_command()}")
             raise
 
 
-def _finish(run: RunState, began: float) -> None:
+def _finish(run: RunState, audited: Task | None, began: float) -> None:
+    if audited and run.results.pooled and (found := audit_control(run, audited)):
+        run.audit, run.results.audit = found, found.summary()
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
         run.choose(selections, run.results.selecting)

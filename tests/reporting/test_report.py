@@ -18,6 +18,7 @@ MARKUP = "<i id=planted>x</i>"
 # The report forbids scripts, so a page around it does the measuring.
 FRAME = """<pre id="facts"></pre><iframe src="report.html" width="{width}" height="900" onload="
 const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
+page.getElementById('details').open = true;
 document.getElementById('facts').textContent = JSON.stringify({{
   sections: Object.fromEntries(all('section').map(part => [part.id, part.innerText])),
   pictures: all('img').map(image => image.naturalWidth),
@@ -45,7 +46,7 @@ def shown(run, width=1100):
 def test_the_digits_report_has_every_part_and_fits_a_phone(train):
     run = train(dataset="digits")
     page, test = shown(run, width=400), results(run)["splits"]["test"]
-    assert list(page["sections"]) == ["verdict", "scores", "heads", "disputes", "curves", "data"]
+    assert list(page["sections"]) == ["verdict", "findings", "scores", "heads", "disputes", "curves", "data"]
     assert "beats the control" in page["sections"]["verdict"]
     assert f"{test['accuracy']:.1%}" in page["sections"]["verdict"]
     assert all(group in page["sections"]["scores"] for group in test["groups"])

@@ -86,15 +86,13 @@ class InUse(Record):
     p_value: float | None
 
 
-class Shortcut(Record, populate_by_name=True):
-    """A cue that is tied to a class in training.
+class Finding(Record, populate_by_name=True):
+    """A cue that is tied to a class in training, and what came of it.
 
     Attributes:
         cue: The words themselves, or else a description.
         column: Of a pair of texts, the one that holds the cue.
         class_name: Stored as `class`.
-        strength: What findings are ranked by: the square of the tie's strength, times the effect's change.
-        in_use: By split, `target` or `test`.
     """
 
     cue: str
@@ -102,15 +100,32 @@ class Shortcut(Record, populate_by_name=True):
     column: str | None
     class_name: str = Field(validation_alias="class")
     status: Status
+
+    @model_serializer(mode="wrap")
+    def _with_class(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {"class" if key == "class_name" else key: value for key, value in serialise(self).items()}
+
+
+class Shortcut(Finding):
+    """A finding with its evidence.
+
+    Attributes:
+        strength: What findings are ranked by: the square of the tie's strength, times the effect's change.
+        in_use: By split, `target` or `test`.
+    """
+
     strength: float
     tie: Tie
     effect: Effect
     in_use: dict[str, InUse]
     examples: list[Example]
 
-    @model_serializer(mode="wrap")
-    def _with_class(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
-        return {"class" if key == "class_name" else key: value for key, value in serialise(self).items()}
+
+class Summary(Record):
+    """An audit without its figures and example rows. The fields are those of `Audit`."""
+
+    kinds: list[str]
+    shortcuts: list[Finding]
 
 
 class Difference(Record):
@@ -167,3 +182,8 @@ class Audit(Record):
     def suspected(self) -> list[Shortcut]:
         """The cues that the model leans on, and that may as well be real evidence."""
         return [found for found in self.shortcuts if found.status == "suspected"]
+
+    def summary(self) -> Summary:
+        """Return what was checked and found, and no more."""
+        bare = [Finding(**{name: getattr(found, name) for name in Finding.model_fields}) for found in self.shortcuts]
+        return Summary(kinds=self.kinds, shortcuts=bare)
