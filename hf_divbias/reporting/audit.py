@@ -124,7 +124,7 @@ def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
     if not named:
         named = [found.cue for found in audit.suspected[:_NAMED] if found.kind == "words"]
         text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."
-    words = [*filter(None, dict.fromkeys(cue.lstrip("- ") for cue in named))]  # A hyphen would start a flag.
+    words = [" " * cue.startswith("-") + cue for cue in dict.fromkeys(named)]  # Or a hyphen would start a flag.
     command = subject.train(["train"], "--ignore_words", *words[:_MOST_WORDS], "--output_dir", "runs/blind")
     return [Step(text, [command])] * bool(words)
 

@@ -83,8 +83,8 @@ def _problem(results: Results) -> list[str]:
         alike = "The target rows cannot be told from the training rows: there is no sign of a distribution shift."
         return [alike, *["No shortcut was shown."] * bool(results.audit)]
     if found:
-        doubt = "These are only suspected, and may be real evidence."
-        return [*shift, f"No shortcut was shown, but some cues sway the plain control. {leanings(found)} {doubt}"]
+        doubt = "That may be real evidence, so it is only suspected."
+        return [*shift, f"No shortcut was shown in the plain control. {leanings(found)} {doubt}"]
     return [*shift, *["The audit of the plain control found no shortcut of the kinds it checks."] * bool(results.audit)]
 
 

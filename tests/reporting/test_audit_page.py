@@ -22,7 +22,7 @@ def test_commands_quote_the_cue_and_repeat_the_users_flags():
     steps = next_steps(audited(["no", "yes"]), subject)
     again, blind = (shlex.split(command) for step in steps for command in step.commands)
     assert again[2] == "my run" and "TARGET --encoding cp1252 --class_names no yes" in " ".join(again)
-    assert blind[3] == "my run/model" and blind[-4:-2] == ["--ignore_words", "it's <b>"]
+    assert blind[3] == "my run/model" and blind[-4:-2] == ["--ignore_words", f" {CUE}"]
 
 
 def test_cues_classes_and_names_stay_text():
