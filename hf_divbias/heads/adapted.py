@@ -30,7 +30,7 @@ CONTROL, CORRECTED, SELF_TRAINED = "control", "corrected", "self-trained"
 
 _TRUST, _TRUST_DEVIATION = 0.7, 0.4  # The factor by which a head's logits carry over to shifted rows.
 _OFFSET, _OFFSET_DEVIATION = 0.35, 0.5  # The same for their mean, which may be real class shares or the shift's doing.
-_SLOPE, _SLOPE_DEVIATION = 0.9, 0.3  # The first of these, where no shift is seen.
+_SLOPE, _SLOPE_DEVIATION = 0.9, 0.1  # The first of these, where no shift is seen.
 BIAS_VARIANCE = 3.0  # Lets a class be as rare as 1 in 20 without the weights having to explain it.
 # The variance of the correction to a logit, and its prior. The large one learns fast under a real shift; without the
 # slight one, noisy labels of a rare class cost 7 points.

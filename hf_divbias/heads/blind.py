@@ -2,7 +2,7 @@
 
 The cue's directions in the features are measured, by striking the words out and putting them in, or by comparing rows
 of one class that the column marks differently. The head is then fitted as the control is, on rows in which the cue
-tells nothing, with those directions shrunk. A fifth of the comparisons is kept back, to measure the cue's effect
+tells nothing, with a penalty on those directions. A fifth of the comparisons is kept back, to measure the cue's effect
 before and after.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hf_divbias.errors import UserError
-from hf_divbias.features.affine import Scaling, softmax
+from hf_divbias.features.affine import softmax
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, LabelledRows, NamedCue
 from hf_divbias.heads.pool import Pool
@@ -20,7 +20,7 @@ from hf_divbias.models.multi_head import CONTROL
 
 _MOST_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 50_000, 8000, 1000, 100
 _KEPT_BACK = 5  # One in so many.
-_FIRMNESS = 1000.0  # How much more a direction costs if it holds all of the cue's variance.
+_FIRMNESS = 3.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
 
 Pairs = tuple[np.ndarray, np.ndarray]
 """Features that differ in the cue alone, (pairs, features) each."""
@@ -47,11 +47,11 @@ class Blind(HeadKind):
             back = np.arange(len(train.labels)) % _KEPT_BACK == 0
             pairs.append([_marked_pairs(train, marks, part) for part in (~back, back)])
         fitted, checked = zip(*pairs, strict=True)
-        scaling = Scaling.of(features)
-        shrink = _shrinking([after - before for before, after in fitted], len(scaling.centre))
-        rows = scaling(features) @ shrink, train.labels[indices], train.classes
-        head = fit_control(*rows, None if marks is None else marks[indices])[0]
-        head = scaling.head(shrink @ head.weight, head.bias)
+        changes = [after - before for before, after in fitted]
+        cue = _FIRMNESS * np.sum([change.T @ change / max(len(change), 1) for change in changes], axis=0)
+        head = fit_control(
+            features, train.labels[indices], train.classes, None if marks is None else marks[indices], cue
+        )[0]
         sides = [np.vstack(side) for side in zip(*checked, strict=True)]
         effects = {"before": _effect(lambda rows: _control(pool, rows), sides), "after": _effect(head, sides)}
         return {"blind": Candidate(head.layers(), effects)}
@@ -115,13 +115,6 @@ def _marked_pairs(train: LabelledRows, marks: np.ndarray, used: np.ndarray) -> P
         means = [train.features[own & (marks == value)].mean(0) for value in values[np.argsort(-counts)]]
         usual, others = usual + means[:1] * (len(means) - 1), others + means[1:]
     return np.reshape(usual, (-1, train.features.shape[1])), np.reshape(others, (-1, train.features.shape[1]))
-
-
-def _shrinking(differences: list[np.ndarray], width: int) -> np.ndarray:
-    """Return the map, (features, features), that shrinks the directions in which these differences lie."""
-    unit = [part / (np.linalg.norm(part) + 1e-9) for part in differences]
-    values, vectors = np.linalg.eigh(sum((part.T @ part for part in unit), np.zeros((width, width))))
-    return ((vectors * (1 + _FIRMNESS * values.clip(0)) ** -0.5) @ vectors.T).astype(np.float32)
 
 
 def _control(pool: Pool, rows: np.ndarray) -> np.ndarray:

@@ -23,12 +23,17 @@ _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves 
 
 
 def fit_control(
-    features: np.ndarray, labels: np.ndarray, classes: int, marks: np.ndarray | None = None
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    marks: np.ndarray | None = None,
+    cue: np.ndarray | None = None,
 ) -> tuple[Affine, float]:
     """Return the head and its strength of regularisation. Its logits are calibrated for even classes.
 
     The features, (rows, features), are read in blocks, so they may be mapped from disk. With `marks`, a code
-    for each row, all codes count alike within each class.
+    for each row, all codes count alike within each class. With `cue`, (features, features), weights `w` cost a
+    further `w·cue·w / 2` for each row. Cross-validation does not see that cost, or it would undo it.
     """
     counts = np.bincount(labels, minlength=classes)
     indices = _rare_classes_first(labels)[:_MOST_VALIDATED]
@@ -38,11 +43,21 @@ def fit_control(
     )
     step = max(1, _NUMBERS_AT_ONCE // max(features.shape[1], len(counts)))
     parts = [slice(first, first + step) for first in range(0, len(labels), step)]
-    whole = [(scaling(features), labels, weights)] if len(parts) == 1 else None
-    fit = _fit(
-        lambda: whole or ((scaling(features[part]), labels[part], weights[part]) for part in parts), strength, start
-    )
-    return scaling.head(fit[:-1], fit[-1]).times(factor), strength
+    shrink = None if cue is None else _shrinking(cue * len(labels) / strength / scaling.length**2)
+
+    def block(part: slice) -> _Block:
+        rows = scaling(features[part])
+        return rows if shrink is None else rows @ shrink, labels[part], weights[part]
+
+    whole = [block(parts[0])] if len(parts) == 1 else None
+    fit = _fit(lambda: whole or map(block, parts), strength, start)
+    return scaling.head(fit[:-1] if shrink is None else shrink @ fit[:-1], fit[-1]).times(factor), strength
+
+
+def _shrinking(cost: np.ndarray) -> np.ndarray:
+    """Return the map of the features after which a plain penalty on the weights is `w·(1 + cost)·w`."""
+    values, vectors = np.linalg.eigh(cost)
+    return ((vectors * (1 + values.clip(0)) ** -0.5) @ vectors.T).astype(np.float32)
 
 
 def _rare_classes_first(labels: np.ndarray) -> np.ndarray:
