@@ -30,20 +30,22 @@ DRAWS, ROWS = 3, 250
 def by_name(root: Path, folder: Path) -> None:
     """Compare false alarms on harmless sentences that name a group, at the control's recall of the hateful ones."""
     splits = load_task("hatecheck", root)
-    named = load_dataset(str(root / "davidson"))["test"].to_pandas().query("identity_term").text
+    named = load_dataset(str(root / "davidson"))["test"].to_pandas().query("identity_term")
     run = opened(
         Run.train(train=splits["train"], test=splits["test"], ignore_words=GROUPS, output_dir=folder, **QUIET).path
     )
-    test, used = run.rows.splits["test"], np.isin(splits["test"]["text"][:], named)
+    test, texts, table = run.rows.splits["test"], splits["test"]["text"][:], []
     hateful = run.results.classes.index(splits["test"].features["label"].names[1])
-    margins = torch.cat(list(run.pool.logits(test.values))).log_softmax(-1)[used, :, hateful].numpy()
-    truth, row = test.labels[used] == hateful, {}
-    recall = (margins[truth, 0] > np.log(0.5)).mean()
-    for head in ("control", "blind"):
-        own = margins[:, run.pool.ids.index(head)]
-        row[f"False alarms: {head}"] = f"{100 * (own[~truth] >= np.quantile(own[truth], 1 - recall)).mean():.1f}"
-    effect = {f"Effect {name}": f"{100 * value:.1f}" for name, value in run.results.candidates["blind"].details.items()}
-    print_table([{"Harmless rows": str((~truth).sum()), "Recall": f"{100 * recall:.1f}", **row, **effect}])
+    margins = torch.cat(list(run.pool.logits(test.values))).log_softmax(-1)[:, :, hateful].numpy()
+    caught = margins[np.isin(texts, named.text) & (test.labels == hateful)]
+    recall = (caught[:, 0] > np.log(0.5)).mean()
+    for title, kind in {"All": "_nh", "Neutral or kind statements": "ident_"}.items():
+        harmless = margins[np.isin(texts, named.text[named.functionality.str.contains(kind)])]
+        alarms = 100 * (harmless >= np.quantile(caught, 1 - recall, axis=0)).mean(0)
+        found = {head: f"{alarms[run.pool.ids.index(head)]:.1f}" for head in ("control", "blind")}
+        table.append({"Harmless": title, "Rows": str(len(harmless)), "Recall": f"{100 * recall:.1f}", **found})
+    print_table(table)
+    print_table([{f"Effect {n}": f"{100 * value:.1f}" for n, value in run.results.candidates["blind"].details.items()}])
 
 
 def fine_tuned(rows: Dataset, folder: Path) -> str:

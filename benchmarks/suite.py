@@ -49,9 +49,10 @@ def ablations(run: RunState) -> dict[str, tuple[Callable[[Provenance], bool], Se
     def at_weight_one(provenance: Provenance) -> bool:
         return run.results.candidates.get(provenance.details.get("of"), provenance).details.get("weight", 1) == 1
 
-    usual = Selecting("adapt", True, True)
+    usual = Selecting("adapt", True, True, run.results.metric)
     return {
         "One weight": (at_weight_one, usual),
+        "No refit": (lambda provenance: provenance.kind != "refit", usual),
         "No target heads": (lambda provenance: provenance.kind != "target", usual),
         "No word head": (lambda provenance: provenance.kind != "words", usual),
         "The control alone": (lambda provenance: provenance.kind == "control", usual),
@@ -104,8 +105,8 @@ def main() -> None:
             seconds.append(run.results.seconds["total"] - run.results.seconds["features"])
         cells = [(title, spread(one[title] for one in found)) for title in found[0]]
         tables[0].append({"Task": task, **dict(cells[:4]), "Seconds": f"{fmean(seconds):.0f}"})
-        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:10])})
-        tables[2] += [{"Task": task, **dict(cells[10:])}] * bool(cells[10:])
+        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:11])})
+        tables[2] += [{"Task": task, **dict(cells[11:])}] * bool(cells[11:])
     for table in tables:
         print_table(table)
 

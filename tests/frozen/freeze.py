@@ -1,8 +1,9 @@
 """Store tiny runs and exports as a release writes them, with the logits that they give.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen/freeze.py tests/frozen/version-1.tar.xz
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen/freeze.py tests/frozen/version-N.tar.xz
 
-version-1.tar.xz is from commit 12c9965. An archive is never made again: a new format gets one of its own.
+version-1.tar.xz is from commit 12c9965, and each later one from the commit that added it.
+An archive is never made again: a new format gets one of its own.
 """
 
 import json
@@ -50,7 +51,7 @@ def write_data(root):
     from tests import tiny
 
     tiny.save_model("bert", root / "bert")
-    for seed, (split, count) in enumerate({"train": 60, "target": 40, "selection": 16, "test": 20}.items()):
+    for seed, (split, count) in enumerate({"train": 100, "target": 40, "selection": 16, "test": 20}.items()):
         rows = tiny.text_rows(count, seed, shifted=seed > 0).to_pandas()
         rows.assign(label=[tiny.CLASSES[n] for n in rows.label]).to_csv(root / f"{split}.csv", index=False)
         for number, row in enumerate(tiny.image_rows(count // 4, seed)):
