@@ -37,7 +37,7 @@ def by_name(root: Path, folder: Path) -> None:
     test, texts, table = run.rows.splits["test"], splits["test"]["text"][:], []
     hateful = run.results.classes.index(splits["test"].features["label"].names[1])
     margins = torch.cat(list(run.pool.logits(test.values))).log_softmax(-1)[:, :, hateful].numpy()
-    caught = margins[np.isin(texts, named.text) & (test.labels == hateful)]
+    caught = margins[test.labels == hateful]
     recall = (caught[:, 0] > np.log(0.5)).mean()
     for title, kind in {"All": "_nh", "Neutral or kind statements": "ident_"}.items():
         harmless = margins[np.isin(texts, named.text[named.functionality.str.contains(kind)])]

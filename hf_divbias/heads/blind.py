@@ -20,7 +20,7 @@ from hf_divbias.models.multi_head import CONTROL
 
 _MOST_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 50_000, 8000, 1000, 100
 _KEPT_BACK = 5  # One in so many.
-_FIRMNESS = 3.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
+_FIRMNESS = 1.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
 
 Pairs = tuple[np.ndarray, np.ndarray]
 """Features that differ in the cue alone, (pairs, features) each."""

@@ -69,7 +69,10 @@ def _headline(results: Results) -> str:
         return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
     if tests:
         return "The new model is not clearly better or worse than the plain control on the test rows."
-    done = {ADAPT: "The model is adapted to the target rows.", BY_NAME: "The model is refitted to ignore the cue that you named."}
+    done = {
+        ADAPT: "The model is adapted to the target rows.",
+        BY_NAME: "The model is refitted to ignore the cue that you named.",
+    }
     return done.get(results.choices[main].rule, "A head is selected.")
 
 

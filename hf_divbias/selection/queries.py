@@ -23,6 +23,7 @@ _NUMBERS_HELD = 2**26
 _ASKING_VARIANCE = 5.0  # That of the slight correction. With the large one, a rare class was found less often.
 _SAME = 1e-4  # A squared distance that rounding alone can cause.
 _LEAST_DOUBT = 0.02  # No answer is taken to be certain.
+_UNCHECKED, _CHECK_EVERY, _CHECK_NOISE = 8, 4, 4.0  # The noise is that of a toss between two classes.
 
 
 def query_by_variance(
@@ -33,13 +34,16 @@ def query_by_variance(
     Rows are chosen one after the other, as if the earlier ones had been answered. Near-duplicates of those and of the
     `labelled` rows, (labelled, features), come only when nothing else is left, and exact ones never. `allowed` masks
     all target rows.
+
+    In a long batch, every fourth row is one that the head is sure of. The doubtful rows may all be those on which a
+    shortcut and the evidence clash, and their labels alone would teach the shortcut's opposite.
     """
     allowed = allowed[target.indices]
     known, unit = target.smoothed(labelled), target.space(target.rows)
     logits = np.vstack([fitted.logits, fitted.head(labelled)])
     noise = (1 / np.maximum(doubt(softmax(logits)), _LEAST_DOUBT)).astype(np.float32)
     care = doubt(softmax(fitted.logits + fitted.even)).astype(np.float32)  # A rare class's border counts in full.
-    size = len(unit)
+    size, sure = len(unit), care <= np.median(care)
     kernel = _ASKING_VARIANCE * target.kernel + BIAS_VARIANCE
     among = _ASKING_VARIANCE * known @ known.T + BIAS_VARIANCE + np.diag(noise[size:])
     across = _ASKING_VARIANCE * known @ target.smooth.T + BIAS_VARIANCE
@@ -50,7 +54,10 @@ def query_by_variance(
     columns = np.zeros((0, size), np.float32)
     while len(chosen) < count and (fresh := allowed & (distances > _SAME)).any():
         apart = fresh & (distances > target.near)
-        best = int(np.where(apart if apart.any() else fresh, gains / variances, -np.inf).argmax())
+        offered, worth = apart if apart.any() else fresh, gains / variances
+        if len(chosen) >= _UNCHECKED and len(chosen) % _CHECK_EVERY == _CHECK_EVERY - 1 and (offered & sure).any():
+            offered, worth = offered & sure, gains / (variances - noise[:size] + _CHECK_NOISE)
+        best = int(np.where(offered, worth, -np.inf).argmax())
         column = (kernel[best] - columns[:, best] @ columns) / np.sqrt(variances[best])
         cared = care * column
         gains += column * (column * (cared @ column) - 2 * (kernel @ cared - columns @ cared @ columns))

@@ -115,9 +115,7 @@ def test_the_suggested_prevalence_suits_training_and_validation(tmp_path):
     assert make(tmp_path, prevalence=0.3).facts["validation"]["alpha"] == 0.3
 
 
-@pytest.mark.parametrize(
-    "options", [{"strengths": 0.7}, {"prevalence": 2}, {"test_strengths": [0.33, 1 / 3]}, {"hard_tests": "no"}]
-)
+@pytest.mark.parametrize("options", [{"prevalence": 2}, {"test_strengths": [0.33, 1 / 3]}])
 def test_bad_options_are_named(options):
     with pytest.raises(UserError, match=next(iter(options))):
         BiasedSnliOptions(**options)

@@ -27,6 +27,7 @@ def test_loose_values_are_converted():
         ("toi", {}, "Did you mean 'toy'"),
         ("toy", {"strenghts": 1}, "Did you mean 'strengths'"),
         ("toy", {"size": 2.5}, "size of toy is 2.5, but must be a whole number"),
+        ("biased-snli", {"hard_tests": "perhaps"}, "hard_tests of biased-snli is 'perhaps'"),
         ("toy", ["size"], "must be a mapping"),
     ],
 )

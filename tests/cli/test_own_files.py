@@ -42,6 +42,10 @@ def answered(rows):
     return [row | {"label": "Good " if "great" in row["Review"] else "BAD"} for row in rows]
 
 
+def unseen(rows, *seen):
+    return [row for row in rows if row["Review"] not in {other["Review"] for part in seen for other in part}]
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("own")
@@ -71,7 +75,9 @@ def test_ask_writes_new_rows_without_their_labels_and_keeps_filled_ones(run, tra
     for row in rows:
         source = target[int(row["asked_row"]) - 2]
         assert (row["label"], row["Review"], row["ticket"]) == ("", source["Review"], "'" + source["ticket"])
-    command("ask", run, status=2)
+    command("ask", run)
+    assert read(run / "questions-2.csv") == rows
+    command("ask", run, "--output_file", run / "questions.csv", status=2)
     assert "--overwrite" in capsys.readouterr().err
 
 
@@ -81,12 +87,13 @@ def test_a_partly_filled_file_selects_the_model_that_a_pipeline_then_is(run, tra
     command("select", run, "--selection_file", write(run / "a.csv", answered(rows[:25]) + rows[25:], delimiter=";"))
     found, test = results(run), read(trained / "test.csv")
     assert (found["choices"]["selection"]["rows"], found["splits"]["selection"]["left_out"]) == (25, 7)
-    assert "the heads dispute them, so they do not show accuracy in use" in capsys.readouterr().out
-    assert found["candidates"]["dfr"]["fitted_on"] == "selection"
+    assert "Asked rows are harder" in capsys.readouterr().out
+    assert found["candidates"]["adapted"]["fitted_on"] == "selection"
+    test = unseen(test, read(trained / "train.csv"), rows[:25])
     said = pipeline("text-classification", run / "model")([row["Review"] for row in test])
     right = sum(answer["label"] == row["Sentiment"] for answer, row in zip(said, test, strict=True))
-    assert right / 100 == found["splits"]["test"]["accuracy"]
-    assert "hf-divbias ask" not in (run / "report.html").read_text()
+    assert right / len(test) == found["splits"]["test"]["accuracy"]
+    assert "No head is selected" not in (run / "report.html").read_text()
 
 
 def test_a_workbook_chooses_as_a_csv_does(run, trained):
@@ -132,14 +139,15 @@ def test_a_mistake_in_select_leaves_the_run_as_it_was(run, monkeypatch, capsys, 
 
 
 def test_evaluate_and_predict_agree_with_the_run(run, trained, tmp_path):
-    rows = [row | {"opening": row["Review"].split()[0]} for row in read(trained / "test.csv")]
+    rows = unseen(read(trained / "test.csv"), read(trained / "train.csv"))
+    rows = [row | {"opening": row["Review"].split()[0]} for row in rows]
     file, wanted = write(tmp_path / "rows.csv", rows), results(run)["splits"]["test"]["accuracy"]
     model = shutil.copytree(run / "model", tmp_path / "stock")
     command("evaluate", model, "--test_file", file, "--group_column", "opening", "--output_file", tmp_path / "s.json")
-    command("predict", run, "--input_file", file, "--output_file", tmp_path / "said.csv")
+    command("predict", run, "--target_file", file, "--output_file", tmp_path / "said.csv")
     (scores,) = json.loads((tmp_path / "s.json").read_text())["splits"].values()
     said = read(tmp_path / "said.csv")
-    assert scores["accuracy"] == wanted == sum(row["prediction"] == row["Sentiment"] for row in said) / 100
+    assert scores["accuracy"] == wanted == sum(row["prediction"] == row["Sentiment"] for row in said) / len(rows)
     group = [row["prediction"] == "good" for row in said if (row["Sentiment"], row["opening"]) == ("good", "north")]
     assert scores["groups"]["good / north"] == {"rows": len(group), "accuracy": sum(group) / len(group)}
 

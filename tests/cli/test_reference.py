@@ -37,7 +37,7 @@ def test_it_lists_the_flags_of_each_command(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     usage = capsys.readouterr().out.partition("\n\n")[0]
-    own = flags(usage) - Reading.__dataclass_fields__.keys()
+    own = flags(usage) - Reading.__dataclass_fields__.keys() - {"use_cpu", "num_threads"}
     assert flags(re.search(rf"(?m)^\| \[`{command} .*", REST)[0]) == own
 
 

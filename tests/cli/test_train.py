@@ -27,7 +27,7 @@ def contents(folder):
 
 def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     found = results(quick(diversity_weight=1))
-    assert (found["format_version"], found["method"], found["seed"]) == (1, "diverse", 42)
+    assert (found["format_version"], found["method"], found["seed"]) == (2, "diverse", 42)
     assert list(found["candidates"]) == ["control", "diverse-1", "diverse-2", "diverse-3"]
     assert set(found["splits"]) == {"train", "validation", "selection", "test"}
     test, on_selection = found["splits"]["test"], found["splits"]["selection"]["heads"]["each"]
@@ -50,18 +50,21 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     ],
 )
 def test_each_part_of_the_default_pool_can_be_switched_off(quick, off, gone):
-    kinds = {made["kind"] for made in results(quick(average_heads=False, **{off: False}))["candidates"].values()}
+    run = quick(selection_rule="posterior", average_heads=False, **{"refit": True, off: False})
+    kinds = {made["kind"] for made in results(run)["candidates"].values()}
     assert kinds == {"plain", "diverse", "refit", "target", "words", "labels", "blend"} - gone
 
 
-def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path):
+@pytest.mark.parametrize(("rule", "fitted"), [("adapt", "adapted"), ("posterior", "dfr")])
+def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path, rule, fitted):
     splits = text_splits()
     splits["selection"] = splits["selection"].map(lambda row: {"label": 1 - row["label"]})
-    first, second = results(quick()), results(quick(out="flipped", dataset=saved(tmp_path / "data", **splits)))
+    first = results(quick(selection_rule=rule))
+    second = results(quick(out="flipped", dataset=saved(tmp_path / "data", **splits), selection_rule=rule))
     each = [found["splits"]["test"]["heads"]["each"] for found in (first, second)]
-    changed = {name for name in each[0] if each[0][name] != each[1].get(name)}
-    assert "dfr" in changed
-    assert all(first["candidates"][name].get("fitted_on") == "selection" for name in changed)
+    changed = {name for name in each[1] if each[1][name] != each[0].get(name)}
+    assert fitted in changed
+    assert all(second["candidates"][name].get("fitted_on") == "selection" for name in changed)
 
 
 def test_neither_test_nor_target_labels_bear_on_the_model(quick, tmp_path):
@@ -78,7 +81,7 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     rows = {
         name: text_rows(21, seed, True) for seed, name in enumerate(["selection_a", "selection_b", "test_a", "test"])
     }
-    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), **rows))
+    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), **rows), selection_rule="posterior")
     splits = results(run)["splits"]
     assert sorted(path.name for path in run.glob("model*")) == ["model", "model_a", "model_b"]
     assert splits["test_a"]["heads"]["selected_on"] == "selection_a"

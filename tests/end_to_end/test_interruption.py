@@ -74,7 +74,7 @@ def test_a_half_written_checkpoint_is_passed_over(broken, processes):
 
 
 def test_killed_in_the_refit(broken):
-    found, updates = broken(HEADS, 1, ("hf_divbias.heads.refit.refit_heads", 1))
+    found, updates = broken(HEADS | {"refit": True}, 1, ("hf_divbias.heads.refit.refit_heads", 1))
     assert (updates, found["candidates"]["refit-1"]["kind"]) == (0, "refit")
 
 

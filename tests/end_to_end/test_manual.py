@@ -140,4 +140,4 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / (name or page.name)
         assert target.exists()
         heading = rf"(?im)^#+ {anchor.replace('-', '[ -]')}$"
-        assert not anchor or re.search(heading, target.read_text().replace("`", "")), anchor
+        assert not anchor or re.search(heading, re.sub("[`.]", "", target.read_text())), anchor

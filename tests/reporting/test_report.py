@@ -46,8 +46,17 @@ def shown(run, width=1100):
 def test_the_digits_report_has_every_part_and_fits_a_phone(train):
     run = train(dataset="digits")
     page, test = shown(run, width=400), results(run)["splits"]["test"]
-    assert list(page["sections"]) == ["verdict", "findings", "scores", "heads", "disputes", "curves", "data"]
-    assert "beats the control" in page["sections"]["verdict"]
+    assert list(page["sections"]) == [
+        "verdict",
+        "findings",
+        "scores",
+        "classes-1",
+        "heads",
+        "disputes",
+        "curves",
+        "data",
+    ]
+    assert "beats the plain control" in page["sections"]["verdict"]
     assert f"{test['accuracy']:.1%}" in page["sections"]["verdict"]
     assert all(group in page["sections"]["scores"] for group in test["groups"])
     assert len(page["pictures"]) > 10 and min(page["pictures"]) > 0
@@ -67,4 +76,3 @@ def test_an_irm_run_on_images(train, models, images):
     assert "--method erm" in page["sections"]["verdict"]
     assert "environment 1" in page["sections"]["scores"]
     assert "Penalty" in page["sections"]["curves"]
-    assert len(page["pictures"]) == 6

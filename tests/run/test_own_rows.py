@@ -42,7 +42,7 @@ def test_a_csv_file_comes_back_with_its_cells_and_separator(run, tmp_path):
     rows = [["", "note", "Text", "note", "amount", "number"], *([*map(str, row)] for row in rows)]
     source = write(tmp_path / "in.csv", delimited(rows, delimiter=";"))
     command("predict", run.path, "--input_file", source, "--output_file", tmp_path / "out.csv")
-    assert [row[:-2] for row in cells(tmp_path / "out.csv", ";")] == rows
+    assert [row[:6] for row in cells(tmp_path / "out.csv", ";")] == rows
     command("ask", run.path, "--target_file", source, "--output_file", tmp_path / "q.csv")
     header, *asked = cells(tmp_path / "q.csv", ";")
     assert header == ["asked_number", "Text", "label", "asked_row", "", "note", "note", "amount", "number"]

@@ -144,7 +144,7 @@ def test_the_default_pool_in_python_and_the_saved_model_holds_all_of_it(make, tm
     trainer.train()
     chosen = trainer.select(text_rows(30, 2, True))
     kinds = {one.kind for one in trainer.pool.provenance.values()}
-    assert kinds >= {"plain", "diverse", "refit", "target", "labels", "blend"}
+    assert kinds >= {"plain", "diverse", "target", "adapted"}
     trainer.save_model(tmp_path / "all")
     loaded, inputs = MultiHeadModel.from_pretrained(tmp_path / "all"), trainer.processing_class(["great film"])
     inputs = inputs.convert_to_tensors("pt")
@@ -157,5 +157,5 @@ def test_transformers_own_parser_reads_the_config(monkeypatch):
         monkeypatch.setattr(field, "type", field.type)  # The parser rewrites them.
     parser = HfArgumentParser(DiversityConfig)
     (usual,), (published,) = (parser.parse_args_into_dataclasses(words) for words in ([], ["--diversity_weight=2"]))
-    assert (usual.diversity_weight, usual.refit, usual.selection_rule) == ("auto", True, "posterior")
-    assert (published.diversity_weight, published.refit, published.selection_rule) == (2, False, "accuracy")
+    assert (usual.diversity_weight, usual.refit, usual.selection_rule) == ("auto", None, "adapt")
+    assert (published.diversity_weight, published.refit, published.selection_rule) == (2, None, "accuracy")

@@ -159,7 +159,7 @@ def test_the_refit_works_under_full_determinism(make, monkeypatch, request, cpu)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     with patch.dict(os.environ), CudaDeterminism():
-        trainer = make("diverse", full_determinism=True, use_cpu=cpu, word_head=False)
+        trainer = make("diverse", full_determinism=True, use_cpu=cpu, word_head=False, refit=True)
         trainer.train()
     assert "refit-1" in trainer.model.head_ids
     assert all(weight.isfinite().all() for weight in trainer.model.state_dict().values())
