@@ -94,7 +94,7 @@ def _without_words(data: FitData, indices: np.ndarray) -> tuple[np.ndarray, np.n
     struck, planted = np.flatnonzero(having)[:_STRUCK_ROWS], np.flatnonzero(~having)[:_PLANTED_ROWS]
     changed: dict[str, list[str]] = {}
     for side, (name, column) in enumerate(texts.items()):
-        changed[name] = [" ".join(pattern.sub(" ", column[index]).split()) or " " for index in struck]
+        changed[name] = [" ".join(pattern.sub(" ", column[index]).split()) or " " for index in struck.tolist()]
         for index in planted.tolist():
             parts = column[index].split()
             if index % len(texts) == side:

@@ -28,7 +28,7 @@ from hf_divbias.run.settings import RunSettings
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.adapting import adaptation
 from hf_divbias.selection.queries import MOST_POOL_ROWS, query_by_disagreement, query_by_variance
-from hf_divbias.selection.rules import BY_ID, Choice, selections_among
+from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice, selections_among
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def select(
         raise UserError("Give labelled rows or a head's id, not both.")
     if forget:
         run.rows.splits.pop("selection", None)
-        head = head if answers or head else CONTROL
+        head = head if answers or head else run.pool.base
     assert run.results.selecting is not None
     how = replace(run.results.selecting, **changes)
     run.results.selecting = replace(run.results.selecting, metric=how.metric)
@@ -151,9 +151,9 @@ def select(
     selections = ["selection"] if answers or head is not None else selections_among(run.rows.splits)
     if head is not None:
         run.pool.model.head_index(head)
-        if forget and head == CONTROL:
+        if forget and head in (CONTROL, run.pool.base):
             run.pool.drop("selection")
-        run.adopt("selection", Choice(head, BY_ID))
+        run.adopt("selection", Choice(head, BY_NAME if head == run.pool.base != CONTROL else BY_ID))
     elif selections:
         run.choose(selections, how)
     else:
@@ -170,7 +170,7 @@ def select_by_keys(run: RunState, target: FileRows, keys: np.ndarray, labels: Ma
     if given := {key: label for key, label in labels.items() if label is not None and key in keys}:
         indices, truth = [int(np.argmax(keys == key)) for key in given], np.array([*given.values()])
         rows, column = target.rows.select(indices, keep_in_memory=True), run.layout.columns.get("group")
-        groups = read_categories(rows, column) if column in rows.column_names else None
+        groups = read_categories(rows, column) if column and column in rows.column_names else None
         groups = Categories(truth, tuple(run.results.classes)).crossed(groups)
         values = run.features_of(rows, keys[indices], "selection")
         parts.append(Split(values, keys[indices], truth, groups, None, {"disputed": True}))

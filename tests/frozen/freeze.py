@@ -74,6 +74,7 @@ def write_runs(root):
     for name, answers in (("text", "selection.csv"), ("pixels", "selection")):
         shutil.copytree(name, f"{name}-selected")
         command(f"select {name}-selected --selection_file {answers}")
+    command(f"train {text} --ignore_words north south --num_heads 3 --output_dir blind")
     command(f"train {text} --method irm --learning_rate 0.003 --output_dir irm")
     command(f"train --dataset toy --dataset_options size=40 --method irm {quick} --output_dir toy")
     command(

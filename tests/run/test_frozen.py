@@ -1,4 +1,4 @@
-"""What a release stored must open in every later one. tests/frozen/freeze.py made the archive."""
+"""What a release stored must open in every later one. tests/frozen/freeze.py made the archives."""
 
 import json
 import tarfile
@@ -14,9 +14,9 @@ from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
 from tests.tiny import ROOT, results, weights
 
 
-@pytest.fixture
-def frozen(tmp_path):
-    with tarfile.open(ROOT / "tests/frozen/version-1.tar.xz") as archive:
+@pytest.fixture(params=[1, 2])
+def frozen(tmp_path, request):
+    with tarfile.open(ROOT / f"tests/frozen/version-{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for path in (*tmp_path.rglob("*.yaml"), *tmp_path.rglob("*.json")):
         path.write_text(path.read_text().replace(ROOT_MARK, str(tmp_path)))
@@ -42,7 +42,7 @@ def test_every_export_gives_its_logits(frozen):
 def test_every_key_of_the_results_is_read_and_would_be_written_again(frozen):
     for name in EXPORTS:
         run = Run.open(frozen / name)
-        stored, written = results(run.path), run.results.stored()
+        stored, written = results(run.path), json.loads(json.dumps(run.results.stored()))
         for selection, choice in stored["choices"].items():  # A choice writes all of its fields.
             written["choices"][selection] = {key: written["choices"][selection][key] for key in choice}
         if "selecting" in stored:
@@ -74,6 +74,14 @@ def test_the_stored_selection_rows_choose_again(frozen):
     before, predicted = run.results.head, run.predict(pd.read_csv(frozen / "test.csv"))
     assert run.select(head="control").select().results.head == before
     assert list(run.predict(frozen / "test.csv").prediction) == list(predicted.prediction)
+
+
+@pytest.mark.parametrize("frozen", [2], indirect=True)
+def test_a_named_cue_and_an_audit_outlast_a_selection(frozen):
+    blind, audited = Run.open(frozen / "blind"), Run.open(frozen / "text")
+    assert blind.select(head="control").select(forget_labels=True).results.head == "blind"
+    before = audited.results.audit
+    assert before is not None and audited.select(frozen / "selection.csv").results.audit == before
 
 
 def test_a_stopped_run_goes_on_to_the_weights_of_the_whole_one(frozen, caplog):
