@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import shlex
 import signal
 import sys
@@ -252,6 +253,8 @@ def _runs() -> type["Run"]:
         gc.freeze()
         gc.enable()
     import_module("transformers").logging.disable_progress_bar()  # Those of loading and saving weights.
+    # Trainer copies the special tokens into our wrapper's config, where nothing reads them, and warns of that.
+    logging.getLogger("transformers.trainer_utils").addFilter(lambda record: "PAD/BOS/EOS" not in record.getMessage())
     return module.Run
 
 

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import re
+import shlex
 import warnings
 import zipfile
 import zlib
@@ -100,7 +101,10 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _decoded(path: Path, content: bytes, encoding: str) -> str:
-    advice = f"Name its encoding, as in --encoding {path.name}=cp1252 (or utf-16), or save it as UTF-8 or xlsx."
+    advice = (
+        f"Name the encoding of all files, as in --encoding cp1252 (or utf-16), or of this one, as in --encoding "
+        f"{shlex.quote(f'{path.name}=cp1252')}. Or save it as UTF-8 or xlsx."
+    )
     try:
         text = content.decode(encoding)
     except LookupError as error:
@@ -115,9 +119,10 @@ def _decoded(path: Path, content: bytes, encoding: str) -> str:
 def _refuse_garbling(path: Path, content: bytes, encoding: str) -> None:
     """Encodings such as latin-1 take any bytes, so one that was meant for another file would garble this one."""
     if not content.isascii() and content.decode(errors="ignore").encode() == content and b"\0" not in content:
+        both = shlex.quote(f"{encoding},{path.name}=utf-8")
         raise UserError(
             f"{path} is UTF-8 text, and not {encoding}. Name the encoding for each file that needs it, as in "
-            f"--encoding FILE={encoding}, or except this one with --encoding {encoding},{path.name}=utf-8."
+            f"--encoding FILE={encoding}, or except this one with --encoding {both}."
         )
 
 

@@ -121,6 +121,9 @@ def _audit_again(subject: Subject) -> Step:
 def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
     named = [found.cue for found in audit.shown if found.kind == "words"]
     text = "Make the model blind to these words. It needs no new labels."
+    if named:  # The model would turn next to the cues that fail in use, although it does without them now.
+        failing = (one for one in audit.cleared if any(use.verdict == "fails" for use in one.in_use.values()))
+        named += [found.cue for found in failing if found.kind == "words"]
     if not named:
         named = [found.cue for found in audit.suspected[:_NAMED] if found.kind == "words"]
         text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."

@@ -9,10 +9,11 @@ from hf_divbias.diagnostics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.audit import leanings
 from hf_divbias.reporting.results import Results
-from hf_divbias.selection.outlook import LEAST_JUDGED
+from hf_divbias.selection.outlook import LEAST_JUDGED, enough_labels
 from hf_divbias.selection.rules import ADAPT, BY_ID, BY_NAME, NEEDED_PROBABILITY, Choice, main_selection
 
 _NAMED_CLASSES = 6
+_USED = 0.02  # The least effect of a cue, as in an audit.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def _headline(results: Results) -> str:
         return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
     if tests:
         return "The new model is not clearly better or worse than the plain control on the test rows."
+    if results.choices[main].rule == BY_NAME and results.candidates[results.head].details["before"] < _USED:
+        return "The plain control hardly used the cue that you named, so ignoring it changes little."
     done = {
         ADAPT: "The model is adapted to the target rows.",
         BY_NAME: "The model is refitted to ignore the cue that you named.",
@@ -86,7 +89,8 @@ def _problem(results: Results) -> list[str]:
         alike = "The target rows cannot be told from the training rows: there is no sign of a distribution shift."
         return [alike, *["No shortcut was shown."] * bool(results.audit)]
     if found:
-        doubt = "That may be real evidence, so it is only suspected."
+        doubt = "That may be real evidence, so it is only suspected"
+        doubt += "." if results.target else ": it takes target rows to show a shortcut."
         return [*shift, f"No shortcut was shown in the plain control. {leanings(found)} {doubt}"]
     return [*shift, *["The audit of the plain control found no shortcut of the kinds it checks."] * bool(results.audit)]
 
@@ -121,9 +125,8 @@ def estimate_sentences(results: Results) -> list[str]:
     if choice is None or choice.rule != ADAPT or not choice.rows:
         return []
     if (found := choice.estimate) is None:
-        return [f"From {LEAST_JUDGED} labels on, there is an estimate of the {name} in use."] * (
-            choice.rows < LEAST_JUDGED
-        )
+        wait = f"The {name} in use is not known yet: an estimate needs {LEAST_JUDGED} labels."
+        return [wait] * (choice.rows < LEAST_JUDGED)
     text = (
         f"From the labels, the {name} in use is estimated at {found.value:.0%} (90% interval {100 * found.low:.0f} to "
         f"{100 * found.high:.0f}). Always answering the commonest class would give {found.baseline:.0%}."
@@ -140,7 +143,11 @@ def _next_step(results: Results, folder: Path) -> tuple[list[str], list[str]]:
     if choice is None or (choice.rule != BY_ID and not choice.rows):
         return ["Next, label a few dozen rows from where the model will be used:"], ask
     if choice.label_more:
-        return ["The model is still learning from each label, so more are worth giving:"], ask
+        few = choice.rows < enough_labels(len(results.classes))
+        why = (
+            "These labels are too few to be sure of it" if few else "The latest half of the labels changed many answers"
+        )
+        return [f"{why}, so more are worth giving:"], ask
     if choice.label_more is False:
         return ["The latest half of the labels hardly changed the answers, so more will add little."], []
     unsure = _is_unsure(choice)
@@ -202,6 +209,6 @@ def seen_sentences(name: str, scores: SplitScores) -> list[str]:
 
 
 def _recalls(recalls: dict[str, float]) -> str:
-    lowest = sorted(recalls, key=recalls.__getitem__)[:_NAMED_CLASSES]
+    lowest = sorted(sorted(recalls, key=recalls.__getitem__)[:_NAMED_CLASSES], key=list(recalls).index)
     others = f", and more for the other {len(recalls) - len(lowest)} classes" * (len(recalls) > len(lowest))
     return ", ".join(f"{name} {recalls[name]:.0%}" for name in lowest) + others

@@ -83,7 +83,7 @@ class LabelPage:
                 more, finish = gr.Button("Label more", visible=False), gr.Button("Finish", elem_id="finish")
             status = gr.HTML(elem_id="status")
             shown: dict = {
-                "outputs": [progress, row, key, status, search, choices, skip, more],
+                "outputs": [progress, row, key, status, search, choices, skip, more, undo, finish],
                 "show_progress": "hidden",
             }
             for label, button in [*enumerate(buttons), (SKIP, skip)]:
@@ -115,8 +115,9 @@ class LabelPage:
             else:
                 row = _paragraphs(found.headline, f"The model is in {labelling.folder / 'model'}.")
                 status = [*found.quality, *(sentence.replace(":", ".") for sentence in found.advice)]
-            progress = f"<b>{labelling.count} of {labelling.goal} labelled</b>"
-            parts = (gr.update(visible=shown) for shown in (asking, asking, not asking and not self.finished.is_set()))
+            live, progress = not self.finished.is_set(), f"<b>{labelling.count} of {labelling.goal} labelled</b>"
+            progress = progress if live else f"<b>Finished, with {labelling.count} labels.</b> You can close this page."
+            parts = (gr.update(visible=shown) for shown in (asking, asking, live and not asking, live, live))
             return progress, row, str(labelling.current or ""), _paragraphs(*status), None, *parts
 
 

@@ -106,7 +106,7 @@ class Labelling:
             self._pending, self._queue = {**skipped, **waiting}, []
             lines = (json.dumps({"row": key, "label": label}) + "\n" for key, label in self._pending.items())
             write_text(self._log, "".join(lines))
-            if wanted := min(self._round_size, max(0, self.goal - self.count)):
+            if wanted := min(self._round_size - self.count % self._round_size, max(0, self.goal - self.count)):
                 with suppress(rounds.NothingToAskError):
                     self._queue = self._keys[rounds.query(run, self._target, self._keys, wanted, skipped)].tolist()
 

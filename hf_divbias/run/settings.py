@@ -211,9 +211,21 @@ def _with_ignored(given: Values) -> Values:
         if not (words := [word.strip(' "') for word in re.split(r"[\n,;\t]", text) if word.strip(' "')]):
             raise UserError(f"{name} holds no word to ignore.")
         given["ignore_words"] = list(dict.fromkeys([*given.get("ignore_words", []), *words]))
+    if given.get("ignore_words") or given.get("ignore_column"):
+        given |= _with_earlier_cue(given)
     if given.get("ignore_column") and not given.get("group_column"):
         given["group_column"] = given["ignore_column"]
     return given
+
+
+def _with_earlier_cue(given: Values) -> Values:
+    """The blind head is fitted afresh. So if the model lies in a run that ignored a cue, ignore that one again."""
+    model = Path(given.get("model_name_or_path") or "").expanduser().resolve()
+    if model.name != "model" or not (recipe := model.with_name("run.yaml")).is_file():
+        return {}
+    earlier = read_recipe(recipe)
+    words = list(dict.fromkeys([*(earlier.get("ignore_words") or []), *given.get("ignore_words", [])]))
+    return {"ignore_words": words, "ignore_column": given.get("ignore_column") or earlier.get("ignore_column")}
 
 
 def _check_source(dataset: str | None, splits: Collection[str]) -> None:

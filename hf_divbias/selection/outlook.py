@@ -124,7 +124,11 @@ def changed_share(earlier: Adaptation, fitted: Adaptation) -> float:
     return float(np.mean((earlier.logits + earlier.even).argmax(1) != (fitted.logits + fitted.even).argmax(1)))
 
 
+def enough_labels(classes: int) -> int:
+    """Return the number of labels under which more are always advised."""
+    return max(_LEAST_LABELS, _LEAST_LABELS_BY_CLASS * classes)
+
+
 def should_label_more(earlier: Adaptation, fitted: Adaptation) -> bool:
     """Say whether the head is still learning. `earlier` is the fit to the first half of the labels."""
-    few = len(fitted.labels) < max(_LEAST_LABELS, _LEAST_LABELS_BY_CLASS * len(fitted.even))
-    return few or changed_share(earlier, fitted) > _SETTLED
+    return len(fitted.labels) < enough_labels(len(fitted.even)) or changed_share(earlier, fitted) > _SETTLED

@@ -96,8 +96,8 @@ class Choice:
             return f"The {self.head}{' head' * (self.head != 'control')} was kept: {rows} give no reason to change it."
         hard = "Asked rows are harder than most, so these counts" if self.disputed else "These counts"
         return (
-            f"The head was adapted with {rows}. With each left out in turn, it has {self.right} of them right and the "
-            f"control {self.control_right}. {hard} do not show accuracy in use."
+            f"The head was adapted with {rows}. Before it sees a row's label, it has {self.right} of them right, "
+            f"and the control {self.control_right}. {hard} do not show accuracy in use."
         )
 
 

@@ -132,3 +132,11 @@ def test_skips_undos_and_stale_clicks(many_classes, tmp_path):
         seen.append(again.current)
         again.answer(again.current, len(seen) % 2)
     assert second in seen and skipped not in seen and run.results.choice.rows == 11
+
+
+def test_a_skip_does_not_move_the_refits(many_classes, tmp_path):
+    run = Run.open(shutil.copytree(many_classes[0].path, tmp_path / "run"))
+    labelling = Labelling(run._working, None, {}, 32, 3)
+    for label in (SKIP, 0, 1, 2):
+        labelling.answer(labelling.current, label)
+    assert run.results.choice.rows == 3

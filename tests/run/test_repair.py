@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 
 from hf_divbias import Run
 from hf_divbias.heads.blind import word_pattern
-from tests.tiny import CLASSES, text_rows
+from tests.tiny import CLASSES, text_rows, weights
 
 QUICK = {"num_heads": 2, "max_steps": 5, "disable_tqdm": True, "save_strategy": "no"}
 
@@ -112,3 +112,12 @@ def test_words_are_found_whole_in_any_case_and_marks_as_they_are():
         "TRANS  people",
         "!!",
     ]
+
+
+def test_a_second_repair_by_name_keeps_the_first(models, tmp_path):
+    usual = {"train": text_rows(60), "num_heads": 2, "max_steps": 5, "disable_tqdm": True, "save_strategy": "no"}
+    Run.train(model_name_or_path=models("bert"), ignore_words=["north"], output_dir=tmp_path / "a", **usual)
+    Run.train(model_name_or_path=tmp_path / "a/model", ignore_words=["south"], output_dir=tmp_path / "b", **usual)
+    both = ["north", "south"]
+    Run.train(model_name_or_path=models("bert"), ignore_words=both, output_dir=tmp_path / "both", **usual)
+    torch.testing.assert_close(weights(tmp_path / "b/model"), weights(tmp_path / "both/model"), atol=1e-3, rtol=1e-3)
