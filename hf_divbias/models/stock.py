@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from hf_divbias.models.encoder import EncoderConfig
 
@@ -94,8 +95,10 @@ def _with_more_layers(backbone: PreTrainedModel, config: EncoderConfig, count: i
     settings.num_hidden_layers += count
     settings.id2label, settings.label2id = dict(config.id2label), dict(config.label2id)
     settings.problem_type = "single_label_classification"
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), no_init_weights():  # Drawing them would be a third of a selection's time.
         model = AutoModelForSequenceClassification.from_config(settings, dtype=torch.float32)
+    for values in model.parameters():
+        values.zero_()
     model.base_model.load_state_dict(backbone.state_dict(), strict=False)
     return model
 

@@ -4,9 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from hf_divbias.diagnostics.shortcuts.records import Audit, Finding
+from hf_divbias.reporting.rendering import PAGES
 
 _NAMED, _MOST_WORDS = 3, 12
 
@@ -97,9 +96,8 @@ def next_steps(audit: Audit, subject: Subject) -> list[Step]:
 
 def audit_page(audit: Audit, subject: Subject) -> str:
     """Return the page. All text from users is escaped."""
-    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     words = {"headline": headline(audit), "sentences": sentences(audit), "steps": next_steps(audit, subject)}
-    return pages.get_template("audit.html").render(audit=audit, subject=subject, **words)
+    return PAGES.get_template("audit.html").render(audit=audit, subject=subject, **words)
 
 
 def audit_summary(audit: Audit) -> str:

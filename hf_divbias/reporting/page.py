@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from hf_divbias.diagnostics.metrics import accuracy_interval
 from hf_divbias.diagnostics.shortcuts.records import Audit
+from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.reporting.views import Views
@@ -41,11 +40,9 @@ class Chart:
 
 def report_page(results: Results, views: Views, folder: Path, audit: Audit | None = None) -> str:
     """Return the page. All text from users is escaped."""
-    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    pages.filters |= {"percent": lambda share: f"{100 * share:.1f}", "commas": lambda number: f"{number:,}"}
     charts = [chart for title in _CHARTS if (chart := _chart(title, results.history))]
     parts = {"results": results, "views": views, "verdict": verdict(results, folder), "charts": charts}
-    return pages.get_template("report.html").render(parts, audit=audit, interval=accuracy_interval)
+    return PAGES.get_template("report.html").render(parts, audit=audit, interval=accuracy_interval)
 
 
 def _chart(title: str, history: Sequence[Mapping[str, float]]) -> Chart | None:
