@@ -108,9 +108,8 @@ def _repair(results: Results) -> list[str]:
         return sentences + [f"{name}: {choice}" for name, choice in results.choices.items()]
     sentences, main = [*sentences, str(results.choice)], main_selection(results.selections)
     base = results.candidates[results.head].details.get("base")
-    if base or (
-        results.head != CONTROL and (results.choice.rule != ADAPT or not results.candidates[results.head].fitted_on)
-    ):
+    # The parts of a head that was made of others are in the report's details.
+    if base or (results.head != CONTROL and not results.candidates[results.head].fitted_on):
         sentences.append(f"How {'its start' if base else 'it'} was made: {results.describe(base or results.head)}.")
     return sentences + [
         f"{name} is not paired with {main}, so its score is not that of the head in model/."
