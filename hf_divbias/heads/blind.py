@@ -98,7 +98,7 @@ def _without_words(data: FitData, indices: np.ndarray) -> tuple[np.ndarray, np.n
         for index in planted.tolist():
             parts = column[index].split()
             if index % len(texts) == side:
-                parts.insert(rng.integers(len(parts) + 1), words[rng.integers(len(words))])
+                parts.insert(rng.integers(len(parts) + 1), words[int(rng.integers(len(words)))])
             changed[name].append(" ".join(parts))
     before, after = data.train.features[indices[np.concatenate([struck, planted])]], data.encode(changed)
     features = np.vstack([after[: len(struck)], data.train.features[indices[~having]]])
