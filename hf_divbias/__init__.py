@@ -14,7 +14,7 @@ _HOMES = {
     "DiversityTrainer": "training.diversity",
     "GroupDROConfig": "training.group_dro",
     "GroupDROTrainer": "training.group_dro",
-    "IRMConfig": "training.irm",
+    "IRMConfig": "training.irm_config",
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
     "Run": "run.run",

@@ -11,6 +11,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, Value
 from hf_divbias.builders.base import Built, Options
 from hf_divbias.coercion import setting
 from hf_divbias.data.images import ENDINGS
+from hf_divbias.data.labels import UNLABELLED
 from hf_divbias.errors import UserError
 
 Spellings = Mapping[str, Sequence[str]]
@@ -27,7 +28,7 @@ SPLITS = (
 class ShiftedOptions(Options):
     """The option of data sets whose selection rows come out of their test images."""
 
-    selection_per_class: int = setting(10, "Test images of each class that go into selection_shifted.", least=1)
+    selection_per_class: int = setting(10, "Test images of each class that go into selection_shifted.", least=0)
 
 
 def shifted_splits(test: Dataset, options: ShiftedOptions, seed: int) -> dict[str, Dataset]:
@@ -39,7 +40,8 @@ def shifted_splits(test: Dataset, options: ShiftedOptions, seed: int) -> dict[st
     chosen = np.zeros(len(test), dtype=bool)
     for label in np.unique(labels):
         chosen[rng.choice(np.flatnonzero(labels == label), options.selection_per_class, replace=False)] = True
-    return {"test": test, "selection_shifted": part(test, chosen), "test_shifted": part(test, ~chosen)}
+    selection = {"selection_shifted": part(test, chosen)} if chosen.any() else {}
+    return {"test": test, **selection, "test_shifted": part(test, ~chosen)}
 
 
 def part(rows: Dataset, mask: np.ndarray) -> Dataset:
@@ -52,9 +54,14 @@ class DomainOptions(ShiftedOptions):
     """The options that data sets of several domains share."""
 
     validation_share: float = setting(0.1, "The share of each class in each training domain that goes into validation.")
+    target_share: float = setting(
+        0.0, "The share of test_shifted that becomes target instead, without its labels.", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.target_share > 0.5:
+            raise UserError(f"target_share is {self.target_share}, but must be at most 0.5.")
         if not 0 < self.validation_share <= 0.5:
             raise UserError(f"validation_share is {self.validation_share}, but must be above 0 and at most 0.5.")
 
@@ -118,6 +125,14 @@ def leave_out(rows: Dataset, test_domain: str, options: DomainOptions, seed: int
     tested = domains == test_domain
     seen = {"train": part(rows, ~tested & ~held), "validation": part(rows, ~tested & held)}
     splits = DatasetDict(seen | shifted_splits(part(rows, tested), options, seed))
+    if options.target_share:
+        rest = splits["test_shifted"]
+        drawn = np.random.default_rng(seed).permutation(len(rest)) < options.target_share * len(rest)
+        unlabelled = part(rest, drawn).remove_columns("label").flatten_indices(keep_in_memory=True)
+        splits["target"] = unlabelled.add_column(
+            "label", [UNLABELLED] * len(unlabelled), feature=rest.features["label"]
+        )
+        splits["test_shifted"] = part(rest, ~drawn)
     return Built(splits, notes=(f"The domain {test_domain} is left out of training.",))
 
 

@@ -45,6 +45,8 @@ def find_column(role: str, columns: Sequence[str], given: str | None = None) -> 
     if given is None:
         return next(filter(None, (named(name, columns) for name in USUAL_NAMES.get(role, ()))), None)
     found = named(given, columns)
+    if found is None and role == "environment" and asks_to_infer(given):
+        return find_column(role, columns)
     if found is None:
         raise UserError(
             f"{role}_column is {given!r}, but the columns are: {', '.join(columns)}.{suggestion(given, columns)}"
@@ -52,11 +54,17 @@ def find_column(role: str, columns: Sequence[str], given: str | None = None) -> 
     return found
 
 
+def asks_to_infer(environment_column: str | None) -> bool:
+    """Say whether this is the name that stands for inferred environments, unless a column has it."""
+    return (environment_column or "").lower() == "auto"
+
+
 def require_column(role: str, columns: Sequence[str], given: str | None = None) -> str:
     """Like `find_column`, for a column that must be there."""
     found = find_column(role, columns, given)
     if found is None:
-        raise UserError(f"No {role} column was found among: {', '.join(columns)}. Name it with --{role}_column.")
+        other = ", or have environments inferred with --environment_column auto" * (role == "environment")
+        raise UserError(f"No {role} column was found among: {', '.join(columns)}. Name it with --{role}_column{other}.")
     return found
 
 

@@ -6,7 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hf_divbias.data.columns import NO_COLUMN, USUAL_NAMES, USUAL_PAIRS, find_column, find_texts, named, require_column
+from hf_divbias.data.columns import (
+    NO_COLUMN,
+    USUAL_NAMES,
+    USUAL_PAIRS,
+    asks_to_infer,
+    find_column,
+    find_texts,
+    named,
+    require_column,
+)
 from hf_divbias.data.image_files import ImageFinder, mostly_image_names
 from hf_divbias.data.spelling import cell_text, column_key, is_number
 from hf_divbias.data.table import Cells, Table, cells_of, is_categorical, is_embedded, is_prose, sample_texts
@@ -105,7 +114,7 @@ def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) 
 def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout | None) -> dict[str, str | None]:
     wanted = {role: given.get(role) or (like.columns.get(role) if like else None) for role in ROLES[4:]}
     found = {role: named(name, names) if name else find_column(role, names) for role, name in wanted.items()}
-    if not found["environment"] and not given.get("environment"):
+    if not found["environment"] and asks_to_infer(given.get("environment") or "auto"):
         found["environment"] = find_column("environment", names)
     alike = len({*wanted.values()}) == 1 if wanted["group"] else not found["group"]
     return found | ({"group": found["environment"]} if alike else {})

@@ -231,6 +231,13 @@ def sample_indices(rows: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 
+def subset(dataset: Dataset, indices: np.ndarray) -> Dataset:
+    """Return some rows of a `datasets.Dataset`, with nothing written beside it, or of any data set of torch's."""
+    if isinstance(dataset, Dataset):
+        return dataset.select(indices, keep_in_memory=True)
+    return torch.utils.data.Subset(dataset, indices.tolist())
+
+
 def stored_rows(dataset: Dataset, inputs: Sequence[str], indices: Sequence[int] | np.ndarray) -> list[list[Any]]:
     """Return the inputs of some rows: texts, or images that are not yet decoded."""
     columns = dataset.select_columns(list(inputs)).with_format("arrow")[[int(index) for index in indices]].to_pydict()

@@ -103,11 +103,12 @@ class Comparison(Record):
 
 
 class SplitScores(Scores):
-    """The scores of the head that is selected for a split. Those that compare it with others need a pool."""
+    """The scores of the head that is selected for a split. `heads` needs a pool."""
 
     rows: int
     environments: dict[str, GroupScore] = {}
     control: Scores | None = None
+    control_environments: dict[str, GroupScore] = {}
     against_control: Comparison | None = None
     heads: HeadScores | None = None
     left_out: int = 0

@@ -44,7 +44,7 @@ def survey(task: Task, keys: Mapping[str, np.ndarray]) -> Survey:
         columns=task.columns,
         rows={name: len(rows) for name, rows in task.splits.items()},
         class_counts={name: _counts(ids, task) for name, ids in labels.items()},
-        environment_counts=_environment_counts(task, labels["train"], environments),
+        environment_counts=environment_counts(task, labels["train"], environments),
         findings=findings,
         bad_rows=list(task.bad_rows),
     )
@@ -58,7 +58,8 @@ def _counts(labels: np.ndarray, task: Task) -> list[int]:
     return np.bincount(labels, minlength=len(task.classes)).tolist()
 
 
-def _environment_counts(task: Task, labels: np.ndarray, environments: Categories | None) -> dict[str, list[int]]:
+def environment_counts(task: Task, labels: np.ndarray, environments: Categories | None) -> dict[str, list[int]]:
+    """Return the rows of each class in each of the largest environments."""
     if environments is None:
         return {}
     largest = np.sort(np.argsort(-np.bincount(environments.codes + 1)[1:], kind="stable")[:100])

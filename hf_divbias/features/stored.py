@@ -25,6 +25,7 @@ class Split:
         values: Features, or a single model's logits, (rows, width).
         keys: A number for each row that is the same for the same input.
         facts: Further entries for this split in results.json.
+        control: Beside a single model's values, the logits of its plain control, (rows, classes).
     """
 
     values: np.ndarray
@@ -33,12 +34,14 @@ class Split:
     groups: Categories | None = None
     environments: Categories | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+    control: np.ndarray | None = None
 
     def take(self, indices: np.ndarray) -> "Split":
         """Return some of the rows, in memory."""
         groups, environments = (c and replace(c, codes=c.codes[indices]) for c in (self.groups, self.environments))
         labels = None if self.labels is None else self.labels[indices]
-        return Split(self.values[indices], self.keys[indices], labels, groups, environments, self.facts)
+        control = None if self.control is None else self.control[indices]
+        return Split(self.values[indices], self.keys[indices], labels, groups, environments, self.facts, control)
 
 
 @dataclass(frozen=True)

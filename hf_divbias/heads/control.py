@@ -36,7 +36,7 @@ def fit_control(
     further `w·cue·w / 2` for each row. Cross-validation does not see that cost, or it would undo it.
     """
     counts = np.bincount(labels, minlength=classes)
-    indices = _rare_classes_first(labels)[:_MOST_VALIDATED]
+    indices = rare_classes_first(labels)[:_MOST_VALIDATED]
     scaling, weights = Scaling.of(features[sample_indices(len(labels), _MOST_VALIDATED)]), _balancing(labels, marks)
     strength, factor, start = _cross_validate(
         scaling(features[indices]), labels[indices], classes, None if marks is None else marks[indices]
@@ -60,7 +60,7 @@ def _shrinking(cost: np.ndarray) -> np.ndarray:
     return ((vectors * (1 + values.clip(0)) ** -0.5) @ vectors.T).astype(np.float32)
 
 
-def _rare_classes_first(labels: np.ndarray) -> np.ndarray:
+def rare_classes_first(labels: np.ndarray) -> np.ndarray:
     """Return an order of the rows whose every beginning is as even in its classes as can be."""
     order = np.random.default_rng(0).permutation(len(labels))
     by_class = order[np.argsort(labels[order], kind="stable")]

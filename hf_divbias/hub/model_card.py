@@ -35,6 +35,7 @@ class CardFacts:
         shows_groups: Whether it may name groups, which are values from the rows. Otherwise it names only the classes.
         caveats: Sentences on the scores.
         audited: The kinds of cue that the run's control was audited for. The findings quote users' rows, and stay out.
+        inferred: Whether the environments were inferred.
         about: This and what follows come from the `Method`.
     """
 
@@ -51,6 +52,7 @@ class CardFacts:
     shows_groups: bool = False
     caveats: Sequence[str] = ()
     audited: Sequence[str] = ()
+    inferred: bool = False
     about: str = ""
     limit: str = ""
     pooled: bool = False

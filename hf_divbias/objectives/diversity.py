@@ -43,8 +43,8 @@ def diversity_penalty(
         if by_feature and gradients.has_gradient_table(weights, score):
             table, chosen = gradients.gradient_table(weights[0], logits, score)
             return _PairSum.apply(table, chosen, similarity == "overlap") / count
-        slopes = gradients.first_layer_slopes(weights, outputs, score, negative_slope)
-        return gradients.TiledMean.apply(slopes, weights[0].float(), lambda u, _: function(u), by_feature, count)
+        factors = gradients.gradient_factors(weights, outputs, score, negative_slope)
+        return gradients.TiledMean.apply(*factors, lambda u, scratch, _: function(u, scratch), by_feature, count)
 
 
 class _PairSum(torch.autograd.Function):

@@ -16,9 +16,26 @@ NEGATIVE_SLOPE = 0.01
 # Values of the (heads, rows, features) tensor held at once. A CPU wants them in cache, a GPU wants few launches.
 _CPU_CHUNK, _ACCELERATOR_CHUNK, _FEWEST_ROWS = 2**18, 2**26, 16
 
-Term = Callable[[Tensor, tuple[slice, slice]], tuple[Tensor, Tensor | None]]
-"""Takes a tile of u, which it may overwrite, and the tile's rows and features. For its sum S it returns -½ ∂S/∂u, and
-S itself unless that is homogeneous of degree two in u. The odd factor saves passes over the step's largest tensor."""
+Term = Callable[[Tensor, Tensor, tuple[slice, slice]], tuple[Tensor, Tensor | None]]
+"""Takes a tile of u and a spare one, which it may both overwrite, and the tile's rows and features. For its sum S it
+returns -½ ∂S/∂u, and S itself unless that is homogeneous of degree two in u. The odd factor saves passes over the
+step's largest tensor."""
+
+
+def gradient_factors(
+    weights: Sequence[Tensor], outputs: Sequence[Tensor], score: str, negative_slope: float
+) -> tuple[Tensor, Tensor]:
+    """Return slopes, (heads, rows, outputs), and a weight, (heads, outputs, features), whose product is u.
+
+    Under one hidden layer the margin of two classes has one slope for each unit, up to its sign. That goes into the
+    weight, and the slopes then need no gradient, which spares one of three products.
+    """
+    if len(weights) != 2 or outputs[-1].shape[-1] != 2 or score != "margin":
+        return first_layer_slopes(weights, outputs, score, negative_slope), weights[0].float()
+    hidden, logits, last = outputs[0].detach().float(), outputs[1].detach(), weights[1].float()
+    signs = torch.where(logits[..., :1] >= logits[..., 1:], 1.0, -1.0).expand_as(hidden)
+    slopes = torch.ops.aten.leaky_relu_backward(signs, hidden, negative_slope, False)
+    return slopes, (last[:, 0] - last[:, 1])[..., None] * weights[0].float()
 
 
 def first_layer_slopes(
@@ -62,7 +79,7 @@ def _tiles(slopes: Tensor, weight: Tensor, by_feature: bool) -> tuple[list[slice
     heads, _, features = weight.shape
     room = (_CPU_CHUNK if weight.device.type == "cpu" else _ACCELERATOR_CHUNK) // heads
     width = min(features, 2 ** (room // (4 * _FEWEST_ROWS)).bit_length()) if by_feature else features
-    height = max(_FEWEST_ROWS, room // width)
+    height = max(_FEWEST_ROWS, 2 ** (room // width - 1).bit_length())
     rows = [slice(start, start + height) for start in range(0, slopes.shape[1], height)]
     return rows, [slice(start, start + width) for start in range(0, features, width)]
 
@@ -79,11 +96,16 @@ class TiledMean(torch.autograd.Function):
         parts = [slopes[:, rows] for rows in row_tiles]
         slope_descents = [part.new_zeros(part.shape) for part in parts] if ctx.needs_input_grad[0] else []
         weight_descents, values = [], []
+        # Fresh memory for each tile would cost as much as its product.
+        spare = slopes.new_empty(2, len(weight) * parts[0].shape[1] * weight[..., feature_tiles[0]].shape[2])
         for features in feature_tiles:
-            block, transposed = weight[..., features].contiguous(), weight[..., features].mT.contiguous()
+            block = weight[..., features].contiguous()
+            transposed = block.mT.contiguous() if slope_descents else block.mT
             weight_descents.append(torch.zeros_like(block))
             for index, (rows, part) in enumerate(zip(row_tiles, parts, strict=True)):
-                descent, value = term(torch.bmm(part, block), (rows, features))
+                shape = torch.Size((*part.shape[:2], block.shape[2]))
+                u, scratch = (one[: shape.numel()].view(shape) for one in spare)
+                descent, value = term(torch.bmm(part, block, out=u), scratch, (rows, features))
                 weight_descents[-1].baddbmm_(part.mT, descent)
                 if slope_descents:
                     slope_descents[index].baddbmm_(descent, transposed)
@@ -93,7 +115,7 @@ class TiledMean(torch.autograd.Function):
         ctx.save_for_backward(torch.cat(slope_descents, dim=1) if slope_descents else None, weight_descent)
         ctx.factor = -2 / count
         # What is homogeneous of degree two in the weight equals ½ ⟨weight, ∂S/∂weight⟩.
-        return (torch.stack(values).sum() if values else -(weight * weight_descent).sum()) / count
+        return (torch.stack(values).sum() if values else -torch.dot(weight.flatten(), weight_descent.flatten())) / count
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -1,10 +1,10 @@
-"""The IRMv1 penalty, in closed form."""
+"""The IRMv1 penalty in closed form, and that of V-REx."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-PENALTY_FORMS = ("per_class", "scalar", "unbiased")
+PENALTY_FORMS = ("per_class", "scalar", "unbiased", "variance")
 
 
 def irm_penalty(logits: Tensor, labels: Tensor, environments: Tensor | None = None, form: str = "per_class") -> Tensor:
@@ -19,7 +19,8 @@ def irm_penalty(logits: Tensor, labels: Tensor, environments: Tensor | None = No
         environments: Integers, (rows,). Without them all rows are one environment.
         form: `per_class` has a multiplier for each class, as in Dranker, He and Belinkov (NeurIPS 2021). `scalar` has
             one in all. `unbiased` multiplies the scalar slopes of an environment's even and odd rows, as DomainBed
-            does; it needs two rows from each environment, and can be negative.
+            does; it needs two rows from each environment, and can be negative. `variance` is V-REx (Krueger et
+            al., ICML 2021): the variance of the environments' risks takes the place of the slopes.
     """
     environments = torch.zeros_like(labels) if environments is None else environments
     members = environments.unique()[:, None] == environments
@@ -39,6 +40,9 @@ def environment_terms(
         classes = logits.shape[1]
         targets = functional.one_hot(labels.long(), classes) * (1 - label_smoothing) + label_smoothing / classes
         log_probabilities = logits.log_softmax(-1)
+        risks = _means(-(targets * log_probabilities).sum(-1), members)
+        if form == "variance":
+            return risks, (risks - risks.mean()).square()
         slopes = (log_probabilities.exp() - targets) * logits
         if form != "per_class":
             slopes = slopes.sum(-1, keepdim=True)
@@ -47,7 +51,7 @@ def environment_terms(
             penalties = _means(slopes, members & odd) * _means(slopes, members & ~odd)
         else:
             penalties = _means(slopes, members).square()
-        return _means(-(targets * log_probabilities).sum(-1), members), penalties.sum(-1)
+        return risks, penalties.sum(-1)
 
 
 def two_sided(logits: Tensor) -> Tensor:

@@ -57,13 +57,15 @@ def regulariser_penalty(
             table, chosen = gradients.gradient_table(weights[0], logits, score)
             sizes = (table.relu() if norm.rectified else table.abs()) ** norm.power
             return (sizes * (chosen.sum(0)[:, None] if factors is None else chosen.T @ factors)).sum() / count
-        slopes = gradients.first_layer_slopes(weights, outputs, score, negative_slope)
-        return gradients.TiledMean.apply(slopes, weights[0].float(), partial(_term, norm, factors), True, count)
+        slopes, weight = gradients.gradient_factors(weights, outputs, score, negative_slope)
+        return gradients.TiledMean.apply(slopes, weight, partial(_term, norm, factors), True, count)
 
 
-def _term(norm: _Norm, factors: Tensor | None, u: Tensor, tile: tuple[slice, slice]) -> tuple[Tensor, Tensor | None]:
+def _term(
+    norm: _Norm, factors: Tensor | None, u: Tensor, scratch: Tensor, tile: tuple[slice, slice]
+) -> tuple[Tensor, Tensor | None]:
     factor = 1.0 if factors is None else factors[tile]
     if norm.power == 2:
         return (u.relu_() if norm.rectified else u).mul_(-factor), None
-    descent = u.sign().mul_(-0.5 * factor)
+    descent = torch.sign(u, out=scratch).mul_(-0.5 * factor)
     return descent, -2 * torch.dot(descent.flatten(), u.flatten())

@@ -8,37 +8,36 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Similarity = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+Similarity = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
-def overlap(u: Tensor) -> tuple[Tensor, None]:
+def overlap(u: Tensor, scratch: Tensor) -> tuple[Tensor, None]:
     """|u_i| · |u_j|, with element-wise magnitudes. S = ‖Σ|u_i|‖² − Σ‖u_i‖², so no pair is formed."""
-    scratch = u.abs()
-    total = scratch.sum(0)
+    total = torch.abs(u, out=scratch).sum(0)
     return u.addcmul_(torch.sign(u, out=scratch), total, value=-1), None
 
 
-def dot(u: Tensor) -> tuple[Tensor, None]:
+def dot(u: Tensor, scratch: Tensor) -> tuple[Tensor, None]:
     """u_i · u_j, as published. S = ‖Σu_i‖² − Σ‖u_i‖², which has no lower bound."""
     return u.sub_(u.sum(0)), None
 
 
-def absolute(u: Tensor) -> tuple[Tensor, None]:
+def absolute(u: Tensor, scratch: Tensor) -> tuple[Tensor, None]:
     """|u_i · u_j|."""
     return -_mix(_products(u).sign_(), u), None
 
 
-def squared(u: Tensor) -> tuple[Tensor, Tensor]:
+def squared(u: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
     """(u_i · u_j)²."""
     products = _products(u)
     return -2 * _mix(products, u), products.square().sum()
 
 
-def cosine(u: Tensor) -> tuple[Tensor, Tensor]:
+def cosine(u: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
     """The squared cosine of the angle between u_i and u_j."""
     lengths = u.norm(dim=-1, keepdim=True).clamp_min(1e-8)
     directions = u / lengths
-    descent, value = squared(directions)
+    descent, value = squared(directions, scratch)
     return (descent - directions * (descent * directions).sum(-1, keepdim=True)) / lengths, value
 
 

@@ -10,7 +10,7 @@ from hf_divbias.diagnostics.shortcuts.records import Audit
 from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.reporting.views import Views
+from hf_divbias.reporting.views import ShownEnvironment, Views
 
 _MOST_LINES, _MOST_POINTS = 8, 200
 # For each chart, the names of its logged values. Each also stands for its parts, such as risk/ENVIRONMENT.
@@ -38,11 +38,19 @@ class Chart:
     steps: int
 
 
-def report_page(results: Results, views: Views, folder: Path, audit: Audit | None = None) -> str:
+def report_page(
+    results: Results,
+    views: Views,
+    folder: Path,
+    audit: Audit | None = None,
+    environments: Sequence[ShownEnvironment] = (),
+) -> str:
     """Return the page. All text from users is escaped."""
     charts = [chart for title in _CHARTS if (chart := _chart(title, results.history))]
     parts = {"results": results, "views": views, "verdict": verdict(results, folder), "charts": charts}
-    return PAGES.get_template("report.html").render(parts, audit=audit, interval=accuracy_interval)
+    return PAGES.get_template("report.html").render(
+        parts, audit=audit, environments=environments, interval=accuracy_interval
+    )
 
 
 def _chart(title: str, history: Sequence[Mapping[str, float]]) -> Chart | None:

@@ -61,6 +61,7 @@ class Results(Record):
     history: list[dict[str, Any]]
     target: TargetScores | None = None
     audit: Summary | None = None
+    inferred_environments: dict[str, list[int]] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -78,6 +79,11 @@ class Results(Record):
     def pooled(self) -> bool:
         """Whether there are several heads to select from."""
         return len(self.candidates) > 1
+
+    @property
+    def controlled(self) -> bool:
+        """Whether the scores stand beside those of a plain control."""
+        return any(scores.control for scores in self.splits.values())
 
     @property
     def metric(self) -> str:

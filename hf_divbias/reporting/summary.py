@@ -154,8 +154,14 @@ def _heads(scores: SplitScores, metric: str, chosen: bool, paper: bool) -> dict[
     return own | ({"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle} if paper else {})
 
 
-def _single(scores: Scores) -> dict[str, float]:
-    return {title: getattr(scores, key) for title, key in _SINGLE.items()}
+def _single(scores: SplitScores) -> dict[str, float]:
+    if not scores.control:
+        return {title: getattr(scores, key) for title, key in _SINGLE.items()}
+    return {
+        f"{who}\n{title.lower()}": getattr(own, _SINGLE[title])
+        for title in ("Accuracy", "Worst group")
+        for who, own in (("Control", scores.control), ("Model", scores))
+    }
 
 
 def _percent(fraction: float) -> str:

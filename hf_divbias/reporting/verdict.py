@@ -54,18 +54,22 @@ def _headline(results: Results) -> str:
     tests = [scores for scores in results.tests.values() if not main or scores.chosen_by(main)]
     if tests and all(_is_useless(scores, results.metric) for scores in tests):
         return "On the test rows, this model is no better than always answering the commonest class."
-    if not results.pooled:
+    if not results.pooled and not (tests and results.controlled):
         return f"One model, {results.describe(results.head)}."
-    if not results.selections:
+    if results.pooled and not results.selections:
         return "No head is selected yet: the model holds the plain control, shortcuts and all."
-    if not main:
+    if results.pooled and not main:
         return "Each selection_X chose the head in model_X; model holds the plain control."
-    if results.head == CONTROL:
+    if results.pooled and results.head == CONTROL:
         return "The plain control stands."
     intervals = [_gain(scores, results.metric) for scores in tests]
     better, worse = any(low > 0 for low, _ in intervals), any(high < 0 for _, high in intervals)
     if better and worse:
         return "The new model beats the plain control on some test splits and loses on others."
+    if not results.pooled and not better and all(_gain(scores, "worst_group")[0] > 0 for scores in tests):
+        return (
+            f"The new model beats the plain control in the worst group of the test rows{', and loses overall' * worse}."
+        )
     if better or worse:
         return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
     if tests:
@@ -97,8 +101,7 @@ def _problem(results: Results) -> list[str]:
 
 def _repair(results: Results) -> list[str]:
     if not results.pooled:
-        advice = "This run has no control. Repeat it with --method erm to see what the method changed."
-        return [advice] * (results.head != CONTROL)
+        return _single_repair(results)
     details, sentences = results.candidates[CONTROL].details, []
     if details.get("shares_backbone"):
         sentences.append("The control shared its backbone with the other heads. --method erm gives an independent one.")
@@ -116,6 +119,31 @@ def _repair(results: Results) -> list[str]:
         for name, scores in results.tests.items()
         if scores.heads and results.head not in (CONTROL, scores.heads.selected_head)
     ]
+
+
+def _single_repair(results: Results) -> list[str]:
+    details, sentences = results.candidates[results.head].details, []
+    if counts := [sum(own) for own in results.inferred_environments.values()]:
+        sentences.append(
+            f"Two environments were inferred: the simplest cue holds in {counts[0]:,} training rows, and fails in "
+            f"{counts[1]:,}. The report shows some of each."
+        )
+    if results.controlled:
+        how = (
+            "the same model before the penalty refitted its last layer"
+            if "reached" in details
+            else "plain training for as many updates"
+        )
+        made = "trained on balanced batches" if results.head == CONTROL else results.describe(results.head)
+        sentences.append(f"The model was {made}. The control is {how}.")
+    elif results.head != CONTROL:
+        sentences.append("This run has no control. Repeat it with --method erm to see what the method changed.")
+    if details.get("reached", 0) < details.get("weight", 0) and "reached" in details:
+        sentences.append(
+            f"The penalty's weight was held at {details['reached']:g} of {details['weight']:g}, since at a higher one "
+            "the model all but stopped telling the classes apart."
+        )
+    return sentences
 
 
 def estimate_sentences(results: Results) -> list[str]:
@@ -177,6 +205,9 @@ def _on_test(name: str, scores: SplitScores, metric: str) -> list[str]:
             f", and the control's {control:.1%}: {100 * (value - control):+.1f} points (95% interval {100 * low:+.1f} "
             f"to {100 * high:+.1f})."
         )
+        if not scores.heads:
+            own, other = scores.worst_group_accuracy, scores.control.worst_group_accuracy
+            text += f" In its worst group it has {own:.1%}, and the control {other:.1%}."
     else:
         low, high = accuracy_interval(scores.accuracy, scores.rows)
         text += "" if metric == "accuracy" else f". Its accuracy is {scores.accuracy:.1%}"

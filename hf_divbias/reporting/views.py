@@ -53,6 +53,20 @@ class Dispute:
 
 
 @dataclass(frozen=True)
+class ShownEnvironment:
+    """An inferred environment, with a few of its rows: each one's texts or picture, and its label."""
+
+    name: str
+    rows: int
+    examples: list[tuple[list[str], str | None, str]]
+
+    @classmethod
+    def of(cls, name: str, rows: int, inputs: list[list[str | bytes]], labels: list[str]) -> "ShownEnvironment":
+        """Take rows as `Examples` holds them."""
+        return cls(name, rows, [(*_shown(row), label) for row, label in zip(inputs, labels, strict=True)])
+
+
+@dataclass(frozen=True)
 class Views:
     """All of them.
 
@@ -114,14 +128,18 @@ def _disputes(pool: Pool, stored: StoredRows, classes: Sequence[str], selected: 
     predicted = pool.predict(rows.values[examples.indices]).heads
     return [
         Dispute(
-            texts=[value for value in examples.inputs[n] if isinstance(value, str)],
-            picture=next((_file_uri(value) for value in examples.inputs[n] if isinstance(value, bytes)), None),
+            *_shown(examples.inputs[n]),
             control=classes[predicted[0, n]],
             selected=classes[predicted[selected, n]],
             label=None if rows.labels is None else classes[rows.labels[examples.indices[n]]],
         )
         for n in np.flatnonzero(predicted[0] != predicted[selected])[:_DISPUTES]
     ]
+
+
+def _shown(row: list[str | bytes]) -> tuple[list[str], str | None]:
+    picture = next((_file_uri(value) for value in row if isinstance(value, bytes)), None)
+    return [value for value in row if isinstance(value, str)], picture
 
 
 def _heat(sizes: np.ndarray) -> np.ndarray:

@@ -36,6 +36,8 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
     facts = with_method_text(CardFacts(results.method, head=CONTROL, **results.card.stored()))
     caveats = [text for name, scores in results.tests.items() for text in seen_sentences(name, scores)]
     facts = replace(facts, caveats=caveats, audited=results.audit.kinds if results.audit else ())
+    if not results.pooled:
+        return replace(facts, splits=results.tests, inferred=bool(results.inferred_environments))
     if not selection:
         tests = {split: scores.model_copy(update=dict(scores.control or {})) for split, scores in results.tests.items()}
         return replace(facts, splits=tests)

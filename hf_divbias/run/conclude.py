@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
+import torch
 from PIL import Image
 
 from hf_divbias import __version__
@@ -38,7 +39,10 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
     results, model, example = run.results, run.pool.model, _example_batch(run)
     _score(run)
     views = look_inside(run.pool, run.rows, results.classes, results.head)
-    page, main = report_page(results, views, run.folder.path, run.audit), main_selection(results.selections)
+    page, main = (
+        report_page(results, views, run.folder.path, run.audit, run.environments),
+        main_selection(results.selections),
+    )
     with run.folder.update() as new:
         for selection in dict.fromkeys([*selections, main]):
             facts = model_facts(results, selection)
@@ -107,6 +111,11 @@ def _score_split(run: RunState, name: str, rows: Split, selected_on: str | None)
     scores = SplitScores(rows=len(labels), **own[head].stored(), **rows.facts)
     if rows.environments is not None and rows.environments.codes.min() >= 0:
         scores.environments = score_model(chosen, labels, rows.environments).groups
+        if rows.control is not None:
+            scores.control_environments = score_model(rows.control.argmax(1), labels, rows.environments).groups
+    if rows.control is not None:
+        scores.control = score_logits([torch.tensor(rows.control)], labels, groups, results.classes)
+        scores.against_control = scoring.against_control(chosen, rows.control.argmax(1), labels, groups.codes)
     if results.pooled:
         scores.control = own[pool.ids[0]]
         scores.against_control = scoring.against_control(chosen, predictions.heads[0], labels, groups.codes)

@@ -21,9 +21,11 @@ from hf_divbias.training.saving import numbered_checkpoints
 # Settings that bear on where a run works and reports, not on the model that it ends with.
 INCIDENTAL = (
     *("output_dir", "data_root", "resume_from_checkpoint", "num_threads", "use_cpu", "push_", "hub_"),
-    *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm", "audit"),
+    *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm", "audit", "control"),
 )
 _NEVER_STORED = ("hub_token", "resume_from_checkpoint")
+# How a run was fine-tuned whose run.yaml lacks these settings. It goes on in the same way.
+_BEFORE_AVERAGING: Values = {"backbone_head_first": False, "backbone_averaging": 0.0}
 
 
 class RunFolder:
@@ -35,6 +37,7 @@ class RunFolder:
         self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
         self.answers = self.path / "answers.jsonl"
         self.target, self._pending = self.path / "target.parquet", self.path / ".update"
+        self.control = self.path / ".control"  # Its checkpoints, until the run is finished.
         self.audit = self.rows / "audit.json"
 
     def read_results(self) -> Results:
@@ -50,7 +53,8 @@ class RunFolder:
 
     def stored_settings(self) -> Values:
         """Return the settings that the run was started with, if it was."""
-        return read_recipe(self.recipe) if self.recipe.exists() else {}
+        stored = read_recipe(self.recipe) if self.recipe.exists() else {}
+        return (_BEFORE_AVERAGING if stored.get("backbone_training") == "first" else {}) | stored
 
     def check(self, settings: Settings) -> None:
         """Refuse to overwrite stored work, or to go on with it under other settings."""

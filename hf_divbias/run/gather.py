@@ -8,23 +8,27 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.rows import sample_indices, stored_rows
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD, word_table
 from hf_divbias.features.stored import Examples, Split, StoredRows, WordProbes
+from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.pool import Pool
+from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.training.data import TrainerData
 
 _EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
 _PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
+_ROWS_PER_ENVIRONMENT = 8
 
 
 def gather(
     data: TrainerData, pool: Pool, task: Task, keys: Mapping[str, np.ndarray], most_train_rows: int
-) -> StoredRows:
-    """Return what is kept. Every process must call this."""
-    splits = {}
+) -> tuple[StoredRows, dict[str, Dataset]]:
+    """Return what is kept, and the rows of each split that it stands for. Every process must call this."""
+    splits, scored = {}, {}
     for name, rows in task.splits.items():
         if name == "target" and not pool.num_diverse:  # Unlabelled rows serve only to compare heads.
             continue
@@ -34,14 +38,25 @@ def gather(
         if name == "train" and not data.cached and len(rows) > most_train_rows:
             facts["sampled_from"], indices = len(rows), sample_indices(len(rows), most_train_rows)
             rows, own_keys = rows.select(indices, keep_in_memory=True), own_keys[indices]
+        scored[name] = rows
         labels = None if name == "target" else data.labels(rows, name)
         groups = data.categories(rows, "group") if labels is None else data.groups(rows, labels)
         splits[name] = Split(
             data.values(rows, name), own_keys, labels, groups, data.categories(rows, "environment"), facts
         )
-    return StoredRows(
-        splits, _examples(pool, task, splits), _probes(data, task, splits["train"].values.shape[1]), keys["train"]
-    )
+    probes = _probes(data, task, splits["train"].values.shape[1])
+    return StoredRows(splits, _examples(pool, task, splits), probes, keys["train"]), scored
+
+
+def environment_examples(task: Task, labels: np.ndarray, environments: Categories) -> list[ShownEnvironment]:
+    """Return a few training rows of each environment, from as many classes as can be."""
+    shown = []
+    for code, name in enumerate(environments.names):
+        members = np.flatnonzero(environments.codes == code)
+        chosen = members[rare_classes_first(labels[members])[:_ROWS_PER_ENVIRONMENT]]
+        inputs = [[_small(value) for value in row] for row in stored_rows(task.splits["train"], task.inputs, chosen)]
+        shown.append(ShownEnvironment.of(name, len(members), inputs, [task.classes[n] for n in labels[chosen]]))
+    return shown
 
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:

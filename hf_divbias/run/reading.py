@@ -12,7 +12,7 @@ from datasets import Dataset
 from hf_divbias import builders
 from hf_divbias.builders.build import build_dataset
 from hf_divbias.coercion import coerce
-from hf_divbias.data.columns import Categories, read_categories
+from hf_divbias.data.columns import Categories, asks_to_infer, read_categories
 from hf_divbias.data.dataset_files import find_sources
 from hf_divbias.data.files import FileReader, FileRows, Source
 from hf_divbias.data.labels import LabelRules
@@ -36,7 +36,9 @@ class Reading:
     text_pair_column: str | None = setting(None, "The second text of a pair, or none.")
     image_column: str | None = setting(None, "Needed only where there are several.")
     label_column: str | None = setting(None, "Needed only where the usual names do not settle it.")
-    environment_column: str | None = setting(None, "Default: the column called environment, env or domain.")
+    environment_column: str | None = setting(
+        None, "Default: the column called environment, env or domain. auto infers two environments."
+    )
     group_column: str | None = setting(None, "Groups are label × this column. Default: the column called group.")
     encoding: str = setting("utf-8", "That of text files, such as cp1252, or of each, as in a.csv=cp1252,b.csv=utf-16.")
     column_names: list[str] = setting([], "The columns of files that have no header, in their order.")
@@ -93,7 +95,8 @@ class Reading:
 
 def load_task(settings: "Settings", modality: str | None) -> tuple[Task, FileRows | None]:
     """Build, open or read the data. The target's whole table comes too, if no file or data set holds it."""
-    run, needs_environment = settings.run, settings.args.sampling == "environments"
+    run = settings.run
+    needs_environment = settings.args.sampling == "environments" and not asks_to_infer(run.environment_column)
     reader = replace(run.reader(modality), quiet=settings.args.disable_tqdm)
     if settings.data:
         bundled = all(isinstance(rows, Dataset) for rows in settings.data.values())

@@ -15,6 +15,7 @@ import yaml
 from hf_divbias import builders
 from hf_divbias.builders.build import parse_options
 from hf_divbias.coercion import coerce, require_ranges
+from hf_divbias.data.columns import asks_to_infer
 from hf_divbias.data.files import Data
 from hf_divbias.data.paths import existing_path
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
@@ -71,6 +72,7 @@ class RunSettings(Reading):
         False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
     audit: bool = setting(True, "With diverse heads, look for the control's shortcuts and name them in the report.")
+    control: bool = setting(True, "With a method that makes one model, show plain training beside it.")
     groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
 
@@ -159,6 +161,10 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
         raise
     except (ValueError, ImportError) as error:
         raise UserError(f"The settings cannot be used: {first_line(error)}") from error
+    if asks_to_infer(args.environment_column) and args.sampling == "shuffled" and not method.with_environments:
+        raise UserError(
+            f"The method {method_name} needs no environments. environment_column auto is for irm, vrex and group_dro."
+        )
     chosen = {name: value for name, value in resolved.items() if value != defaults[name]}
     return Settings(run, method, args, data, resolved, chosen)
 

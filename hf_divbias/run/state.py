@@ -1,6 +1,6 @@
 """A trained run in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -20,6 +20,7 @@ from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.results import Results
+from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.reading import Reading
 from hf_divbias.selection.adapting import Background
@@ -40,6 +41,7 @@ class RunState:
     results: Results
     own_target: tuple[FileRows, np.ndarray] | None = None  # With its row keys, once `ask` has read it.
     audit: Audit | None = None  # Of the control.
+    environments: Sequence[ShownEnvironment] = ()  # If they were inferred.
 
     @classmethod
     def load(cls, folder: RunFolder, use_cpu: bool = False) -> Self:

@@ -1,32 +1,37 @@
 """The main job: data in; a selected, checked model and its results out."""
 
 import logging
+import shutil
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hf_divbias import __version__, processes
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import row_keys
 from hf_divbias.data.task import Task
-from hf_divbias.diagnostics.survey import survey
+from hf_divbias.diagnostics.survey import environment_counts, survey
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.results import FORMAT_VERSION, Results
 from hf_divbias.reporting.summary import understood
 from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.cards import run_facts
 from hf_divbias.run.conclude import conclude
+from hf_divbias.run.control import control_logits
 from hf_divbias.run.control_audit import audit_control
 from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.gather import gather
+from hf_divbias.run.gather import environment_examples, gather
 from hf_divbias.run.outputs import keep_table
 from hf_divbias.run.push import push
 from hf_divbias.run.reading import load_task
 from hf_divbias.run.settings import Settings, Values, merge, resolve
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
+from hf_divbias.training.base import BaseTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +79,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             if target and settings.method.pooled and not settings.run.target_file:
                 processes.on_main(lambda: keep_table(target, Layout(task.columns), folder.target))
             output = trainer.train(settings.args.resume_from_checkpoint)
-            rows = gather(
+            rows, scored = gather(
                 trainer.data,
                 Pool(trainer.data.model, trainer.provenance()),
                 task,
@@ -82,6 +87,9 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 settings.run.max_scored_train_rows,
             )
             pool, store = Pool(trainer.bare_model(), trainer.provenance()), trainer.data.store
+            if settings.run.control and not settings.method.pooled and not _is_plain(settings, trainer):
+                for name, logits in control_logits(trainer, settings, task, scored, folder).items():
+                    rows.splits[name] = replace(rows.splits[name], control=logits)
             training = output.metrics["train_runtime"] + trainer.fine_tuning_seconds
             results = Results(
                 format_version=FORMAT_VERSION,
@@ -105,11 +113,19 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             if tracker:
                 processes.on_main(lambda: tracker.draw(results.history, folder.path))
             run = RunState(folder, pool, trainer.processing_class, rows, results)
+            if trainer.inferred:
+                labels = trainer.data.labels(trainer.train_dataset, "train")
+                run.environments = environment_examples(task, labels, trainer.inferred)
+                results.inferred_environments = environment_counts(task, labels, trainer.inferred)
             processes.on_main(lambda: _finish(run, task if settings.run.audit else None, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.add_note(f"To go on from what is stored:\n  {folder.resume_command()}")
             raise
+
+
+def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
+    return CONTROL in trainer.provenance() and settings.args.sampling != "groups" and not trainer.inferred
 
 
 def _finish(run: RunState, audited: Task | None, began: float) -> None:
@@ -121,3 +137,4 @@ def _finish(run: RunState, audited: Task | None, began: float) -> None:
         if not selections:
             run.choose_unaided(run.results.selecting)
     conclude(run, selections, run.rows.splits, began)
+    shutil.rmtree(run.folder.control, ignore_errors=True)

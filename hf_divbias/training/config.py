@@ -16,6 +16,7 @@ from hf_divbias.hub.upload import Destination
 BACKBONE_TRAINING = ("frozen", "first", "joint")
 SAMPLINGS = ("shuffled", "environments", "groups")
 FINE_TUNING_RATE = 5e-5
+_AVERAGED_SHARE = 0.5
 
 # What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
 HEAD_DEFAULTS = {"learning_rate": 3e-3, "per_device_train_batch_size": 64, "max_grad_norm": 0.0}
@@ -69,6 +70,15 @@ class BaseConfig(TrainingArguments):
     backbone_checkpoints: int = setting(
         0, "Under first, score validation so many times and keep the best backbone. 0 keeps the last.", least=0
     )
+    backbone_head_first: bool = setting(
+        True, "Under first, fit the linear head on frozen features before the backbone starts to move."
+    )
+    backbone_averaging: float | None = setting(
+        None,
+        "Under first, the share of the last updates whose weights are averaged, at a constant rate. "
+        "Default: 0.5, or 0 with backbone_checkpoints.",
+        least=0,
+    )
     augment: bool = setting(False, "Crop, flip and recolour training images at random while the backbone trains.")
     feature_precision: str = setting(
         "auto", "float32 or bfloat16, for frozen features. auto takes bfloat16 where the hardware gains from it."
@@ -76,7 +86,9 @@ class BaseConfig(TrainingArguments):
     sampling: str | None = setting(
         None, "shuffled, or balanced over environments or over groups (label × group_column). Default: by the method."
     )
-    environment_column: str | None = setting(None, "Default: the column called environment, env or domain.")
+    environment_column: str | None = setting(
+        None, "Default: the column called environment, env or domain. auto infers two environments."
+    )
     group_column: str | None = setting(None, "Groups are label × this column. Default: the column called group.")
     freeze_batch_norm: bool = setting(False, "Keep the running statistics of batch normalisation as they are.")
     decay_all_parameters: bool = setting(False, "Apply weight_decay to biases and normalisation layers too.")
@@ -99,6 +111,12 @@ class BaseConfig(TrainingArguments):
         require_choice("sampling", self.sampling, SAMPLINGS)
         require_choice("backbone_sampling", self.backbone_sampling or self.sampling, SAMPLINGS)
         require_ranges(self)
+        if self.backbone_averaging is None:
+            self.backbone_averaging = 0.0 if self.backbone_checkpoints else _AVERAGED_SHARE
+        if self.backbone_averaging > 1:
+            raise UserError(f"backbone_averaging is {self.backbone_averaging}, but is a share, from 0 to 1.")
+        if self.backbone_averaging and self.backbone_checkpoints:
+            raise UserError("backbone_averaging and backbone_checkpoints each choose the backbone. Set one to 0.")
         for name, least in _LEAST.items():
             if getattr(self, name) is not None:
                 require_range(name, getattr(self, name), least)

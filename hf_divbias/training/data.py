@@ -196,20 +196,17 @@ class TrainerData:
 
     def fresh_values(self, rows: Rows, description: str) -> np.ndarray:
         """Like `values`, but with no cache."""
-        args = self.trainer.args
         if isinstance(self.model, MultiHeadModel):
             inference = self._store().inference
         else:
-            function, shape = partial(values_of, self.trainer.model), (len(self.classes),)
-            inference = Inference(
-                function,
-                shape,
-                args.device,
-                args.eval_batch_size,
-                quiet=args.disable_tqdm,
-                workers=args.dataloader_num_workers,
-            )
+            inference = self.inference(partial(values_of, self.trainer.model), len(self.classes))
         return torch.cat(list(inference.blocks(rows, description))).numpy()
+
+    def inference(self, function: Callable[..., torch.Tensor], width: int) -> Inference:
+        """Return a way to run `function`, which gives so many numbers for each row, as evaluation is run."""
+        args = self.trainer.args
+        how = {"quiet": args.disable_tqdm, "workers": args.dataloader_num_workers}
+        return Inference(function, (width,), args.device, args.eval_batch_size, **how)
 
     def _store(self) -> FeatureStore:
         args = self.trainer.args

@@ -1,4 +1,4 @@
-"""Plain fine-tuning of a backbone before it is frozen. The result is cached, so that runs of heads share it."""
+"""Fine-tuning of a backbone before it is frozen. The result is cached, so that runs of heads share it."""
 
 import copy
 import hashlib
@@ -8,16 +8,20 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from datasets import Dataset
 from safetensors.torch import load_model, save_model
 from torch import nn
 from transformers import IntervalStrategy, set_seed
-from transformers.trainer_utils import SaveStrategy
+from transformers.trainer_utils import SaveStrategy, SchedulerType
 
 from hf_divbias import processes
+from hf_divbias.data.rows import subset
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import backbone_identity
+from hf_divbias.heads.control import fit_control, rare_classes_first
 from hf_divbias.storage import cache_folder, cache_key, lock, require_shared, staged
+from hf_divbias.training.averaging import WeightAverage
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
 
 if TYPE_CHECKING:
@@ -28,6 +32,7 @@ logger = logging.getLogger(__name__)
 FOLDER = "finetuning"
 
 _FORMAT = 1
+_FEWEST_HEAD_ROWS, _HEAD_ROWS_PER_CLASS = 512, 32  # The head needs only a good start.
 # The beginnings of the names of settings that leave the weights as they are. Any other makes a new cache entry.
 _IDLE = (
     *("output_dir", "run_name", "resume_", "save_", "log", "report_to", "disable_tqdm", "hub_", "push_to_hub"),
@@ -44,6 +49,7 @@ def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool
     set_seed(args.seed)
     probe = model.with_plain_head().requires_grad_()
     plain = plain_trainer(probe, args, collator, trainer.train_dataset, validation, trainer.processing_class)
+    plain.inferred, plain.held_out = trainer.inferred, trainer.held_out
     path = processes.on_main(lambda: cache_folder("backbones") / f"{_key(plain)}.safetensors")
     with ExitStack() as held:
         processes.on_main(lambda: held.enter_context(lock(path)) and None)
@@ -51,6 +57,10 @@ def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool
             logger.info("Taking the fine-tuned backbone from the cache.")
             load_model(model.backbone, require_shared(path))
         else:
+            if args.backbone_head_first:
+                _fit_head(trainer, probe.layers[0])
+            if args.backbone_averaging:
+                plain.add_callback(WeightAverage(model.backbone, args.backbone_averaging))
             logger.info("Fine-tuning the backbone.")
             seconds = plain.train(resume).metrics["train_runtime"]
             if validation is not None:
@@ -59,6 +69,20 @@ def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool
             processes.on_main(lambda: _save(model.backbone, path))
     set_seed(trainer.args.seed)  # The heads train alike, wherever the backbone came from.
     return seconds
+
+
+def _fit_head(trainer: "BaseTrainer", layer: nn.Linear) -> None:
+    """A random head would bend the features to suit itself (Kumar et al., ICLR 2022)."""
+    data, classes = trainer.data, layer.out_features
+    labels = data.labels(trainer.train_dataset, "train")
+    usable = np.flatnonzero(trainer.drawn_strata() >= 0)
+    indices = np.sort(
+        usable[rare_classes_first(labels[usable])[: max(_FEWEST_HEAD_ROWS, _HEAD_ROWS_PER_CLASS * classes)]]
+    )
+    data.forget_features()
+    features = data.features(subset(trainer.train_dataset, indices), "a sample of train")
+    ((weight, bias),) = processes.on_main(lambda: fit_control(features, labels[indices], classes)[0].layers())
+    layer.load_state_dict({"weight": weight, "bias": bias})
 
 
 def _plain_arguments(given: BaseConfig) -> BaseConfig:
@@ -74,6 +98,8 @@ def _plain_arguments(given: BaseConfig) -> BaseConfig:
     args.sampling = given.backbone_sampling or given.sampling
     if given.backbone_seed is not None:
         args.seed, args.data_seed = given.backbone_seed, None
+    if given.backbone_averaging:  # The mean takes the place of the rate's decay.
+        args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType.CONSTANT_WITH_WARMUP, {}
     if given.backbone_checkpoints:
         args.eval_strategy, args.save_strategy = IntervalStrategy.STEPS, SaveStrategy.STEPS
         args.eval_steps = args.save_steps = 1 / given.backbone_checkpoints - 1e-9  # Below 1, a share of all steps.
@@ -95,12 +121,12 @@ def _validation(trainer: "BaseTrainer") -> Dataset:
 
 def _key(plain: "BaseTrainer") -> str:
     data, args = plain.data, plain.args
-    numbers = hashlib.sha256(plain.strata().astype("int64").tobytes())
+    numbers = hashlib.sha256(plain.drawn_strata().astype("int64").tobytes())
     splits = {"train": plain.train_dataset} | ({"validation": plain.eval_dataset} if args.backbone_checkpoints else {})
     for name, rows in splits.items():
         numbers.update(data.labels(rows, name).astype("int64").tobytes() + data.rows(rows).digest().encode())
     names = [one.name for one in fields(BaseConfig) if not one.name.startswith(_IDLE)]
-    names += ["backbone_learning_rate", "backbone_checkpoints"]
+    names += [f"backbone_{name}" for name in ("learning_rate", "checkpoints", "head_first", "averaging")]
     settings = {name: value for name, value in args.to_dict().items() if name in names}
     machine = processes.world_size(), args.device.type
     return cache_key(_FORMAT, backbone_identity(data.model), data.classes, numbers.hexdigest(), settings, machine)

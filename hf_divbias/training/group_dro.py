@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from hf_divbias import processes
-from hf_divbias.data.columns import column_names, find_column, require_column
+from hf_divbias.data.columns import column_names, find_column
+from hf_divbias.errors import UserError
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.objectives.group_dro import group_dro_step
 from hf_divbias.objectives.irm import two_sided
@@ -45,15 +46,21 @@ class GroupDROTrainer(BaseTrainer):
 
     config_class = GroupDROConfig
 
+    uses_environments = True
+
     def batch_strata(self, strata: np.ndarray) -> np.ndarray:
         self.log_weights = torch.zeros(len(self.groups.names), device=self.args.device).log_softmax(0)
         return self.groups.codes
 
     def strata(self) -> np.ndarray:
         rows = self.train_dataset
-        if self.args.group_column or not find_column("environment", column_names(rows), self.args.environment_column):
-            require_column("group", column_names(rows), self.args.group_column)
-        self.groups = self.data.groups(rows, self.data.labels(rows, "train"))
+        own = self.infers_environments or find_column("environment", column_names(rows), self.args.environment_column)
+        if not own and not find_column("group", column_names(rows), self.args.group_column):
+            raise UserError(
+                f"No group column was found among: {', '.join(column_names(rows))}. Name it with --group_column, or "
+                "have groups inferred with --environment_column auto."
+            )
+        self.groups = self.training_groups()
         return super().strata()
 
     def compute_terms(
@@ -71,6 +78,7 @@ class GroupDROTrainer(BaseTrainer):
         return loss, {"risk": risks.detach().mean(), **weights}
 
     def save_method_state(self, checkpoint: Path) -> None:
+        super().save_method_state(checkpoint)
         save_file({"log_weights": self.log_weights}, checkpoint / _WEIGHTS)
 
     def load_method_state(self, checkpoint: Path) -> None:
@@ -86,4 +94,5 @@ GROUP_DRO = Method(
     about="""GroupDRO: training shifts weight towards the groups with the highest loss.
 
 Sagawa, Koh, Hashimoto and Liang, "Distributionally Robust Neural Networks for Group Shifts", ICLR 2020.""",
+    with_environments=True,
 )

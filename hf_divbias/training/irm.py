@@ -1,9 +1,10 @@
-"""Invariant risk minimisation."""
+"""Invariant risk minimisation, and V-REx."""
 
+import copy
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,70 +14,53 @@ from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import IntervalStrategy, TrainerCallback
+from transformers.trainer_utils import TrainOutput
 from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, read_categories, require_column
-from hf_divbias.errors import UserError, require_choice
+from hf_divbias.errors import UserError
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.hub.model_card import CardFacts
-from hf_divbias.objectives.irm import PENALTY_FORMS, environment_terms
+from hf_divbias.objectives.irm import environment_terms
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.irm_config import ALL, DEFAULT_WEIGHTS, LAST, IRMConfig
+from hf_divbias.training.last_layer import LastLayer
 from hf_divbias.training.methods import Method
-from hf_divbias.training.stopping import ROUNDS_PER_EPOCH, STOPPING_RULES, Stopper
+from hf_divbias.training.penalised_layer import PenalisedLayer
+from hf_divbias.training.stopping import ROUNDS_PER_EPOCH, Stopper
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class IRMConfig(BaseConfig):
-    """The arguments of `IRMTrainer`: those of `TrainingArguments`, and the penalty's.
-
-    `per_device_train_batch_size` counts the rows of all environments together.
-    """
-
-    penalty_weight: float = setting(
-        100.0, "λ, the weight of the IRM penalty after the warm-up. 0 is plain training.", least=0
-    )
-    penalty_warmup_steps: float = setting(
-        0.5, "Optimiser steps before λ applies; below 1, a share of all steps.", least=0
-    )
-    penalty_warmup_weight: float = setting(1.0, "The weight during the warm-up, unless λ is lower.", least=0)
-    penalty_form: str = setting("per_class", "per_class (a multiplier for each class), scalar or unbiased.")
-    divide_by_penalty_weight: bool = setting(True, "Divide the loss by the penalty's weight where that is above 1.")
-    reset_optimizer_at_switch: bool = setting(False, "Clear the optimiser's state when the warm-up ends.")
-    early_stopping: str = setting("none", "none, strict or tolerant: two-phase stopping on the validation rows.")
-    early_stopping_patience: int = setting(5, "Bad rounds in a row that end a phase.", least=1)
-
-    def __post_init__(self) -> None:
-        require_choice("penalty_form", self.penalty_form, PENALTY_FORMS)
-        require_choice("early_stopping", self.early_stopping, STOPPING_RULES)
-        if self.sampling is None and (self.penalty_weight or self.environment_column):
-            self.sampling = "environments"
-        if self.penalty_weight and self.sampling != "environments":
-            raise UserError("The IRM penalty needs every environment in every batch. Set sampling to environments.")
-        if self.early_stopping != "none" and self.load_best_model_at_end:
-            raise UserError("early_stopping and load_best_model_at_end each choose the final weights. Set only one.")
-        super().__post_init__()
 
 
 class IRMTrainer(BaseTrainer):
     """A `Trainer` for any classification model, whose rows have an environment column of words or integers.
 
-    The loss is the mean over environments of risk + λ · penalty; see `hf_divbias.objectives.irm_penalty`. All
-    environments share one forward pass, and several processes pool their rows before the penalty is taken. Under
-    gradient accumulation it is taken for each micro-batch.
+    The loss is the mean over environments of risk + λ · penalty; see `hf_divbias.objectives.irm_penalty`. By default
+    the model trains plainly, and its last layer is then fitted to that loss over many rows at once. Under
+    `penalty_layers="all"` the penalty is taken on each batch, over all processes but for each micro-batch.
     """
 
     config_class = IRMConfig
+    last: PenalisedLayer | None = None
 
     def __init__(self, *arguments: object, **named: object) -> None:
         super().__init__(*arguments, **named)
         self.stopper = Stopper(self.args.early_stopping, self.args.early_stopping_patience)
         if self.stops_early:
             self._check_validation()
+        if self.args.penalty_weight and not self.batchwise and self.train_dataset is not None:
+            self._find_last_layer()
         self.add_callback(_Phases(self))
+
+    @property
+    def batchwise(self) -> bool:
+        """Whether the penalty is part of the training steps."""
+        return bool(self.args.penalty_weight) and self.args.penalty_layers == ALL
+
+    @property
+    def uses_environments(self) -> bool:
+        return bool(self.args.penalty_weight) or super().uses_environments
 
     @property
     def stops_early(self) -> bool:
@@ -97,19 +81,25 @@ class IRMTrainer(BaseTrainer):
     def weight_at(self, step: int) -> float:
         """Return the penalty's weight for the update that follows `step` earlier ones."""
         args = self.args
+        if not self.batchwise:
+            return 0.0
         return args.penalty_weight if step >= self.switch_step else min(args.penalty_warmup_weight, args.penalty_weight)
+
+    def in_warm_up(self, step: int) -> bool:
+        """Say whether the weights after so many updates have yet to meet the full penalty."""
+        return self.batchwise and self.weight_at(step - 1) < self.args.penalty_weight
 
     def strata(self) -> np.ndarray:
         strata, args = super().strata(), self.args
+        if args.penalty_weight and len(names := self.training_environments().names) < 2:
+            raise UserError(
+                f"IRM needs two or more environments, but every training row is from {names[0]!r}. Name another "
+                "column with environment_column, or set that to auto to have them inferred."
+            )
         if args.sampling != "environments":
             return strata
         names = self.environments.names
-        if args.penalty_weight and len(names) < 2:
-            raise UserError(
-                f"IRM needs two or more environments, but every training row is from {names[0]!r}. Name another "
-                "column with environment_column, or use diverse heads, which need none."
-            )
-        needed = len(names) * (2 if args.penalty_form == "unbiased" else 1)
+        needed = len(names) * (2 if self.batchwise and args.penalty_form == "unbiased" else 1)
         if self.pooled_batch_size < needed:
             nearest = math.ceil(needed * args.per_device_train_batch_size / self.pooled_batch_size)
             raise UserError(
@@ -143,11 +133,11 @@ class IRMTrainer(BaseTrainer):
         super().log(logs | weight, start_time)
 
     def score(self, logits: Tensor, labels: np.ndarray, rows: Dataset) -> dict[str, float]:
-        """Add each environment's accuracy, and the objective, which is taken on batches as large as training's."""
+        """Add each environment's accuracy and the objective, which under `all` is taken on batches like training's."""
         scores, truth = super().score(logits, labels, rows), torch.tensor(labels)
         found = self.data.categories(rows, "environment")
         codes = np.zeros_like(labels) if found is None else found.codes
-        size = max(2, self.pooled_batch_size // max(1, codes.max() + 1))
+        size = len(labels) if self.last else max(2, self.pooled_batch_size // max(1, codes.max() + 1))
         means = []
         for code in np.unique(codes):
             members = torch.tensor(np.random.default_rng(0).permutation(np.flatnonzero(codes == code)))
@@ -158,7 +148,10 @@ class IRMTrainer(BaseTrainer):
                 right = logits[members].argmax(-1) == truth[members]
                 scores[f"accuracy/{found.names[code]}"] = right.float().mean().item()
         risk, penalty = torch.stack(means).mean(0)
-        objective = self._objective(risk, penalty, self.weight_at(max(0, self.state.global_step - 1)))
+        if self.args.penalty_form == "variance":
+            penalty = torch.stack(means)[:, 0].var(correction=0)
+        weight = self.args.penalty_weight if self.last else self.weight_at(max(0, self.state.global_step - 1))
+        objective = self._objective(risk, penalty, weight)
         return scores | {"risk": risk.item(), "penalty": penalty.item(), "objective": objective.item()}
 
     def get_train_dataloader(self) -> DataLoader:
@@ -192,6 +185,7 @@ class IRMTrainer(BaseTrainer):
                 logger.info(f"Early stopping ends training at step {step}.")
 
     def save_method_state(self, checkpoint: Path) -> None:
+        super().save_method_state(checkpoint)
         if self.stops_early:
             self.stopper.save(checkpoint)
 
@@ -199,14 +193,57 @@ class IRMTrainer(BaseTrainer):
         if self.stops_early:
             self.stopper.load(checkpoint)
 
+    def plain_twin(self) -> AbstractContextManager[object] | None:
+        plain = self.args.sampling == "shuffled" or (self.args.sampling == "environments" and not self.inferred)
+        return self.last.as_control() if plain and self.last and self.last.plain else None
+
     def provenance(self) -> dict[str, Provenance]:
-        details = {"weight": self.args.penalty_weight, "form": self.args.penalty_form}
-        return {"irm": Provenance(kind="irm", **details)} if self.args.penalty_weight else super().provenance()
+        args, kind = self.args, self.card_facts().method
+        details = {"weight": args.penalty_weight, "form": args.penalty_form, "layers": args.penalty_layers}
+        details |= {"reached": self.last.reached} if self.last else {}
+        return {kind: Provenance(kind=kind, **details)} if args.penalty_weight else super().provenance()
 
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:
             return CardFacts(method="erm", settings=self.own_settings("sampling"))
-        return CardFacts(method="irm", settings=self.own_settings("penalty_"))
+        idle = "penalty_rows" if self.batchwise else "penalty_warmup"
+        settings = {name: value for name, value in self.own_settings("penalty_").items() if not name.startswith(idle)}
+        return CardFacts(method="vrex" if self.args.penalty_form == "variance" else "irm", settings=settings)
+
+    def _find_last_layer(self) -> None:
+        """A model with no such layer takes the penalty on all layers, unless that was ruled out."""
+        layer = LastLayer.find(self.data, self.train_dataset)
+        if layer is None and not self.args.layers_given and self.args.sampling == "environments":
+            self.args = args = copy.copy(self.args)
+            args.penalty_layers, args.penalty_weight = (
+                ALL,
+                args.penalty_weight if args.weight_given else DEFAULT_WEIGHTS[ALL],
+            )
+            logger.info("The logits do not come straight from one linear layer, so the penalty acts on all layers.")
+            self.strata()
+        else:
+            self.last = PenalisedLayer(
+                self, layer or LastLayer.require(self.data, self.train_dataset, f"penalty_layers {LAST}")
+            )
+            self.add_callback(self.last)
+
+    def _determine_best_metric(self, *arguments: object, **named: object) -> bool:
+        """Keep the warm-up's checkpoints out of the contest. With no best yet, `EarlyStoppingCallback` waits too."""
+        return not self.in_warm_up(self.state.global_step) and super()._determine_best_metric(*arguments, **named)
+
+    def log_save_evaluate(self, *arguments: object, **named: object) -> None:
+        if self.last and (self.control.should_evaluate or self.control.should_save):
+            self.last.apply(final=self.is_finished())
+        super().log_save_evaluate(*arguments, **named)
+        if self.last:
+            self.last.undo()
+
+    def _finalize_training(self, *arguments: object, **named: object) -> TrainOutput:
+        if self.last and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self.last.recall(Path(self.state.best_model_checkpoint))
+        elif self.last:
+            self.last.apply(final=True)
+        return super()._finalize_training(*arguments, **named)
 
     def _terms(self, logits: Tensor, labels: Tensor, environments: Tensor, count: int) -> tuple[Tensor, Tensor]:
         members = torch.arange(count, device=environments.device)[:, None] == environments
@@ -223,6 +260,8 @@ class IRMTrainer(BaseTrainer):
                 "early_stopping needs the logits of rows like the training ones: a split called validation, or an "
                 "eval_dataset (in a dict, under 'validation'), and no preprocess_logits_for_metrics."
             )
+        if self.args.penalty_weight and self.infers_environments:
+            raise UserError("early_stopping needs environments for the validation rows, and auto infers none there.")
         if self.args.penalty_weight:
             column = require_column("environment", column_names(rows), self.args.environment_column)
             read_categories(rows, column).complete(column, "validation")
@@ -238,14 +277,16 @@ class _Phases(TrainerCallback):
         trainer = self.trainer
         if state.global_step == 0:
             trainer.stopper = Stopper(args.early_stopping, args.early_stopping_patience)
-        if args.penalty_weight and trainer.switch_step >= state.max_steps:
+        if state.best_global_step and trainer.in_warm_up(state.best_global_step):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if trainer.batchwise and trainer.switch_step >= state.max_steps:
             logger.warning(
                 f"The warm-up takes {trainer.switch_step} steps and training only {state.max_steps}, so "
                 "penalty_weight will never apply. Lower penalty_warmup_steps."
             )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if args.reset_optimizer_at_switch and args.penalty_weight and state.global_step == self.trainer.switch_step:
+        if args.reset_optimizer_at_switch and self.trainer.batchwise and state.global_step == self.trainer.switch_step:
             others["optimizer"].state.clear()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -272,6 +313,19 @@ Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization", 2019. 
 it works and when it doesn't: a test case of natural language inference", NeurIPS 2021.""",
     limit="IRM can only remove a shortcut that differs between the training environments, and it costs accuracy on "
     "data in which the shortcut holds.",
+    with_environments=True,
+)
+VREX = Method(
+    IRMTrainer,
+    "trained with the V-REx penalty",
+    about="""Risk extrapolation (V-REx): a penalty favours a classifier whose risk is the same in every training
+environment. No head was selected.
+
+Krueger and others, "Out-of-Distribution Generalization via Risk Extrapolation (REx)", ICML 2021.""",
+    limit="V-REx can only remove a shortcut that differs between the training environments, and it is misled by "
+    "environments that differ in their difficulty.",
+    fixed={"penalty_form": "variance"},
+    with_environments=True,
 )
 ERM = Method(
     IRMTrainer,
@@ -281,4 +335,5 @@ ERM = Method(
 {%- endif %}""",
     fixed={"penalty_weight": 0.0},
     plain=True,
+    with_environments=True,
 )

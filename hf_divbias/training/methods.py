@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 METHODS = {
     "diverse": "hf_divbias.training.diversity:DIVERSE",
     "irm": "hf_divbias.training.irm:IRM",
+    "vrex": "hf_divbias.training.irm:VREX",
     "erm": "hf_divbias.training.irm:ERM",
     "group_dro": "hf_divbias.training.group_dro:GROUP_DRO",
     "dfr": "hf_divbias.training.dfr:DFR",
+    "afr": "hf_divbias.training.afr:AFR",
+    "self_debias": "hf_divbias.training.self_debias:SELF_DEBIAS",
 }
 
 
@@ -31,6 +34,7 @@ class Method:
         fixed: Settings that it overrides.
         pooled: Whether it gives a pool of heads to select from, the control among them.
         plain: Whether it is itself the control.
+        with_environments: Whether environments, given or inferred, have a place in it.
     """
 
     trainer: type["BaseTrainer"]
@@ -40,6 +44,7 @@ class Method:
     fixed: Mapping[str, object] = field(default_factory=dict)
     pooled: bool = False
     plain: bool = False
+    with_environments: bool = False
 
 
 def get_method(name: str) -> Method:

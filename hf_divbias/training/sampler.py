@@ -15,13 +15,13 @@ class StreamSampler(Sampler[int]):
     knows nothing of processes: Accelerate deals its batches out to them.
 
     Args:
-        strata: For each row, its stratum. One stratum for all gives plain shuffling.
+        strata: For each row, its stratum. One stratum for all gives plain shuffling. Rows of -1 are never drawn.
         rows_per_update: An epoch is the fewest whole updates that take in all of the largest stratum.
     """
 
     def __init__(self, strata: np.ndarray, rows_per_update: int, seed: int) -> None:
-        _, sizes = np.unique(strata, return_counts=True)
-        self.members = np.split(np.argsort(strata, kind="stable"), sizes.cumsum()[:-1])
+        _, sizes = np.unique(strata[strata >= 0], return_counts=True)
+        self.members = np.split(np.argsort(strata, kind="stable")[-sizes.sum() :], sizes.cumsum()[:-1])
         self.length = -(-int(sizes.max()) * len(sizes) // rows_per_update) * rows_per_update
         self.seed, self._epoch = seed, torch.zeros((), dtype=torch.int64, device="cpu")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.torch
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
@@ -49,6 +49,16 @@ def find_checkpoint(asked: str | Path | bool | None, folder: Path) -> str | None
             f"{asked} is not a whole checkpoint. Give resume_from_checkpoint no path to take the newest one that is."
         )
     return str(asked)
+
+
+class StatefulCallback(TrainerCallback):
+    """A callback with tensors of its own, which are part of a whole checkpoint."""
+
+    def save(self, checkpoint: Path) -> None:
+        """Write them. Only process 0 calls this."""
+
+    def load(self, checkpoint: Path) -> None:
+        """Read what `save` wrote."""
 
 
 class SavingTrainer(Trainer):
@@ -120,6 +130,11 @@ class SavingTrainer(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             self.load_method_state(Path(checkpoint))
+            for callback in self._stateful_callbacks():
+                callback.load(Path(checkpoint))
+
+    def _stateful_callbacks(self) -> list[StatefulCallback]:
+        return [one for one in self.callback_handler.callbacks if isinstance(one, StatefulCallback)]
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Upload nothing while training: `Trainer` would send the whole output folder."""
@@ -137,6 +152,7 @@ class SavingTrainer(Trainer):
         super()._save_rng_state(output_dir)
         processes.barrier()
         processes.on_main(lambda: self.save_method_state(Path(output_dir)))
+        processes.on_main(lambda: [callback.save(Path(output_dir)) for callback in self._stateful_callbacks()])
         processes.on_main(lambda: follow_umask(Path(output_dir)))
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:

@@ -7,6 +7,7 @@ model_name_or_path: timm/resnet18.tv_in1k
 lr_scheduler_type: constant
 
 backbone_training: first
+backbone_head_first: false
 backbone_learning_rate: 5.0e-5
 backbone_batch_size: 96
 backbone_max_steps: 5000

@@ -1,5 +1,5 @@
 # The paper's ablation, with art left out. The weights come from tuning/pacs.yaml.
-recipe: ../recipes/pacs.yaml
+recipe: ../recipes/pacs-plain.yaml
 settings: {diversity_weight: 0}
 variants:
   plain: {}

@@ -1,5 +1,5 @@
 # IRM and GroupDRO with the styles as environments: one linear head on the backbones of pacs.yaml. Nothing is tuned.
-recipe: ../recipes/pacs.yaml
+recipe: ../recipes/pacs-plain.yaml
 grid:
   method: [erm, irm, group_dro]
   dataset_options.test_domain: [art_painting, cartoon, photo, sketch]

@@ -1,5 +1,5 @@
 # The paper's table of PACS. All cells of one style share a fine-tuned backbone. The weight comes from tuning/pacs.yaml.
-recipe: ../recipes/pacs.yaml
+recipe: ../recipes/pacs-plain.yaml
 variants:
   plain: {diversity_weight: 0}
   diverse: {}

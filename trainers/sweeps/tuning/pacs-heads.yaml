@@ -1,5 +1,5 @@
 # Other heads and penalties than those of the recipe, on the selection rows of all four styles.
-recipe: ../../recipes/pacs.yaml
+recipe: ../../recipes/pacs-plain.yaml
 settings: {dataset_options.selection_per_class: 60}
 variants:
   plain: {diversity_weight: 0}

@@ -1,5 +1,5 @@
 # The weights in ../pacs-ablation.yaml and ../pacs.yaml, on art's selection rows of a seed that no table reports.
-recipe: ../../recipes/pacs.yaml
+recipe: ../../recipes/pacs-plain.yaml
 settings: {diversity_weight: 0, dataset_options.selection_per_class: 30}
 variants:
   plain: {}

@@ -1,0 +1,108 @@
+"""The linear layer that gives a classifier's logits, and the features that it reads."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from hf_divbias.data.rows import subset
+from hf_divbias.errors import UserError
+from hf_divbias.models.multi_head import MultiHeadModel
+
+if TYPE_CHECKING:
+    from hf_divbias.training.data import TrainerData
+
+Weights = dict[str, Tensor]
+"""A `weight`, (outputs, features), and a `bias`, (outputs,), if the layer has one."""
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """That of a trainer's model. `linear` is None for the first head of a `MultiHeadModel`."""
+
+    data: "TrainerData"
+    linear: nn.Linear | None
+
+    @classmethod
+    @torch.no_grad()
+    def find(cls, data: "TrainerData", rows: Dataset) -> "LastLayer | None":
+        """Try the model on one row. There is no answer if its logits are not those of one trainable linear layer."""
+        if isinstance(data.model, MultiHeadModel):
+            return cls(data, None)
+        model = data.trainer.model
+        device, training = next(model.parameters()).device, model.training
+        inputs = {name: value.to(device) for name, value in data.rows(rows).inputs([0]).items()}
+        called: list[nn.Linear] = []
+        layers = [module for module in model.modules() if type(module) is nn.Linear]
+        hooks = [layer.register_forward_hook(lambda layer, *_: called.append(layer)) for layer in layers]
+        try:
+            logits = model.eval()(**inputs)["logits"]
+            found = cls(data, called[-1]) if called else None
+            again = found and found.linear and found.linear(found._inputs_of(**inputs).to(found.linear.weight))
+        except RuntimeError:  # What follows the layer cannot take its input in place of its output.
+            return None
+        finally:
+            model.train(training)
+            for hook in hooks:
+                hook.remove()
+        same = (
+            again is not None and again.shape == logits.shape and torch.allclose(again.to(logits), logits, 0.02, 0.02)
+        )
+        return found if same and called[-1].weight.requires_grad else None
+
+    @classmethod
+    def require(cls, data: "TrainerData", rows: Dataset, who: str) -> "LastLayer":
+        """Like `find`, for a setting or method that cannot do without."""
+        if (found := cls.find(data, rows)) is None:
+            raise UserError(f"{who} needs a model whose logits come straight from one linear layer, as is usual.")
+        return found
+
+    def read(self) -> Weights:
+        """Return a copy of the weights, on the CPU."""
+        return {name: value.float().cpu().clone() for name, value in self._tensors().items()}
+
+    def write(self, weights: Weights) -> None:
+        """Replace the weights in place, so that an optimiser keeps hold of them."""
+        for name, value in self._tensors().items():
+            value.copy_(weights[name])
+
+    def features(self, rows: Dataset, indices: np.ndarray, whole_head: bool = False) -> np.ndarray:
+        """Return what the layer now reads of some training rows, (rows, features). Every process must call this.
+
+        With `whole_head`, a head with hidden layers gives what the first of them reads.
+        """
+        data = self.data
+        data.trainer.model.eval()
+        if whole_head and self.linear is None:
+            return data.features(rows, "train")[indices]
+        if data.cached:
+            cached, parts = data.features(rows, "train"), np.array_split(indices, 1 + len(indices) // _ROWS_AT_ONCE)
+            blocks = (self._under_head(torch.tensor(cached[part], device=data.model.device)).cpu() for part in parts)
+        else:
+            inference = data.inference(self._inputs_of, self._tensors()["weight"].shape[1])
+            blocks = inference.blocks(data.rows(subset(rows, indices)), "Features of train")
+        return torch.cat(list(blocks)).numpy()
+
+    def _tensors(self) -> Weights:
+        if self.linear is not None:
+            return {name: value.data for name, value in self.linear.named_parameters()}
+        bank = self.data.model.bank
+        return {"weight": bank.weights[-1].data[0], "bias": bank.biases[-1].data[0]}
+
+    def _inputs_of(self, **inputs: Tensor) -> Tensor:
+        model = self.data.model
+        if self.linear is None:
+            return self._under_head(model.encode(**inputs))
+        with self.linear.register_forward_hook(lambda _, given, output: given[0]):
+            return self.data.trainer.model(**inputs)["logits"]
+
+    @torch.no_grad()
+    def _under_head(self, features: Tensor) -> Tensor:
+        bank = self.data.model.bank
+        *hidden, _ = bank(features)
+        return nn.functional.leaky_relu(hidden[-1][0], bank.negative_slope) if hidden else bank.standardise(features)

@@ -1,0 +1,89 @@
+"""A model that trains plainly, and has its last layer fitted under the penalty whenever it is scored, saved or done."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from hf_divbias import processes
+from hf_divbias.heads.control import rare_classes_first
+from hf_divbias.heads.invariant import fit_invariant
+from hf_divbias.training.last_layer import LastLayer, Weights
+from hf_divbias.training.saving import StatefulCallback
+
+if TYPE_CHECKING:
+    from hf_divbias.training.irm import IRMTrainer
+
+_FILE = "plain_layer.safetensors"
+_FEWEST_ROWS = 2000
+
+
+class PenalisedLayer(StatefulCallback):
+    """Holds both forms of the layer.
+
+    Attributes:
+        plain: The layer as training left it, while the model holds the penalised one.
+        reached: The penalty's weight in the latest fit.
+    """
+
+    def __init__(self, trainer: "IRMTrainer", layer: LastLayer) -> None:
+        self.trainer, self.layer, self.reached = trainer, layer, trainer.args.penalty_weight
+        self.plain: Weights | None = None
+        self._fits: dict[int, tuple[Weights, float]] = {}
+        self._latest_step = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._fits, self._latest_step, self.plain = {}, state.global_step, None
+
+    def apply(self, final: bool) -> None:
+        """Put the penalised layer in. Before the end it gets no more rows than were trained on since the last fit."""
+        trainer, args, step = self.trainer, self.trainer.args, self.trainer.state.global_step
+        trained = (step - self._latest_step) * trainer.pooled_batch_size * args.gradient_accumulation_steps
+        most = args.penalty_rows if final or trainer.data.cached else min(args.penalty_rows, max(trained, _FEWEST_ROWS))
+        plain = self.plain = self.layer.read()
+        if step not in self._fits:
+            rows, environments = trainer.train_dataset, trainer.training_environments().codes
+            indices = np.sort(rare_classes_first(environments)[:most])
+            given = (
+                self.layer.features(rows, indices),
+                trainer.data.labels(rows, "train")[indices],
+                environments[indices],
+            )
+            fit = processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form))
+            self._fits, self._latest_step = {step: fit}, step
+        weights, self.reached = self._fits[step]
+        self.layer.write(weights)
+
+    def undo(self) -> None:
+        """Put the plain layer back."""
+        if self.plain is not None:
+            self.layer.write(self.plain)
+        self.plain = None
+
+    @contextmanager
+    def as_control(self) -> Iterator[None]:
+        """Let the finished model be the plain one for a while."""
+        assert self.plain is not None
+        penalised = self.layer.read()
+        self.layer.write(self.plain)
+        try:
+            yield
+        finally:
+            self.layer.write(penalised)
+
+    def recall(self, checkpoint: Path) -> None:
+        """Take over what a checkpoint says of its own layer, if it holds more than the model."""
+        self.plain = load_file(checkpoint / _FILE) if (checkpoint / _FILE).exists() else None
+        if self.plain is not None:
+            self.reached = float(self.plain.pop("reached"))
+
+    def save(self, checkpoint: Path) -> None:
+        assert self.plain is not None
+        save_file(self.plain | {"reached": self.plain["weight"].new_tensor(self.reached)}, checkpoint / _FILE)
+
+    def load(self, checkpoint: Path) -> None:
+        self.recall(checkpoint)
+        self.undo()
