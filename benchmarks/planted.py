@@ -45,6 +45,21 @@ def pictures(root: Path, styles: Sequence[str] = ("photo", "art_painting")) -> D
     return DatasetDict({name: rows.select_columns(["image", "label"]).select(indices) for name, indices in parts})
 
 
+def dogs_and_horses(root: Path) -> DatasetDict:
+    """Return those of PACS's photos, paintings and cartoons: 500 to test on, and the rest to train on."""
+    rows = load_dataset(str(root / "pacs"))["train"]
+    names = np.array(rows.features["label"].int2str(rows["label"][:]))
+    kept = np.flatnonzero(np.isin(names, ("dog", "horse")) & (np.array(rows["domain"][:]) != "sketch"))
+    labels = (names[kept] == "horse").astype(int)
+    rows = (
+        rows.select_columns("image")
+        .select(kept)
+        .add_column("label", labels, feature=ClassLabel(names=["dog", "horse"]))
+    )
+    test, train = np.split(np.random.default_rng(0).permutation(len(rows)), [500])
+    return DatasetDict(train=rows.select(train), test=rows.select(test))
+
+
 def planted(splits: DatasetDict, plant: Plant | None, seed: int = 0, strength: float = 1.0) -> DatasetDict:
     """Plant a cue in every row, and name it in the column `group`. `strength` is its share of right cues in `train`."""
     rng, marked = np.random.default_rng(seed), DatasetDict()

@@ -10,7 +10,7 @@ from typing import Any
 __version__ = "0.2.0"
 
 _HOMES = {
-    "DiversityConfig": "training.diversity",
+    "DiversityConfig": "training.diversity_config",
     "DiversityTrainer": "training.diversity",
     "GroupDROConfig": "training.group_dro",
     "GroupDROTrainer": "training.group_dro",

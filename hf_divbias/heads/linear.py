@@ -64,6 +64,7 @@ MOST_RANK = 2048
 
 _MOST_NUMBERS = 2**23  # Of the sample that a covariance is taken from.
 _NUMBERS_AT_ONCE, _FEW_ROWS = 2**20, 512
+_NOISE_RANK = 128
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,12 @@ class Moments:
     def residuals(self) -> Tensor:
         """The sample less its class means."""
         return self.rows - self.means[self.labels]
+
+    def noise_basis(self) -> Tensor:
+        """Return A, (features, rank), whose A·Aᵀ is the main part of the covariance within classes, up to a factor."""
+        spectrum = Spectrum.of(self.residuals)
+        values, vectors = spectrum.values[-_NOISE_RANK:], spectrum.vectors[:, -_NOISE_RANK:]
+        return vectors * (values / values.mean()).sqrt() if len(values) else torch.zeros(len(vectors), 1)
 
     def few_rows(self) -> tuple[Tensor, Tensor]:
         """Return some rows of the sample with their features as they came, and their labels."""

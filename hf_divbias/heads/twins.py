@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hf_divbias.heads.linear import Space
 
-_STEPS, _RATE, _MOMENTUM = 200, 3.0, 0.9
+_STEPS, _RATE, _MOMENTUM = 200, 10.0, 0.9
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,12 @@ def _single_repair(results: Results) -> list[str]:
         sentences.append(f"The model was {made}. The control is {how}.")
     elif results.head != CONTROL:
         sentences.append("This run has no control. Repeat it with --method erm to see what the method changed.")
-    if details.get("reached", 0) < details.get("weight", 0) and "reached" in details:
+    if details.get("reached") == 0:
+        sentences.append(
+            "The penalty found nothing to remove, so the layer was left as it was. Either the environments do not "
+            "differ in how well the model does, or it knows the training rows by heart: try fewer epochs."
+        )
+    elif "reached" in details and details["reached"] < details["weight"]:
         sentences.append(
             f"The penalty's weight was held at {details['reached']:g} of {details['weight']:g}, since at a higher one "
             "the model all but stopped telling the classes apart."

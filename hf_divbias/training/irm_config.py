@@ -9,7 +9,7 @@ from hf_divbias.training.config import BaseConfig, setting
 from hf_divbias.training.stopping import STOPPING_RULES
 
 LAST, ALL = "last", "all"
-DEFAULT_WEIGHTS = {LAST: 1000.0, ALL: 100.0}
+DEFAULT_WEIGHTS = {LAST: 10_000.0, ALL: 100.0}
 
 
 @dataclass
@@ -20,7 +20,7 @@ class IRMConfig(BaseConfig):
     """
 
     penalty_weight: float | None = setting(
-        None, "λ, the weight of the penalty. 0 is plain training. Default: 1000, or 100 for all layers.", least=0
+        None, "λ, the weight of the penalty. 0 is plain training. Default: 10,000, or 100 for all layers.", least=0
     )
     penalty_layers: str | None = setting(
         None,

@@ -1,5 +1,6 @@
 """The linear layer that gives a classifier's logits, and the features that it reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from hf_divbias.models.multi_head import MultiHeadModel
 if TYPE_CHECKING:
     from hf_divbias.training.data import TrainerData
 
-Weights = dict[str, Tensor]
+Weights = Mapping[str, Tensor]
 """A `weight`, (outputs, features), and a `bias`, (outputs,), if the layer has one."""
 
 _ROWS_AT_ONCE = 4096

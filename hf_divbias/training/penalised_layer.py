@@ -76,13 +76,13 @@ class PenalisedLayer(StatefulCallback):
 
     def recall(self, checkpoint: Path) -> None:
         """Take over what a checkpoint says of its own layer, if it holds more than the model."""
-        self.plain = load_file(checkpoint / _FILE) if (checkpoint / _FILE).exists() else None
-        if self.plain is not None:
-            self.reached = float(self.plain.pop("reached"))
+        if (checkpoint / _FILE).exists():
+            self.plain = stored = load_file(checkpoint / _FILE)
+            self.reached = float(stored.pop("reached"))
 
     def save(self, checkpoint: Path) -> None:
         assert self.plain is not None
-        save_file(self.plain | {"reached": self.plain["weight"].new_tensor(self.reached)}, checkpoint / _FILE)
+        save_file({**self.plain, "reached": self.plain["weight"].new_tensor(self.reached)}, checkpoint / _FILE)
 
     def load(self, checkpoint: Path) -> None:
         self.recall(checkpoint)

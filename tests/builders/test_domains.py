@@ -49,6 +49,14 @@ def test_both_layouts_of_vlcs_give_the_same_splits(tmp_path):
     assert sorted(found["selection_shifted"] + found["test_shifted"]) == found["test"]
 
 
+def test_a_share_of_the_left_out_domain_becomes_a_target_without_labels(tmp_path):
+    lay_out(tmp_path / "pacs", pacs.STYLES, pacs.CLASSES)
+    splits = build_dataset("pacs", {"selection_per_class": 0, "target_share": 0.25}, tmp_path, 0).splits
+    found = colours(splits)
+    assert "selection_shifted" not in splits and splits["target"]["label"][:] == [-1] * 7
+    assert sorted(found["target"] + found["test_shifted"]) == found["test"]
+
+
 @pytest.mark.parametrize("inner", ["kfold", "Raw images/kfold"])
 def test_an_archive_may_be_unpacked_with_its_own_folders(tmp_path, inner):
     for place in ("a/PACS", f"b/PACS/{inner}", "b/PACS/__MACOSX/kfold"):

@@ -5,6 +5,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 from PIL import Image
 
+from hf_divbias import Run
 from tests.tiny import results
 
 
@@ -29,16 +30,69 @@ def data(tmp_path_factory):
     }
 
 
-def test_each_baseline_lifts_the_worst_group(train, data):
-    def worst(out, **flags):
-        test = results(train(out=out, group_column="mark", **data, **flags))["splits"]["test"]
-        assert list(test["groups"]) == ["0 / 0", "0 / 1", "1 / 0", "1 / 1"]
-        return test["worst_group_accuracy"]
+@pytest.fixture(scope="module")
+def unmarked(data, tmp_path_factory):
+    folder, splits = tmp_path_factory.mktemp("unmarked"), DatasetDict.load_from_disk(data["dataset"])
+    splits["train"], splits["test"] = (
+        splits["train"].remove_columns("mark"),
+        splits["test"].rename_column("mark", "group"),
+    )
+    splits.save_to_disk(folder)
+    return data | {"dataset": folder}
 
-    plain = worst("erm", method="erm")
-    assert worst("balanced", method="erm", sampling="groups") > plain + 0.2
-    assert worst("dro", method="group_dro") > plain + 0.2
-    assert worst("dfr", method="dfr") > plain + 0.2
+
+@pytest.fixture(scope="module")
+def plain(unmarked, tmp_path_factory):
+    run = Run.train(method="erm", output_dir=tmp_path_factory.mktemp("plain"), disable_tqdm=True, **unmarked)
+    return results(run.path)["splits"]["test"]
+
+
+def worst(scores):
+    return scores["worst_group_accuracy"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"method": "erm", "sampling": "groups"}, {"method": "group_dro"}, {"method": "dfr"}],
+    ids=lambda flags: flags["method"],
+)
+def test_each_baseline_lifts_the_worst_group_above_its_controls(train, data, flags):
+    test = results(train(group_column="mark", **data, **flags))["splits"]["test"]
+    assert list(test["groups"]) == ["0 / 0", "0 / 1", "1 / 0", "1 / 1"]
+    assert worst(test) > worst(test["control"]) + 0.2
+
+
+@pytest.mark.parametrize("method", ["irm", "vrex", "group_dro", "afr", "self_debias"])
+def test_with_no_marked_training_row_the_worst_group_rises_above_that_of_a_plain_run(train, unmarked, plain, method):
+    inferring = method not in ("afr", "self_debias")
+    run = train(method=method, **unmarked, **{"environment_column": "auto"} if inferring else {})
+    found, page = results(run), (run / "report.html").read_text()
+    test = found["splits"]["test"]
+    assert test["control"] == {name: plain[name] for name in test["control"]}
+    assert worst(test) > worst(plain) + 0.1
+    assert "| Control |" in (run / "model/README.md").read_text()
+    assert not (run / ".control").exists()
+    assert page.count('alt="A training image"') == 16 * inferring
+    if inferring:
+        rows = marked(1000, 0.95, 0)
+        fails = np.array(rows["label"][:])[np.not_equal(rows["label"][:], rows["mark"][:])]
+        assert found["inferred_environments"]["shortcut fails"] == np.bincount(fails).tolist()
+
+
+def test_a_shortcut_that_never_fails_gives_no_environments(train, data, tmp_path, capsys):
+    DatasetDict(train=marked(100, 1, 0)).save_to_disk(tmp_path / "perfect")
+    train(status=2, method="irm", environment_column="auto", **data | {"dataset": tmp_path / "perfect"})
+    assert "wrong on 0 of the 100" in capsys.readouterr().err
+
+
+def test_methods_that_use_no_environments_refuse_to_infer_them(train, data, capsys):
+    train(status=2, environment_column="auto", **data)
+    assert "auto is for irm" in capsys.readouterr().err
+
+
+def test_the_control_can_be_left_out(train, unmarked, capsys):
+    assert "control" not in results(train(method="afr", control=False, **unmarked))["splits"]["test"]
+    assert "This run has no control" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("method", ["group_dro", "dfr"])

@@ -19,12 +19,12 @@ def gradients(value, tensors):
     return [torch.zeros_like(t) if g is None else g for g, t in zip(found, tensors, strict=True)]
 
 
-@pytest.mark.parametrize("hidden", [[], [5], [5, 4]])
+@pytest.mark.parametrize("sizes", [[3], [5, 3], [5, 2], [5, 4, 3]])
 @pytest.mark.parametrize("term", [*reference.PAIR, *reference.ALONE])
 @pytest.mark.parametrize("score", ["margin", "logit", "probability"])
-def test_value_and_gradients_match_autograd_across_chunks(score, term, hidden, monkeypatch):
+def test_value_and_gradients_match_autograd_across_chunks(score, term, sizes, monkeypatch):
     monkeypatch.setattr(tiles, "_CPU_CHUNK", 1)
-    bank = random_bank(4, [7, *hidden, 3])
+    bank = random_bank(4, [7, *sizes])
     features = torch.randn(37, 7, requires_grad=True)
     heads = [[(w[i].double(), b[i].double()) for w, b in zip(bank.weights, bank.biases, strict=True)] for i in range(4)]
     if term in reference.PAIR:
@@ -93,6 +93,17 @@ def test_heads_on_separate_features_and_a_lone_head_cost_nothing():
     logits = torch.randn(2, 5, 2)
     assert diversity_penalty([weight], [logits]) == 0
     assert diversity_penalty([weight[:1]], [logits[:1]]) == 0
+
+
+@pytest.mark.parametrize("sizes", [[3], [5, 2]])
+def test_a_basis_compares_the_gradients_in_its_metric(sizes):
+    bank, features, basis = random_bank(2, [7, *sizes]), torch.randn(9, 7, requires_grad=True), torch.randn(7, 4)
+    scores = [reference.head_score(logits, "margin").sum() for logits in bank(features)[-1]]
+    first, second = (torch.autograd.grad(score, features, create_graph=True)[0] for score in scores)
+    expected = (first @ basis @ basis.T * second).sum(1).mean()
+    found = diversity_penalty(list(bank.weights), bank(features), similarity="dot", basis=basis)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(found, list(bank.weights)), gradients(expected, list(bank.weights)))
 
 
 def test_mixed_precision_leaves_it_in_float32():

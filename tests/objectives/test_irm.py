@@ -38,3 +38,9 @@ def test_half_precision_logits_are_taken_in_float32(dtype):
 def test_unbiased_form_refuses_a_lone_row():
     with pytest.raises(ValueError, match="two or more rows"):
         irm_penalty(torch.randn(3, 2), torch.tensor([0, 1, 0]), torch.tensor([0, 0, 1]), "unbiased")
+
+
+def test_the_variance_form_is_the_variance_of_the_environments_risks():
+    logits = torch.tensor([[1.0, 1], [1, 3], [1, 3]]).log()  # Risks of log 2, and twice log 4.
+    found = irm_penalty(logits, torch.zeros(3, dtype=torch.long), torch.tensor([5, 9, 9]), "variance")
+    assert found.item() == pytest.approx((0.693147 / 2) ** 2, rel=1e-5)

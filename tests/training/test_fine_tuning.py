@@ -1,5 +1,7 @@
 """Fine-tuning before the heads: its cache, its choice of checkpoint, and augmentation."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,7 @@ USUAL |= {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learn
 
 @pytest.fixture
 def trained(models, tmp_path, cache):
-    def run(kind="timm", rows=None, validation=None, heads=2, **settings):
+    def run(kind="timm", rows=None, validation=None, heads=2, resume=None, **settings):
         folder = models(kind)  # Its first call draws random numbers.
         set_seed(0)
         trainer = DiversityTrainer(
@@ -29,7 +31,7 @@ def trained(models, tmp_path, cache):
             eval_dataset=validation,
             processing_class=load_processor(folder),
         )
-        trainer.train()
+        trainer.train(resume)
         return trainer
 
     return run
@@ -61,12 +63,45 @@ def test_all_that_shapes_the_backbone_makes_another(trained):
     relabelled = rows.remove_columns("label").add_column("label", [CLASSES[n < 8] for n in range(16)])
     changes = [{}, {"augment": True}, {"seed": 1}, {"backbone_head_learning_rate": 1}, {"freeze_batch_norm": True}]
     changes += [{"weight_decay": 1}, {"backbone_sampling": "groups"}, {"rows": image_rows(16, 1)}, {"rows": relabelled}]
+    changes += [{"backbone_head_first": False}, {"backbone_averaging": 1}]
     sums = {next(trained(**change).model.backbone.parameters()).sum().item() for change in changes}
     assert len(sums) == len(changes)
 
 
+def test_the_backbone_is_the_mean_of_the_last_updates_at_a_constant_rate_also_after_a_stop(
+    trained, monkeypatch, tmp_path
+):
+    plain = {"lr_scheduler_type": "constant", "backbone_averaging": 0}
+    ends = [trained(backbone_max_steps=steps, **plain).model.backbone.state_dict() for steps in (3, 4)]
+    usual = BaseTrainer.compute_terms
+
+    def stopping(trainer, *arguments):
+        if trainer.state.global_step == 3:
+            raise KeyboardInterrupt
+        return usual(trainer, *arguments)
+
+    shutil.rmtree(tmp_path / "out")
+    settings = {"backbone_max_steps": 4, "backbone_averaging": 0.5, "save_steps": 1}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BaseTrainer, "compute_terms", stopping)
+        trained(**settings)
+    for name, value in trained(resume=True, **settings).model.backbone.state_dict().items():
+        if value.is_floating_point():
+            torch.testing.assert_close(value, (ends[0][name] + ends[1][name]) / 2)
+
+
+def test_the_head_is_fitted_before_the_backbone_moves(trained, monkeypatch):
+    risks, usual = [], BaseTrainer.risk
+    monkeypatch.setattr(BaseTrainer, "risk", lambda *given: risks.append(usual(*given)) or risks[-1])
+    for first in (True, False):
+        trained(backbone_head_first=first, backbone_max_steps=1, freeze_batch_norm=True)
+    assert risks[0] < 0.2 < 0.5 < risks[1]
+
+
 def test_the_checkpoint_with_the_best_validation_accuracy_is_kept(trained, monkeypatch):
-    stopped = trained(backbone_max_steps=2, lr_scheduler_type="constant").model.backbone.state_dict()
+    stopped = trained(
+        backbone_max_steps=2, lr_scheduler_type="constant", backbone_averaging=0
+    ).model.backbone.state_dict()
     accuracies = iter([0.5, 0.9, 0.6])
     monkeypatch.setattr(BaseTrainer, "score", lambda *_: {"accuracy": next(accuracies)})
     chosen = trained(validation=image_rows(4, 1), backbone_checkpoints=3, lr_scheduler_type="constant")
@@ -77,6 +112,7 @@ def test_the_checkpoint_with_the_best_validation_accuracy_is_kept(trained, monke
     ("settings", "message"),
     [
         ({"backbone_checkpoints": 2}, "--validation_file"),
+        ({"backbone_checkpoints": 2, "backbone_averaging": 0.5}, "each choose the backbone"),
         ({"augment": True, "backbone_training": "frozen"}, "a backbone that trains"),
         ({"augment": True, "kind": "bert", "rows": text_rows(8)}, "unprocessed images"),
     ],

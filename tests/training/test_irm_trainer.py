@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification, Trainer, TrainerCallback, TrainingArguments, set_seed
+from safetensors.torch import load_file
+from transformers import (
+    AutoModelForSequenceClassification,
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 from hf_divbias import IRMConfig, IRMTrainer
 from hf_divbias.errors import UserError
@@ -144,6 +152,75 @@ def test_early_stopping_cuts_both_phases_and_returns_the_last_good_weights(make)
     assert torch.equal(trainer.model.classifier.weight, seen[1])
 
 
+CONTEST = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+CONTEST |= {"load_best_model_at_end": True, "metric_for_best_model": "youth", "max_steps": 9}
+
+
+def contest(make, **settings):
+    """Train with a metric by which the earliest checkpoint is the best."""
+    youth = iter(range(0, -99, -1))
+    given = {"compute_metrics": lambda _: {"youth": next(youth)}, "callbacks": [EarlyStoppingCallback(2)]}
+    trainer = make(given=given, **CONTEST | PLAIN_STEPS | settings)
+    trainer.train()
+    return trainer
+
+
+def test_checkpoints_of_the_warm_up_neither_win_nor_stop_training(make, tmp_path):
+    trainer = contest(make, penalty_warmup_steps=4)
+    assert (trainer.state.best_global_step, trainer.state.global_step) == (5, 7)
+    best = load_file(tmp_path / "checkpoint-5/model.safetensors")
+    assert torch.equal(trainer.model.classifier.weight, best["classifier.weight"])
+
+
+def test_by_default_each_checkpoint_has_the_penalised_layer_and_training_stays_plain(make, tmp_path):
+    rows = text_rows(60).map(
+        lambda row: {"label": row["label"] ^ (row["environment"] == "small" and "the" in row["text"])}
+    )
+    trainer = contest(make, rows=rows)
+    best, last = (load_file(tmp_path / f"checkpoint-{step}/model.safetensors") for step in (1, 3))
+    assert torch.equal(trainer.model.classifier.weight, best["classifier.weight"])
+    for steps, stored in ((3, last), (1, best)):
+        plain = make(rows, penalty_weight=0, environment_column="environment", max_steps=steps, **PLAIN_STEPS)
+        plain.train()
+        differing = {name for name, value in plain.model.state_dict().items() if not torch.equal(value, stored[name])}
+        assert differing == {"classifier.weight", "classifier.bias"}
+    with trainer.plain_twin():
+        torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("column", ["environment", "auto"])
+def test_a_resumed_run_goes_on_from_the_plain_layer_and_the_same_environments(make, tmp_path, column):
+    rows = text_rows(40).map(lambda row, n: {"label": row["label"] ^ (n < 8)}, with_indices=True)
+    settings = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01, "environment_column": column}
+    whole, resumed = make(rows, **settings), make(rows, **settings)
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_that_does_not_end_in_a_linear_layer_takes_the_penalty_on_all_layers(make):
+    def squashed(model):
+        model.classifier = torch.nn.Sequential(model.classifier, torch.nn.Softplus())
+        return model
+
+    trainer = make(wrap=squashed)
+    trainer.train()
+    assert curve(trainer.state.log_history, "penalty_weight") == [1, 1, 100, 100]
+    with pytest.raises(UserError, match="one linear layer"):
+        make(wrap=squashed, penalty_layers="last")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "roberta"])
+def test_the_last_layer_is_found_without_a_bias_and_inside_a_head(models, tmp_path, kind):
+    model, rows = load_classifier(models(kind), CLASSES)[0], text_rows(24)
+    args = IRMConfig(tmp_path, max_steps=1, **QUIET)
+    trainer = IRMTrainer(model, args, train_dataset=rows, processing_class=load_processor(models(kind)))
+    trainer.train()
+    layer = trainer.last.layer
+    expected = layer.linear(torch.tensor(layer.features(rows, np.arange(24))))
+    torch.testing.assert_close(torch.tensor(trainer.data.values(rows, "train")), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_rows_labelled_minus_one_are_left_out_and_counted(make, caplog):
     rows = text_rows(24).map(lambda row, index: {"label": -1 if index < 3 else row["label"]}, with_indices=True)
     trainer = make(rows)
@@ -158,9 +235,13 @@ def test_rows_labelled_minus_one_are_left_out_and_counted(make, caplog):
         (["a"] * 6, {}, "two or more environments"),
         (["a", "b", None, "a", " ", "b"], {}, "no value in 2 rows of train, first in row 2"),
         ([0, 1, 2] * 2, {"per_device_train_batch_size": 2}, "to 3 or more"),
-        ([0, 1, 2] * 2, {"per_device_train_batch_size": 5, "penalty_form": "unbiased"}, "to 6 or more"),
+        (
+            [0, 1, 2] * 2,
+            {"per_device_train_batch_size": 5, "penalty_form": "unbiased", "penalty_layers": "all"},
+            "to 6 or more",
+        ),
         ([0, 1] * 3, {"environment_column": "enviroment"}, "Did you mean 'environment'"),
-        ([0, 1] * 3, {"sampling": "shuffled"}, "every environment in every batch"),
+        ([0, 1] * 3, {"sampling": "shuffled", "penalty_layers": "all"}, "every environment in every batch"),
     ],
 )
 def test_bad_environments_are_refused_before_training(make, sites, settings, message):

@@ -32,3 +32,7 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     late.set_epoch(2)
     assert list(late) == list(order[2]) != list(order[0])
     assert list(StreamSampler(strata, 8, 1)) != list(order[0])
+
+
+def test_rows_that_are_held_out_are_never_drawn():
+    assert set(StreamSampler(np.array([0, -1, 1, 0, -1, 1, 1]), 2, seed=0)) == {0, 2, 3, 5, 6}

@@ -1,4 +1,4 @@
-# Synthetic bias on SNLI, sized for a CPU. Add --method erm for the control.
+# Synthetic bias on SNLI, sized for a CPU. The penalty has its defaults.
 dataset: biased-snli
 method: irm
 model_name_or_path: google/bert_uncased_L-2_H-128_A-2
@@ -14,5 +14,3 @@ weight_decay: 0.01
 max_grad_norm: 0
 max_steps: 800
 logging_steps: 50
-penalty_weight: 10000
-penalty_warmup_steps: 0.5

@@ -1,5 +1,5 @@
 # Synthetic bias on SNLI, at the scale of Dranker, He and Belinkov (NeurIPS 2021).
-# For the control add --method erm --num_train_epochs 4. On N GPUs divide the batch size by N.
+# The study's ERM is --method erm --num_train_epochs 4. On N GPUs divide the batch size by N.
 dataset: biased-snli
 dataset_options: {fixed_token_tests: true}
 method: irm

@@ -1,5 +1,5 @@
 # Overlap bias on MultiNLI, at the scale of Dranker, He and Belinkov (NeurIPS 2021).
-# For the control add --method erm --num_train_epochs 4. On N GPUs divide the batch size by N.
+# The study's ERM is --method erm --num_train_epochs 4. On N GPUs divide the batch size by N.
 dataset: overlap-mnli
 dataset_options: {bias_model: google-bert/bert-base-uncased}
 method: irm

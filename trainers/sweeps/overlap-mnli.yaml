@@ -1,12 +1,15 @@
-# ERM against IRM on a natural bias, sized for a CPU.
+# IRM and its relatives on a natural bias, sized for a CPU. Each run holds its ERM control.
 recipe: ../recipes/overlap-mnli-cpu.yaml
-grid:
-  method: [erm, irm]
+settings:
+  dataset_options: {max_test_rows: 3000, hans_tests: false}
+variants:
+  irm: {}
+  afr: {method: afr, sampling: shuffled}
 seeds: [1, 2]
 report:
+  - splits.test_unbiased.control.macro_f1
   - splits.test_unbiased.macro_f1
+  - splits.test_aligned.control.macro_f1
   - splits.test_aligned.macro_f1
+  - splits.test_misaligned.control.macro_f1
   - splits.test_misaligned.macro_f1
-  - splits.test_hans_lexical_overlap.accuracy
-  - splits.test_hans_subsequence.accuracy
-  - splits.test_hans_constituent.accuracy

@@ -3,7 +3,7 @@ recipe: ../recipes/pacs-plain.yaml
 grid:
   method: [erm, irm, group_dro]
   dataset_options.test_domain: [art_painting, cartoon, photo, sketch]
-settings: {per_device_train_batch_size: 192}
+settings: {control: false, penalty_layers: all, per_device_train_batch_size: 192}
 seeds: [1, 2, 3]
 mean_over: dataset_options.test_domain
 report: [splits.test.accuracy]

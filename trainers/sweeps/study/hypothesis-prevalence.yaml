@@ -1,6 +1,7 @@
 # The study's analysis of prevalence, on hypothesis bias.
 recipe: ../../recipes/hypothesis-snli.yaml
 settings:
+  control: false
   dataset_options: {size: 134122}
 grid:
   method: [erm, irm]

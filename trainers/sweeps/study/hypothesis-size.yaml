@@ -1,6 +1,7 @@
 # The study's analysis of size, on hypothesis bias.
 recipe: ../../recipes/hypothesis-snli.yaml
 settings:
+  control: false
   dataset_options: {prevalence: 0.82}
 grid:
   method: [erm, irm]

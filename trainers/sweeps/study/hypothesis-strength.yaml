@@ -1,6 +1,7 @@
 # The study's analysis of strength, on hypothesis bias.
 recipe: ../../recipes/hypothesis-snli.yaml
 settings:
+  control: false
   dataset_options: {prevalence: 0.82, size: 152638}
 grid:
   method: [erm, irm]

@@ -1,6 +1,7 @@
 # The study's analysis of prevalence, on overlap bias.
 recipe: ../../recipes/overlap-mnli.yaml
 settings:
+  control: false
   dataset_options: {size: 87752}
 grid:
   method: [erm, irm]

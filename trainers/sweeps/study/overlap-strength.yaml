@@ -1,6 +1,7 @@
 # The study's analysis of strength, on overlap bias.
 recipe: ../../recipes/overlap-mnli.yaml
 settings:
+  control: false
   dataset_options: {prevalence: 0.52, size: 145576}
   num_train_epochs: 69  # One epoch of warm-up and up to 68 after it.
   penalty_warmup_steps: 0.0145

@@ -1,5 +1,6 @@
 # PACS at full length, with a backbone of its own for each seed, and IRM and GroupDRO end to end. It is meant for a GPU.
 recipe: ../../recipes/pacs-full.yaml
+settings: {control: false}
 variants:
   plain: {diversity_weight: 0}
   diverse: {}

@@ -1,5 +1,6 @@
 # The study's analysis of size, on synthetic bias.
 recipe: ../../recipes/biased-snli.yaml
+settings: {control: false}
 grid:
   method: [erm, irm]
   dataset_options.size: [25000, 50000, 100000, 200000, 300000, 400000, 500000]
