@@ -79,7 +79,7 @@ def compare_penalties(heads: int, verdicts: Verdicts, least: float, compiled: bo
         timers["compiled"] = step_timer(torch.compile(stacked_loss, dynamic=False), bank, *batch)
     ms = side_by_side(timers, 5)
     verdicts.add(f"{heads} heads: literal autograd / ours", ms["literal"], ms["ours"], "ms", least=least)
-    verdicts.add(f"{heads} heads: ours / no penalty", ms["ours"], ms["plain"], "ms", most=3)
+    verdicts.add(f"{heads} heads: ours / no penalty", ms["ours"], ms["plain"], "ms", most=2.8)
     if compiled:
         verdicts.add(f"{heads} heads: compiled / no penalty", ms["compiled"], ms["plain"], "ms", most=3)
 

@@ -9,6 +9,7 @@ import numpy as np
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, Value
 
 from hf_divbias.builders.base import Built, Options
+from hf_divbias.builders.sources import Source
 from hf_divbias.coercion import setting
 from hf_divbias.data.images import ENDINGS
 from hf_divbias.data.labels import UNLABELLED
@@ -112,6 +113,17 @@ def read_folders(folder: Path, spellings: Spellings, classes: Sequence[str]) -> 
         rows += [(str(path.absolute()), numbers[path.parent.name.lower()], domain) for path in paths]
     features = Features(image=Image(), label=ClassLabel(names=list(classes)), environment=Value("string"))
     return Dataset.from_dict(dict(zip(features, zip(*rows, strict=True), strict=True)), features=features)
+
+
+def read_table(source: Source, data_root: Path | None, spellings: Spellings) -> Dataset:
+    """Read a copy whose one split has a column `domain`."""
+    table = source.load(data_root).get("train")
+    if table is None or not {"image", "label", "domain"} <= set(table.column_names):
+        raise UserError(
+            f"{source.local_copy(data_root) or source.hub_id} holds neither the folders {', '.join(spellings)}, nor a "
+            "split train with the columns image, label and domain."
+        )
+    return table.rename_column("domain", "environment")
 
 
 def leave_out(rows: Dataset, test_domain: str, options: DomainOptions, seed: int) -> Built:

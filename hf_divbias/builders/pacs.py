@@ -7,7 +7,6 @@ from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.domains import DomainOptions
 from hf_divbias.builders.sources import PACS
 from hf_divbias.coercion import setting
-from hf_divbias.errors import UserError
 
 CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
 STYLES = {"art_painting": ("art",), "cartoon": (), "photo": (), "sketch": ()}
@@ -30,13 +29,7 @@ def build(options: PacsOptions, context: Context) -> Built:
     if folder and domains.domain_folders(folder, STYLES):
         rows = domains.read_folders(folder, STYLES, CLASSES)
     else:
-        table = PACS.load(context.data_root).get("train")
-        if table is None or not {"image", "label", "domain"} <= set(table.column_names):
-            raise UserError(
-                f"{folder or PACS.hub_id} holds neither the folders {', '.join(STYLES)}, nor a split train with the "
-                "columns image, label and domain."
-            )
-        rows = table.rename_column("domain", "environment")
+        rows = domains.read_table(PACS, context.data_root, STYLES)
     return domains.leave_out(rows, options.test_domain, options, context.seed)
 
 

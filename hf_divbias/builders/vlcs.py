@@ -1,6 +1,6 @@
 """VLCS (Fang, Xu and Rockmore, ICCV 2013): five classes in photographs from four collections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hf_divbias.builders import domains
 from hf_divbias.builders.base import Builder, Built, Context
@@ -25,15 +25,26 @@ class VlcsOptions(DomainOptions):
 
 
 def build(options: VlcsOptions, context: Context) -> Built:
-    """Read the official folders, and leave one collection out."""
+    """Read the official folders or a table, which may lack some collections, and leave one collection out."""
     folder = VLCS.local_copy(context.data_root)
     if folder is None:
         raise UserError(
             "VLCS was not found, and no Hub copy is known. Set --data_root to a folder that holds VLCS/, with "
             f"{', '.join(COLLECTIONS)} (or CALTECH, LABELME, SUN, PASCAL) in it."
         )
-    rows = domains.read_folders(folder, COLLECTIONS, CLASSES)
-    return domains.leave_out(rows, options.test_domain, options, context.seed)
+    if domains.domain_folders(folder, COLLECTIONS):
+        return domains.leave_out(
+            domains.read_folders(folder, COLLECTIONS, CLASSES), options.test_domain, options, context.seed
+        )
+    rows = domains.read_table(VLCS, context.data_root, COLLECTIONS)
+    present = sorted(set(rows["environment"][:]))
+    if options.test_domain not in present or len(present) < 2:
+        raise UserError(
+            f"{folder} holds {', '.join(present)}. It needs {options.test_domain}, and another to train on."
+        )
+    built = domains.leave_out(rows, options.test_domain, options, context.seed)
+    partial = [f"This copy of VLCS is partial: it holds only {', '.join(present)}."] * (len(present) < len(COLLECTIONS))
+    return replace(built, notes=(*built.notes, *partial))
 
 
 BUILDER = Builder(

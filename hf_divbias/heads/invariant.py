@@ -1,6 +1,6 @@
 """The IRM penalty on a last layer, taken over many rows at once, so that no batch's noise enters it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from hf_divbias.objectives.irm import environment_terms
 
 _VALIDATED_ROWS = 6000
 _SIGNIFICANCE = 0.05
+_WEAKENINGS = (1, 10, 100, 1000)
 _WEIGHTS = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
 _LEAST_SKILL, _LEAST_SHARE = 0.05, 0.5  # Of the plain layer's lead over a constant, and of each class's answers.
 
@@ -26,37 +27,38 @@ def fit_invariant(
     weight: float,
     form: str,
 ) -> tuple[Mapping[str, Tensor], float]:
-    """Raise the penalty's weight in steps up to `weight`, and return the layer and the weight that it was fitted at.
+    """Return the layer under the penalty, and the weight that it was fitted at.
 
-    A constant answer has no penalty, and wins where no invariant classifier exists. So the answer is the last layer
-    on the way that keeps some of the unpenalised one's skill, and half of its answers for each class. It is `plain`,
-    at the weight 0, if there is no such layer, or if the environments do not differ and so only noise could be fitted.
+    A constant answer has no penalty, and wins where no invariant classifier is within reach. So weaker regularisation
+    is tried, and then a lower weight. The answer is `plain`, at the weight 0, if nothing else will do, or if the
+    environments do not differ and so only noise could be fitted.
     """
     truth, codes = torch.tensor(labels), torch.tensor(environments)
-    members = codes.unique()[:, None] == codes
+    members, found = codes.unique()[:, None] == codes, (plain, 0.0)
     terms = partial(environment_terms, labels=truth, members=members, form="scalar" if form == "unbiased" else form)
-    fit = LayerFit(features, plain, _strength(features, labels, max(2, len(plain["weight"]))), anchored=False)
-
-    def fitted_at(factor: float) -> tuple[float, Tensor]:
-        def loss(logits: Tensor) -> Tensor:
-            risks, penalties = terms(logits)
-            return risks.mean() + factor * penalties.mean()
-
-        fit.minimise(loss)
-        logits = fit.logits().detach()
-        shares = torch.bincount(truth, (members / members.sum(1, keepdim=True)).mean(0), logits.shape[1])
-        skill = torch.special.entr(shares).sum() - terms(logits)[0].mean()
-        return float(skill), logits.argmax(1).bincount(minlength=logits.shape[1])
-
-    first_skill, first_answers = fitted_at(0.0)
-    found = plain, 0.0
-    if not _differ(fit.logits().detach(), truth, members):
-        return found
-    for factor in [*(lower for lower in _WEIGHTS if lower < weight), weight]:
-        skill, answers = fitted_at(factor)
-        if skill >= _LEAST_SKILL * first_skill and (answers + 1 >= _LEAST_SHARE * first_answers).all():
-            found = fit.weights(), factor
+    shares = torch.bincount(truth, (members / members.sum(1, keepdim=True)).mean(0))
+    strongest = _strength(features, labels, max(2, len(plain["weight"])))
+    for weakening in _WEAKENINGS:
+        fit = LayerFit(features, plain, strongest / weakening, anchored=False)
+        for factor in [0.0, *(lower for lower in _WEIGHTS if lower < weight), weight]:
+            fit.minimise(partial(_objective, terms, factor))
+            logits = fit.logits().detach()
+            skill = torch.special.entr(shares).sum() - terms(logits)[0].mean()
+            answers = logits.argmax(1).bincount(minlength=logits.shape[1])
+            if not factor:
+                least_skill, least_answers = _LEAST_SKILL * skill, _LEAST_SHARE * answers - 1
+                if weakening == 1 and not _differ(logits, truth, members):
+                    return found
+            elif factor > found[1] and skill >= least_skill and (answers >= least_answers).all():
+                found = fit.weights(), factor
+        if found[1] == weight:
+            break
     return found
+
+
+def _objective(terms: Callable[[Tensor], tuple[Tensor, Tensor]], weight: float, logits: Tensor) -> Tensor:
+    risks, penalties = terms(logits)
+    return risks.mean() + weight * penalties.mean()
 
 
 def _strength(features: np.ndarray, labels: np.ndarray, classes: int) -> float:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from datasets import concatenate_datasets
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 from transformers import pipeline
@@ -47,6 +48,18 @@ def test_both_layouts_of_vlcs_give_the_same_splits(tmp_path):
     assert [len(found[name]) for name in ("train", "validation", "selection_shifted")] == [45, 15, 5]
     assert len({*found["train"], *found["validation"], *found["test"]}) == 80
     assert sorted(found["selection_shifted"] + found["test_shifted"]) == found["test"]
+
+
+def test_a_partial_table_of_vlcs_is_read_and_called_so(tmp_path):
+    lay_out(tmp_path / "whole/vlcs", *NAMED)
+    splits = build_dataset("vlcs", ONE, tmp_path / "whole", 0).splits
+    rows = concatenate_datasets([splits["train"].filter(lambda row: row["environment"] == "SUN09"), splits["test"]])
+    rows.rename_column("environment", "domain").to_parquet(tmp_path / "vlcs/train.parquet")
+    built = build_dataset("vlcs", ONE, tmp_path, 0)
+    assert colours(built.splits)["test"] == colours(splits)["test"]
+    assert "partial: it holds only SUN09, VOC2007" in built.notes[-1]
+    with pytest.raises(UserError, match="It needs LabelMe"):
+        build_dataset("vlcs", ONE | {"test_domain": "LabelMe"}, tmp_path, 0)
 
 
 def test_a_share_of_the_left_out_domain_becomes_a_target_without_labels(tmp_path):

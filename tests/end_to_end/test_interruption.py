@@ -17,7 +17,7 @@ RESULTS = "hf_divbias.reporting.results.Results.write"
 
 STEPS = 14
 USUAL = {"max_steps": STEPS, "save_steps": 3, "logging_steps": 1, "learning_rate": 0.01, "warmup_steps": 2}
-IRM = {"method": "irm", "penalty_warmup_steps": 8, "reset_optimizer_at_switch": True}
+IRM = {"method": "irm", "penalty_warmup_steps": 8, "reset_optimizer_at_switch": True, "control": False}
 HEADS = {"num_heads": 3, "per_device_eval_batch_size": 1}  # Features are then stored 32 rows at a time.
 FIRST = HEADS | {"backbone_training": "first", "backbone_max_steps": 7, "backbone_learning_rate": 0.01}
 
@@ -55,6 +55,11 @@ def assert_same_end(folder, whole):
 def test_irm_killed_on_either_side_of_the_switch(broken, processes, step, stored):
     """An epoch has 5 updates and the switch comes after 8, so 6 and 12 lie inside later epochs."""
     assert broken(IRM, processes, (STEP, step))[1] == STEPS - stored
+
+
+def test_a_run_killed_after_its_control_trains_neither_again(broken):
+    found, updates = broken({"method": "afr"}, 1, (RESULTS, 1))
+    assert updates == 0 and "control" in found["splits"]["test"]
 
 
 @pytest.mark.parametrize("processes", [1, 2])

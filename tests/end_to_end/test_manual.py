@@ -78,12 +78,13 @@ def test_the_image_tutorial(backbones):
 
 
 def test_the_commands_for_irm_and_the_baselines(backbones):
-    write("tickets.csv", reviews(24, 0))
+    rows = reviews(40, 0)
+    write("tickets.csv", rows[:32] + [row | {"label": rows[0]["label"]} for row in rows[32:]])
     for name in ("reviews.csv", "test.csv"):
         write(name, [row | {"source": row["site"]} for row in reviews(24, 1)])
     follow("irm.md", languages="bash")
     follow("baselines.md")
-    assert [results(Path("runs", name))["method"] for name in ("irm", "erm", "dro")] == ["irm", "erm", "group_dro"]
+    assert [results(Path("runs", name))["method"] for name in ("irm", "inferred", "dro")] == ["irm", "irm", "group_dro"]
 
 
 @pytest.mark.parametrize("page", ["irm.md", "diverse-heads.md"])
@@ -114,16 +115,16 @@ def test_adding_a_kind_of_head(backbones, monkeypatch, train, texts):
 
 
 def test_adding_a_method(backbones, monkeypatch, request, train, texts):
-    example_module(monkeypatch, "vrex", 1)
-    monkeypatch.setitem(METHODS, "vrex", "vrex:VREX")
+    example_module(monkeypatch, "worst", 1)
+    monkeypatch.setitem(METHODS, "worst", "worst:WORST")
     settings.all_fields.cache_clear()
     request.addfinalizer(settings.all_fields.cache_clear)
-    run = train(dataset=texts, method="vrex", variance_weight=3, max_steps=2, logging_steps=1)
+    run = train(dataset=texts, method="worst", gap_weight=3, max_steps=2, logging_steps=1)
     first = results(run)["history"][0]
     assert first["penalty"] > 0
     assert first["loss"] == pytest.approx(first["risk"] + 3 * first["penalty"], abs=1e-3)
     card = (run / "model/README.md").read_text()
-    assert "Krueger" in card and "`variance_weight` | 3" in card and "Plain training" not in card
+    assert "worst environment" in card and "`gap_weight` | 3" in card and "Plain training" not in card
 
 
 def test_adding_a_data_set(backbones, monkeypatch, train):

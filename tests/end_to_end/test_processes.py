@@ -16,10 +16,12 @@ IRM = {"method": "irm", "penalty_weight": 10, "penalty_warmup_steps": 3}
 HEADS = {"num_heads": 3, "head_hidden_sizes": 4}
 METHODS = {
     "irm": IRM,
-    "irm-unbiased": IRM | {"penalty_form": "unbiased", "gradient_accumulation_steps": 2},
-    "irm-stopping": IRM | {"early_stopping": "strict", "early_stopping_patience": 1},
+    "irm-last": {"method": "irm"},
+    "self_debias": {"method": "self_debias", "control": False},
+    "irm-unbiased": IRM | {"control": False, "penalty_form": "unbiased", "gradient_accumulation_steps": 2},
+    "irm-stopping": IRM | {"control": False, "early_stopping": "strict", "early_stopping_patience": 1},
     "erm": {"method": "erm"},
-    "group_dro": {"method": "group_dro", "group_step_size": 0.5},
+    "group_dro": {"method": "group_dro", "group_step_size": 0.5, "control": False},
     "dfr": {"method": "dfr", "backbone_training": "first", "backbone_max_steps": 3},
     "frozen": HEADS,
     "first": HEADS | {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learning_rate": 0.05},

@@ -32,6 +32,6 @@ def test_every_cell_of_a_sweep_is_valid_and_its_own(path):
 
 @pytest.mark.parametrize(("method", "steps", "on_train", "on_test"), [("erm", 100, 0.85, 0), ("irm", 600, 0.75, 1)])
 def test_the_toy_experiment_comes_out_as_published(train, method, steps, on_train, on_test):
-    splits = results(train(RECIPES / "toy.yaml", method=method, max_steps=steps, seed=11))["splits"]
+    splits = results(train(RECIPES / "toy.yaml", method=method, max_steps=steps, seed=11, control=False))["splits"]
     assert splits["train"]["accuracy"] == pytest.approx(on_train, abs=0.015)
     assert splits["test"]["accuracy"] == pytest.approx(on_test, abs=0.02)
