@@ -35,7 +35,7 @@ def candidates(features: np.ndarray, labels: np.ndarray, classes: int) -> dict[s
     first = dict(
         zip(("weight", "bias"), fit_control(features[~held], labels[~held], classes)[0].layers()[0], strict=True)
     )
-    refit = fit_reweighted(features[held], labels[held], first, None, 10.0)[0]
+    refit = fit_reweighted(features[held], labels[held], first, None, 1.0)[0]
     regression = LogisticRegression(class_weight="balanced")
     weak = cross_val_predict(regression, scaling(features), labels, cv=2, method="predict_proba")
     regression.fit(scaling(features), labels, 1 - weak[np.arange(len(labels)), labels])

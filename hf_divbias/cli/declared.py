@@ -23,9 +23,11 @@ class Flag:
 
 
 def declared(module: str, ending: str) -> dict[str, Flag]:
-    """Return the fields, inherited ones too, of the module's classes whose names have this ending."""
+    """Return the fields, inherited ones too, of the classes with this ending in a module and its `*_config` module."""
     flags: dict[str, Flag] = {}
     for found in parsed(module).body:
+        if isinstance(found, ast.ImportFrom) and str(found.module).endswith("_" + ending.lower()):
+            flags |= declared(str(found.module), ending)
         if isinstance(found, ast.ClassDef) and found.name.endswith(ending):
             for base in map(ast.unparse, found.bases):
                 flags |= declared(_home(module, base), base)

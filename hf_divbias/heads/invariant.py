@@ -1,5 +1,6 @@
 """The IRM penalty on a last layer, taken over many rows at once, so that no batch's noise enters it."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from hf_divbias.heads.control import fit_control, rare_classes_first
 from hf_divbias.heads.layer_fit import LayerFit
-from hf_divbias.objectives.irm import environment_terms
+from hf_divbias.objectives.irm import environment_terms, two_sided
 
 _VALIDATED_ROWS = 6000
-_SIGNIFICANCE = 0.05
+_SIGNIFICANCE = 0.01  # For each of three tests of two layers.
 _WEAKENINGS = (1, 10, 100, 1000)
 _WEIGHTS = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
 _LEAST_SKILL, _LEAST_SHARE = 0.05, 0.5  # Of the plain layer's lead over a constant, and of each class's answers.
@@ -38,6 +39,7 @@ def fit_invariant(
     terms = partial(environment_terms, labels=truth, members=members, form="scalar" if form == "unbiased" else form)
     shares = torch.bincount(truth, (members / members.sum(1, keepdim=True)).mean(0))
     strongest = _strength(features, labels, max(2, len(plain["weight"])))
+    plain_logits = two_sided(nn.functional.linear(torch.tensor(features), plain["weight"], plain.get("bias")))
     for weakening in _WEAKENINGS:
         fit = LayerFit(features, plain, strongest / weakening, anchored=False)
         for factor in [0.0, *(lower for lower in _WEIGHTS if lower < weight), weight]:
@@ -47,7 +49,7 @@ def fit_invariant(
             answers = logits.argmax(1).bincount(minlength=logits.shape[1])
             if not factor:
                 least_skill, least_answers = _LEAST_SKILL * skill, _LEAST_SHARE * answers - 1
-                if weakening == 1 and not _differ(logits, truth, members):
+                if weakening == 1 and not any(_differ(one, truth, members) for one in (logits, plain_logits)):
                     return found
             elif factor > found[1] and skill >= least_skill and (answers >= least_answers).all():
                 found = fit.weights(), factor
@@ -72,5 +74,6 @@ def _differ(logits: Tensor, labels: Tensor, members: Tensor) -> bool:
     risks = nn.functional.cross_entropy(logits, labels, reduction="none")[:, None]
     slopes = (logits.softmax(1) - nn.functional.one_hot(labels, logits.shape[1])) * logits
     values = torch.cat([risks, slopes.sum(1, keepdim=True), slopes], dim=1).numpy()
-    chances = np.nan_to_num(f_classif(values, members.int().argmax(0).numpy())[1], nan=1.0)
-    return bool(min(chances[:2].min(), chances[2:].min() * logits.shape[1]) * 3 < _SIGNIFICANCE)
+    with warnings.catch_warnings(action="ignore"):  # Of constant columns, which give NaN.
+        chances = np.nan_to_num(f_classif(values, members.int().argmax(0).numpy())[1], nan=1.0)
+    return bool(min(chances[:2].min(), chances[2:].min() * logits.shape[1]) < _SIGNIFICANCE)

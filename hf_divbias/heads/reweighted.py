@@ -13,9 +13,13 @@ _ERROR_SHARE = 0.5  # With more, the refitted layer does best by answering the o
 
 
 def error_weights(logits: Tensor, labels: Tensor, focus: float) -> Tensor:
-    """Return exp(-focus · the true class's probability) ÷ the class's size for each row, scaled to a sum of 1."""
-    confidence = logits.softmax(1).gather(1, labels[:, None])[:, 0]
-    return (-focus * confidence - labels.bincount()[labels].log()).softmax(0)
+    """Return exp(-focus · the true class's probability) for each row, scaled to even classes and a sum of 1.
+
+    The paper evens the classes before the errors are weighed. The class with the most errors then takes over.
+    """
+    weights = (-focus * logits.softmax(1).gather(1, labels[:, None])[:, 0]).exp()
+    weights = weights / labels.bincount(weights)[labels]
+    return weights / weights.sum()
 
 
 def even_focus(logits: Tensor, labels: Tensor) -> float:

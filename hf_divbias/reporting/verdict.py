@@ -132,7 +132,7 @@ def _single_repair(results: Results) -> list[str]:
         how = (
             "the same model before the penalty refitted its last layer"
             if "reached" in details
-            else "plain training for as many updates"
+            else "plain training on the same rows"
         )
         made = "trained on balanced batches" if results.head == CONTROL else results.describe(results.head)
         sentences.append(f"The model was {made}. The control is {how}.")

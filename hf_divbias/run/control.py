@@ -44,6 +44,7 @@ def _plain_settings(trainer: BaseTrainer, settings: Settings, folder: RunFolder)
     """Environments that the user gave are balanced as they were for IRM. Anything else is shuffled."""
     values = {one.name: settings.values[one.name] for one in fields(IRMConfig) if one.name in settings.values}
     balanced = isinstance(trainer.args, IRMConfig) and trainer.args.sampling == "environments" and not trainer.inferred
-    values |= {"sampling": "environments" if balanced else "shuffled", "max_steps": trainer.state.max_steps or -1}
+    values["sampling"] = "environments" if balanced else "shuffled"
+    values["max_steps"] = trainer.state.max_steps or trainer.args.max_steps  # DFR makes no update.
     values |= {"output_dir": str(folder.control), "push_to_hub": False, "report_to": "none", **ERM.fixed}
     return replace(settings, method=ERM, run=replace(settings.run, method="erm"), args=IRMConfig(**values))

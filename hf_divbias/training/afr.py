@@ -27,7 +27,7 @@ class AFRConfig(BaseConfig):
         least=0,
     )
     afr_strength: float = setting(
-        10.0, "The weight of the L2 penalty that holds AFR's layer near the first one.", least=0
+        1.0, "The weight of the L2 penalty that holds AFR's layer near the first one.", least=0
     )
 
 

@@ -1,6 +1,7 @@
 """The linear layer that gives a classifier's logits, and the features that it reads."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -24,10 +25,15 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class LastLayer:
-    """That of a trainer's model. `linear` is None for the first head of a `MultiHeadModel`."""
+    """That of a trainer's model, by its `path` there. None stands for the first head of a `MultiHeadModel`."""
 
     data: "TrainerData"
-    linear: nn.Linear | None
+    path: str | None
+
+    @property
+    def linear(self) -> nn.Module:
+        """The module, looked up afresh, since `model_init` replaces the model."""
+        return self.data.trainer.model.get_submodule(self.path)
 
     @classmethod
     @torch.no_grad()
@@ -38,23 +44,21 @@ class LastLayer:
         model = data.trainer.model
         device, training = next(model.parameters()).device, model.training
         inputs = {name: value.to(device) for name, value in data.rows(rows).inputs([0]).items()}
+        paths = {module: name for name, module in model.named_modules() if type(module) is nn.Linear}
         called: list[nn.Linear] = []
-        layers = [module for module in model.modules() if type(module) is nn.Linear]
-        hooks = [layer.register_forward_hook(lambda layer, *_: called.append(layer)) for layer in layers]
-        try:
+        with ExitStack() as undo:
+            undo.callback(model.train, training)
+            for layer in paths:
+                undo.enter_context(layer.register_forward_hook(lambda layer, *_: called.append(layer)))
             logits = model.eval()(**inputs)["logits"]
-            found = cls(data, called[-1]) if called else None
-            again = found and found.linear and found.linear(found._inputs_of(**inputs).to(found.linear.weight))
-        except RuntimeError:  # What follows the layer cannot take its input in place of its output.
-            return None
-        finally:
-            model.train(training)
-            for hook in hooks:
-                hook.remove()
-        same = (
-            again is not None and again.shape == logits.shape and torch.allclose(again.to(logits), logits, 0.02, 0.02)
-        )
-        return found if same and called[-1].weight.requires_grad else None
+            if not called or not called[-1].weight.requires_grad:
+                return None
+            last = called[-1]
+            try:
+                again = last(cls(data, paths[last])._inputs_of(**inputs).to(last.weight)).to(logits)
+            except (RuntimeError, ValueError, IndexError):  # What follows cannot take the layer's input for its output.
+                return None
+        return cls(data, paths[last]) if again.shape == logits.shape and again.allclose(logits, 0.02, 0.02) else None
 
     @classmethod
     def require(cls, data: "TrainerData", rows: Dataset, who: str) -> "LastLayer":
@@ -79,7 +83,7 @@ class LastLayer:
         """
         data = self.data
         data.trainer.model.eval()
-        if whole_head and self.linear is None:
+        if whole_head and self.path is None:
             return data.features(rows, "train")[indices]
         if data.cached:
             cached, parts = data.features(rows, "train"), np.array_split(indices, 1 + len(indices) // _ROWS_AT_ONCE)
@@ -90,14 +94,14 @@ class LastLayer:
         return torch.cat(list(blocks)).numpy()
 
     def _tensors(self) -> Weights:
-        if self.linear is not None:
+        if self.path is not None:
             return {name: value.data for name, value in self.linear.named_parameters()}
         bank = self.data.model.bank
         return {"weight": bank.weights[-1].data[0], "bias": bank.biases[-1].data[0]}
 
     def _inputs_of(self, **inputs: Tensor) -> Tensor:
         model = self.data.model
-        if self.linear is None:
+        if self.path is None:
             return self._under_head(model.encode(**inputs))
         with self.linear.register_forward_hook(lambda _, given, output: given[0]):
             return self.data.trainer.model(**inputs)["logits"]

@@ -113,7 +113,7 @@ def test_the_methods_share_one_backbone_under_the_recipe(train, models, tmp_path
     small = {"model_name_or_path": models("timm"), "backbone_max_steps": 4, "max_steps": 2, "bf16": False}
     small |= {"data_root": tmp_path, "dataset_options": ["selection_per_class=1", "test_domain=sketch"]}
     runs = [
-        results(train(ROOT / "trainers/recipes/pacs.yaml", method=method, seed=seed, out=method, **small))
+        results(train(ROOT / "trainers/recipes/pacs-plain.yaml", method=method, seed=seed, out=method, **small))
         for seed, method in enumerate(["diverse", "irm", "group_dro"])
     ]
     assert len(list(cache.glob("backbones/*.safetensors"))) == 1

@@ -68,7 +68,7 @@ def test_two_processes_at_half_the_batch_end_as_one_does(launch, models, method)
 
 def test_waiting_for_another_process_does_not_time_out(launch, models):
     """DFR has no training step: its processes only wait for locks, features, the fit and the run's files."""
-    settings = {"model_name_or_path": models("bert"), "method": "dfr"}
+    settings = {"model_name_or_path": models("bert"), "method": "dfr", "control": False}
     run, _ = launch("run", settings, processes=2, timeout=timedelta(milliseconds=1))
     assert results(run)["processes"] == 2
 

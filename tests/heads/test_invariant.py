@@ -64,7 +64,7 @@ def test_the_twins_err_where_the_loud_cue_fails(seed):
 
 def test_hand_computed_weights_of_errors():
     logits, labels = torch.tensor([[3.0, 1], [1, 3], [1, 1]]).log(), torch.tensor([0, 0, 1])
-    expected = torch.tensor([np.exp(-3) / 2, np.exp(-1) / 2, np.exp(-2)]).float()
+    expected = torch.tensor([1 / (1 + np.e**2), 1 / (1 + np.e**-2), 1]).float()
     torch.testing.assert_close(error_weights(logits, labels, 4), expected / expected.sum())
     logits = torch.tensor([[3.0, 1]] * 4 + [[1, 3]]).log()  # The error has half of the weight at exp(focus / 2) = 4.
     assert even_focus(logits, torch.zeros(5, dtype=torch.long)) == 2.8

@@ -73,6 +73,7 @@ def test_text_stays_text_and_the_shortcut_is_among_the_words(train, models, tmp_
 
 def test_an_irm_run_on_images(train, models, images):
     page = shown(train(dataset=images, method="irm", model_name_or_path=models("timm"), max_steps=6))
-    assert "--method erm" in page["sections"]["verdict"]
+    assert "The control is the same model" in page["sections"]["verdict"]
+    assert "Control" in page["sections"]["scores"]
     assert "environment 1" in page["sections"]["scores"]
     assert "Penalty" in page["sections"]["curves"]

@@ -173,9 +173,7 @@ def test_checkpoints_of_the_warm_up_neither_win_nor_stop_training(make, tmp_path
 
 
 def test_by_default_each_checkpoint_has_the_penalised_layer_and_training_stays_plain(make, tmp_path):
-    rows = text_rows(60).map(
-        lambda row: {"label": row["label"] ^ (row["environment"] == "small" and "the" in row["text"])}
-    )
+    rows = text_rows(120).map(lambda row: {"label": row["label"] if row["environment"] == "large" else 0})
     trainer = contest(make, rows=rows)
     best, last = (load_file(tmp_path / f"checkpoint-{step}/model.safetensors") for step in (1, 3))
     assert torch.equal(trainer.model.classifier.weight, best["classifier.weight"])

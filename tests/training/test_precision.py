@@ -6,7 +6,7 @@ from tests.tiny import curve, results
 
 DEVICES = [pytest.param(True, id="cpu"), pytest.param(False, id="gpu", marks=pytest.mark.gpu)]
 METHODS = {
-    "irm": {"method": "irm", "penalty_warmup_steps": 2},
+    "irm": {"method": "irm", "penalty_warmup_steps": 2, "control": False},
     "frozen": {"num_heads": 3, "head_hidden_sizes": 4},
     "joint": {"num_heads": 3, "backbone_training": "joint", "diversity_score": "probability"},
 }

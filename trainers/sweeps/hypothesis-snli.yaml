@@ -1,10 +1,7 @@
-# IRM and its relatives on a natural bias, sized for a CPU. Each run holds its ERM control.
+# IRM on a natural bias, sized for a CPU. Each run holds its ERM control.
 recipe: ../recipes/hypothesis-snli-cpu.yaml
 settings:
   dataset_options: {max_test_rows: 3000, hard_tests: false}
-variants:
-  irm: {}
-  vrex: {method: vrex}
 seeds: [1, 2]
 report:
   - splits.test_unbiased.control.accuracy
