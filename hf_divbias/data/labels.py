@@ -213,7 +213,10 @@ def label_ids(
         if ids.min() >= UNLABELLED and ids.max() < len(classes):
             return ids
         unknown = [str(ids.max() if ids.max() >= len(classes) else ids.min())]
+    advice = "Mend or remove those rows."
+    if classes[0] == "LABEL_0" and not unknown[0].lstrip("-").isdigit():
+        advice = "Give the model your classes' names with id2label, or number the labels from 0."
     raise UserError(
         f"The column {column!r} of {where} holds the label {unknown[0]!r}, which is not among the classes "
-        f"({', '.join(classes[:20])}).{suggestion(unknown[0], classes)} Mend or remove those rows."
+        f"({', '.join(classes[:20])}).{suggestion(unknown[0], classes)} {advice}"
     )

@@ -61,16 +61,16 @@ def _strongest_change(features: np.ndarray, labels: np.ndarray, codes: np.ndarra
     """Return the feature, the class, and the two environments between which their tie differs most, if it does."""
     if not features.size:
         return None
-    shares = features.mean(0)
-    variances = (shares * (1 - shares) if features.dtype == bool else features.var(0)) + 1e-9
     classes, best, least = _commonest(labels), None, 1.0
     for label in classes:
         gaps, weights, used = [], [], []
+        sides = [side for side in (labels == label, labels != label) if side.any()]
+        variances = sum(side.mean() * features[side].var(0) for side in sides) + 1e-9
         for code in _commonest(codes):
             inside, outside = (features[(codes == code) & side] for side in (labels == label, labels != label))
             if min(len(inside), len(outside)) >= _FEWEST_ROWS:
                 gaps.append(inside.mean(0) - outside.mean(0))
-                # Never less than the overall variance: a rare word's may be 0 by chance in a few rows.
+                # Never less than that within classes over all environments: a rare word's may be 0 by chance.
                 spread = [np.maximum(part.var(0), variances) / len(part) for part in (inside, outside)]
                 weights.append(1 / sum(spread))
                 used.append(int(code))

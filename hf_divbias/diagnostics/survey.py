@@ -70,7 +70,11 @@ def _shared_with_training(keys: Mapping[str, np.ndarray]) -> list[str]:
     shared = {name: int(np.isin(own, keys["train"]).sum()) for name, own in keys.items() if name != "train"}
     return [
         f"{count:,} of the {len(keys[name]):,} rows of {name} also stand in train"
-        + ("." if name == "target" else ", so scores there are too high. Remove them from one of the two.")
+        + (
+            "."
+            if name.startswith(("target", "test"))
+            else ", so scores there are too high. Remove them from one of the two."
+        )
         for name, count in shared.items()
         if count
     ]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.linear import MOST_RANK, Space, Spectrum
 
-_STEPS, _RATE, _MOMENTUM = 200, 10.0, 0.9
+_STEPS, _RATE, _BIAS_RATE, _MOMENTUM = 200, 10.0, 0.1, 0.9
 _MOST_DIRECTIONS, _ROWS_PER_DIRECTION = 128, 10
 
 
@@ -40,8 +40,7 @@ class Twins:
         shuffled = torch.randperm(len(labels), generator=generator)
         owner = shuffled[targets[shuffled].argsort(stable=True)].argsort() % 2  # Each class is halved.
         weight, bias = (torch.zeros(2, size, classes, requires_grad=True) for size in (rows.shape[1], 1))
-        groups = [{"params": [weight]}, {"params": [bias], "lr": 0.1}]
-        optimizer = torch.optim.SGD(groups, _RATE, _MOMENTUM)
+        optimizer = torch.optim.SGD([{"params": weight}, {"params": bias, "lr": _BIAS_RATE}], _RATE, _MOMENTUM)
         for _ in range(_STEPS):
             logits, cells = rows @ weight + bias, owner * classes + targets
             risks = nn.functional.cross_entropy(logits[owner, every], targets, reduction="none")

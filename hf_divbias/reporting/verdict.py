@@ -72,7 +72,7 @@ def _headline(results: Results) -> str:
         )
     if better or worse:
         return f"The new model {'beats' if better else 'does worse than'} the plain control on the test rows."
-    if tests:
+    if tests or not main:
         return "The new model is not clearly better or worse than the plain control on the test rows."
     if results.choices[main].rule == BY_NAME and results.candidates[results.head].details["before"] < _USED:
         return "The plain control hardly used the cue that you named, so ignoring it changes little."
@@ -170,6 +170,9 @@ def estimate_sentences(results: Results) -> list[str]:
 def _next_step(results: Results, folder: Path) -> tuple[list[str], list[str]]:
     run, choice = shlex.quote(str(folder)), results.choice
     ask = [f"hf-divbias ask {run}" + " --target_file NEW_ROWS" * (results.target is None)]
+    if not results.pooled and results.controlled:
+        audit = f"hf-divbias audit {shlex.quote(str(folder / 'model'))} --train_file TRAINING_ROWS --output_dir audit"
+        return ["These scores do not show whether the shortcut is gone. To see what the model still leans on:"], [audit]
     if not results.pooled or (results.selections and choice is None):
         return [], []
     if choice is None or (choice.rule != BY_ID and not choice.rows):
@@ -212,7 +215,8 @@ def _on_test(name: str, scores: SplitScores, metric: str) -> list[str]:
         )
         if not scores.heads:
             own, other = scores.worst_group_accuracy, scores.control.worst_group_accuracy
-            text += f" In its worst group it has {own:.1%}, and the control {other:.1%}."
+            part = "class" if scores.groups.keys() <= scores.classes.keys() else "group"
+            text += f" In its worst {part} it has {own:.1%}, and the control {other:.1%}."
     else:
         low, high = accuracy_interval(scores.accuracy, scores.rows)
         text += "" if metric == "accuracy" else f". Its accuracy is {scores.accuracy:.1%}"

@@ -35,6 +35,7 @@ class AFRTrainer(BaseTrainer):
     """A `Trainer` for any classifier that ends in a linear layer. A fifth of each class is kept for the refit."""
 
     config_class = AFRConfig
+    held_out: np.ndarray
 
     def __init__(self, *arguments: object, **named: object) -> None:
         super().__init__(*arguments, **named)

@@ -277,7 +277,7 @@ class BaseTrainer(SavingTrainer):
     def score(self, logits: Tensor, labels: np.ndarray, rows: Dataset) -> dict[str, float]:
         """Return the metrics that every evaluation reports."""
         scores = score_model(logits.argmax(-1).numpy(), labels, self.data.groups(rows, labels))
-        return scores.model_dump(exclude={"groups"})
+        return scores.model_dump(exclude={"groups"}, exclude_unset=True)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         if self.args.decay_all_parameters:

@@ -114,8 +114,8 @@ class DiversityTrainer(BaseTrainer):
             loss = sum((weight * penalty for (weight, _), penalty in zip(self.rungs, penalties, strict=True)), loss)
         if args.regulariser != NONE:
             diverse = [one[1:] for one in bank.weights], [one[1:] for one in outputs]
-            how = args.regulariser, args.diversity_score, bank.negative_slope
-            terms["regulariser"] = regulariser_penalty(*diverse, bank.standardise(output["features"]), *how)
+            alone = args.regulariser, args.diversity_score, bank.negative_slope
+            terms["regulariser"] = regulariser_penalty(*diverse, bank.standardise(output["features"]), *alone)
             loss = loss + args.regulariser_weight * terms["regulariser"]
         return loss, terms
 

@@ -1,6 +1,7 @@
 """Environments for rows that have none."""
 
 import logging
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,8 +32,7 @@ def infer_environments(data: "TrainerData", rows: Dataset, seed: int) -> Categor
     for start in range(0, len(order), _MOST_ROWS):
         part = np.sort(order[start : start + _MOST_ROWS])
         features = layer.features(rows, part, whole_head=True)
-        given = features, labels[part], len(data.classes), seed
-        twins = twins or processes.on_main(lambda given=given: Twins.fit(*given))  # type: ignore[misc]
+        twins = twins or processes.on_main(partial(Twins.fit, features, labels[part], len(data.classes), seed))
         failed[part] = twins.err(features, labels[part])
     failed = processes.on_main(lambda: failed)
     if min(failed.sum(), (~failed).sum()) < _FEWEST_ROWS:

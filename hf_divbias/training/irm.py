@@ -243,6 +243,8 @@ class IRMTrainer(BaseTrainer):
             self.last.recall(Path(self.state.best_model_checkpoint))
         elif self.last:
             self.last.apply(final=True)
+        if self.last and not self.last.reached:
+            logger.warning("The penalty found nothing to remove, so this is a plainly trained model.")
         return super()._finalize_training(*arguments, **named)
 
     def _terms(self, logits: Tensor, labels: Tensor, environments: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -307,7 +309,7 @@ IRM = Method(
     IRMTrainer,
     "trained with the IRM penalty",
     about="""Invariant risk minimisation (IRM): a penalty favours features on which one classifier is best in every
-training environment. No head was selected.
+training environment. {{ "It acted on the last layer." if settings.penalty_layers == "last" }}
 
 Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization", 2019. Dranker, He and Belinkov, "IRM - when
 it works and when it doesn't: a test case of natural language inference", NeurIPS 2021.""",
@@ -319,7 +321,7 @@ VREX = Method(
     IRMTrainer,
     "trained with the V-REx penalty",
     about="""Risk extrapolation (V-REx): a penalty favours a classifier whose risk is the same in every training
-environment. No head was selected.
+environment. {{ "It acted on the last layer." if settings.penalty_layers == "last" }}
 
 Krueger and others, "Out-of-Distribution Generalization via Risk Extrapolation (REx)", ICML 2021.""",
     limit="V-REx can only remove a shortcut that differs between the training environments, and it is misled by "

@@ -87,11 +87,10 @@ class LastLayer:
             return data.features(rows, "train")[indices]
         if data.cached:
             cached, parts = data.features(rows, "train"), np.array_split(indices, 1 + len(indices) // _ROWS_AT_ONCE)
-            blocks = (self._under_head(torch.tensor(cached[part], device=data.model.device)).cpu() for part in parts)
-        else:
-            inference = data.inference(self._inputs_of, self._tensors()["weight"].shape[1])
-            blocks = inference.blocks(data.rows(subset(rows, indices)), "Features of train")
-        return torch.cat(list(blocks)).numpy()
+            device = data.model.device
+            return torch.cat([self._under_head(torch.tensor(cached[n], device=device)).cpu() for n in parts]).numpy()
+        inference = data.inference(self._inputs_of, self._tensors()["weight"].shape[1])
+        return torch.cat(list(inference.blocks(data.rows(subset(rows, indices)), "Features of train"))).numpy()
 
     def _tensors(self) -> Weights:
         if self.path is not None:

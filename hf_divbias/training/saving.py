@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -152,7 +153,8 @@ class SavingTrainer(Trainer):
         super()._save_rng_state(output_dir)
         processes.barrier()
         processes.on_main(lambda: self.save_method_state(Path(output_dir)))
-        processes.on_main(lambda: [callback.save(Path(output_dir)) for callback in self._stateful_callbacks()])
+        for callback in self._stateful_callbacks():
+            processes.on_main(partial(callback.save, Path(output_dir)))
         processes.on_main(lambda: follow_umask(Path(output_dir)))
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:

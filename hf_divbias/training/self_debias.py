@@ -1,5 +1,6 @@
 """Self-debiasing: rows count the less, the surer a weak model is of their class."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,7 @@ class SelfDebiasTrainer(BaseTrainer):
 
     def save_method_state(self, checkpoint: Path) -> None:
         super().save_method_state(checkpoint)
+        assert self.row_weights is not None
         save_file({"weights": self.row_weights}, checkpoint / _FILE)
 
     def card_facts(self) -> CardFacts:
@@ -68,8 +70,7 @@ class SelfDebiasTrainer(BaseTrainer):
             for half in np.unique(halves):
                 if not start:
                     seen = np.flatnonzero(halves != half)[:_WEAK_ROWS]
-                    given = features[seen], own[seen], classes
-                    heads.append(processes.on_main(lambda given=given: fit_control(*given)[0]))  # type: ignore[misc]
+                    heads.append(processes.on_main(partial(fit_control, features[seen], own[seen], classes))[0])
                 judged = halves == half
                 doubts[part[judged]] = -np.expm1(label_log_probabilities(heads[half](features[judged]), own[judged]))
         doubts += 1e-6

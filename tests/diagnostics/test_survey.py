@@ -22,11 +22,16 @@ def test_counts_and_rows_that_stand_in_two_splits():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("strengths", "words"), [((0.7, 0.9), "IRM can use: the word 'cue'"), ((0.8, 0.8), "IRM has little to work with")]
+    ("strengths", "rows", "words"),
+    [
+        ((0.7, 0.9), 1500, "IRM can use: the word 'cue'"),
+        ((0.8, 0.97), 500, "IRM can use: the word 'cue'"),
+        ((0.8, 0.8), 1500, "IRM has little to work with"),
+    ],
 )
-def test_whether_the_environments_differ(strengths, words, seed):
+def test_whether_the_environments_differ(strengths, rows, words, seed):
     rng = np.random.default_rng(seed)
-    labels, sites = rng.integers(2, size=(2, 1500))
-    cues = np.where(rng.random(1500) < np.array(strengths)[sites], labels, 1 - labels)
+    labels, sites = rng.integers(2, size=(2, rows))
+    cues = np.where(rng.random(rows) < np.array(strengths)[sites], labels, 1 - labels)
     texts = [f"{'cue ' * cue}word{rng.integers(20)} local{site}" for cue, site in zip(cues, sites, strict=True)]
     assert words in look(train={"text": texts, "label": labels, "env": sites})["findings"][-1]

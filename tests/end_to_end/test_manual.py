@@ -79,7 +79,8 @@ def test_the_image_tutorial(backbones):
 
 def test_the_commands_for_irm_and_the_baselines(backbones):
     rows = reviews(40, 0)
-    write("tickets.csv", rows[:32] + [row | {"label": rows[0]["label"]} for row in rows[32:]])
+    others = {row["label"] for row in rows}
+    write("tickets.csv", rows + [row | {"label": min(others - {row["label"]})} for row in rows[:8]])
     for name in ("reviews.csv", "test.csv"):
         write(name, [row | {"source": row["site"]} for row in reviews(24, 1)])
     follow("irm.md", languages="bash")

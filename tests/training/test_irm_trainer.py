@@ -129,6 +129,7 @@ def test_evaluation_runs_compute_metrics_and_reports_each_environment(make):
     small = np.array(trainer.eval_dataset["environment"][:]) == "small"
     metrics = trainer.evaluate()
     assert metrics["eval_rows"] == 24
+    assert all(isinstance(value, int | float) for value in metrics.values())
     assert metrics["eval_accuracy/small"] == pytest.approx(right[small].mean())
     assert trainer.predict(trainer.eval_dataset.remove_columns(["label", "environment"])).predictions.shape == (24, 2)
 
@@ -217,6 +218,12 @@ def test_the_last_layer_is_found_without_a_bias_and_inside_a_head(models, tmp_pa
     layer = trainer.last.layer
     expected = layer.linear(torch.tensor(layer.features(rows, np.arange(24))))
     torch.testing.assert_close(torch.tensor(trainer.data.values(rows, "train")), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_labels_in_words_need_a_model_that_names_its_classes(make):
+    rows = text_rows(6).remove_columns("label").add_column("label", ["billing", "login"] * 3)
+    with pytest.raises(UserError, match="id2label"):
+        make(given={"train_dataset": rows}).train()
 
 
 def test_rows_labelled_minus_one_are_left_out_and_counted(make, caplog):
