@@ -38,17 +38,19 @@ def fit_invariant(
     members, found = codes.unique()[:, None] == codes, (plain, 0.0)
     terms = partial(environment_terms, labels=truth, members=members, form="scalar" if form == "unbiased" else form)
     shares = torch.bincount(truth, (members / members.sum(1, keepdim=True)).mean(0))
-    strongest = _strength(features, labels, max(2, len(plain["weight"])))
     plain_logits = two_sided(nn.functional.linear(torch.tensor(features), plain["weight"], plain.get("bias")))
+    classes = plain_logits.shape[1]
+    plain_answers = plain_logits.argmax(1).bincount(minlength=classes).minimum(truth.bincount(minlength=classes))
+    strongest = _strength(features, labels, classes)
     for weakening in _WEAKENINGS:
         fit = LayerFit(features, plain, strongest / weakening, anchored=False)
         for factor in [0.0, *(lower for lower in _WEIGHTS if lower < weight), weight]:
             fit.minimise(partial(_objective, terms, factor))
             logits = fit.logits().detach()
             skill = torch.special.entr(shares).sum() - terms(logits)[0].mean()
-            answers = logits.argmax(1).bincount(minlength=logits.shape[1])
+            answers = logits.argmax(1).bincount(minlength=classes)
             if not factor:
-                least_skill, least_answers = _LEAST_SKILL * skill, _LEAST_SHARE * answers - 1
+                least_skill, least_answers = _LEAST_SKILL * skill, _LEAST_SHARE * answers.maximum(plain_answers) - 1
                 if weakening == 1 and not any(_differ(one, truth, members) for one in (logits, plain_logits)):
                     return found
             elif factor > found[1] and skill >= least_skill and (answers >= least_answers).all():

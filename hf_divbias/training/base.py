@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -21,45 +20,37 @@ from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import (
-    Categories,
-    asks_to_infer,
     column_names,
     find_column,
-    read_categories,
-    require_column,
 )
-from hf_divbias.data.columns import named as column_named
 from hf_divbias.diagnostics.scores import score_model
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import feature_statistics
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
-from hf_divbias.training import fine_tuning, inferred
+from hf_divbias.training import fine_tuning
 from hf_divbias.training.config import BaseConfig, head_updates
 from hf_divbias.training.data import Batches, TrainerData, as_it_is
 from hf_divbias.training.last_layer import LastLayer
 from hf_divbias.training.sampler import StreamSampler
-from hf_divbias.training.saving import SavingTrainer, find_checkpoint
+from hf_divbias.training.saving import find_checkpoint
+from hf_divbias.training.strata import StrataTrainer
 from hf_divbias.training.terms import TermLog, require_finite_weights
 
 logger = logging.getLogger(__name__)
 
 STRATA = "strata"
 
-_INFERRED = "environments.safetensors"
 
-
-class BaseTrainer(SavingTrainer):
+class BaseTrainer(StrataTrainer):
     """Draws balanced batches, caches frozen features, and logs and checks each term of the loss.
 
     A method overrides `compute_terms`.
     """
 
     config_class: type[BaseConfig] = BaseConfig
-    train_dataset: Dataset
     eval_dataset: Dataset
-    held_out: np.ndarray | None = None  # A mask of the training rows that no batch may hold.
 
     def __init__(
         self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: object, **named: object
@@ -82,7 +73,6 @@ class BaseTrainer(SavingTrainer):
         self.eval_dataset = self._labelled(self.eval_dataset)
         self.terms = TermLog(self.note_terms)
         self.fine_tuning_seconds = 0.0
-        self.inferred: Categories | None = None
         self._epoch_keeper = _EpochKeeper()
         self.add_callback(self._epoch_keeper)
         if self.train_dataset is not None:
@@ -154,46 +144,6 @@ class BaseTrainer(SavingTrainer):
             self.push_to_hub()
         return output
 
-    def study_rows(self, checkpoint: str | None) -> None:
-        """Find out what a method must know of the training rows before any weight moves, or read it back."""
-        if self.infers_environments and checkpoint:
-            self.inferred = Categories(load_file(Path(checkpoint, _INFERRED))["codes"], inferred.NAMES)
-        elif self.infers_environments and self.inferred is None:
-            self.inferred = inferred.infer_environments(self.data, self.train_dataset, self.args.seed)
-
-    def save_method_state(self, checkpoint: Path) -> None:
-        if self.inferred is not None:
-            save_file({"codes": self.inferred.codes}, checkpoint / _INFERRED)
-
-    @property
-    def uses_environments(self) -> bool:
-        """Whether the training rows' environments or groups bear on the model."""
-        return self.args.sampling != "shuffled"
-
-    @property
-    def infers_environments(self) -> bool:
-        """Whether `train` is to infer them. It then keeps them in `inferred`."""
-        name = self.args.environment_column
-        return (
-            self.uses_environments and asks_to_infer(name) and not column_named(name, column_names(self.train_dataset))
-        )
-
-    def training_environments(self) -> Categories:
-        """Return each training row's environment. Until those are inferred, the rows take turns."""
-        rows = self.train_dataset
-        if self.infers_environments:
-            return self.inferred or Categories(np.arange(len(rows)) % 2, inferred.NAMES)
-        column = require_column("environment", column_names(rows), self.args.environment_column)
-        return read_categories(rows, column).complete(column, "train")
-
-    def training_groups(self) -> Categories:
-        """Return each training row's label × group. Inferred environments take the place of any group column."""
-        rows, labels = self.train_dataset, self.data.labels(self.train_dataset, "train")
-        if self.infers_environments:
-            return Categories(labels, tuple(self.data.classes)).crossed(self.training_environments())
-        find_column("group", column_names(rows), self.args.group_column)
-        return self.data.groups(rows, labels)
-
     def plain_twin(self) -> AbstractContextManager[object] | None:
         """Return a context in which the model is its own plain control, if training gave that along the way."""
         return None
@@ -203,25 +153,6 @@ class BaseTrainer(SavingTrainer):
         self.terms = TermLog(self.note_terms)
         with self.data.model.resting_backbone() if self.data.cached else nullcontext():
             return super().train(checkpoint, *rest, **named)
-
-    def strata(self) -> np.ndarray:
-        """Return, for each training row, the stratum that sampling balances, after checking the columns."""
-        args, rows = self.args, self.train_dataset
-        self.data.rows(rows)
-        if args.sampling == "shuffled":
-            return np.zeros(len(rows), dtype=np.int8)
-        if args.sampling == "groups":
-            return self.training_groups().codes
-        self.environments = self.training_environments()
-        return self.environments.codes
-
-    def drawn_strata(self) -> np.ndarray:
-        """Return `strata`, with -1 for the rows that are held out."""
-        return self.strata() if self.held_out is None else np.where(self.held_out, -1, self.strata())
-
-    def batch_strata(self, strata: np.ndarray) -> np.ndarray | None:
-        """Return the number for each training row that the loss is to see: by default its environment, if balanced."""
-        return strata if self.args.sampling == "environments" else None
 
     @property
     def pooled_batch_size(self) -> int:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.invariant import fit_invariant
 from hf_divbias.heads.layer_fit import LayerFit
 from hf_divbias.heads.linear import Space, fit_logistic
@@ -43,6 +44,15 @@ def test_the_penalty_drops_a_cue_whose_strength_differs(form, seed):
     assert reached == 1000
     assert np.mean(answers(plain, features) == labels) < 0.65
     assert np.mean(answers(layer, features) == labels) > 0.76  # The true signal alone gives 0.84.
+
+
+def test_a_rare_class_keeps_half_of_the_plain_layers_answers():
+    features, labels, environments, _ = rows([0.7, 0.95], 0)
+    kept = (labels == 0) | (np.arange(len(labels)) < 200)
+    features, labels, environments = features[kept], labels[kept], environments[kept]
+    plain = dict(zip(LIKE, fit_control(features, labels, 2)[0].layers()[0], strict=True))
+    layer, _ = fit_invariant(features, labels, environments, plain, 1000, "per_class")
+    assert answers(layer, features).sum() >= labels.sum() / 2 - 1
 
 
 def test_environments_that_do_not_differ_leave_the_layer_as_it_is():

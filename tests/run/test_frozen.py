@@ -9,6 +9,8 @@ import torch
 
 from hf_divbias import Run
 from hf_divbias.cli import main
+from hf_divbias.run.folder import RunFolder
+from hf_divbias.run.settings import resolve
 from hf_divbias.storage import Record
 from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
 from tests.tiny import ROOT, results, weights
@@ -88,3 +90,9 @@ def test_a_stopped_run_goes_on_to_the_weights_of_the_whole_one(frozen, caplog):
     assert main(["train", "--output_dir", str(frozen / "stopped"), "--resume_from_checkpoint"]) == 0
     assert "checkpoint-20" in caplog.text
     torch.testing.assert_close(weights(frozen / "stopped/model"), weights(frozen / "irm/model"), atol=1e-3, rtol=1e-3)
+
+
+def test_a_run_that_was_begun_without_averaging_goes_on_without_it(tmp_path):
+    (tmp_path / "run.yaml").write_text("backbone_training: first\ndataset: digits\n")
+    args = resolve(RunFolder(tmp_path).stored_settings() | {"output_dir": str(tmp_path)}).args
+    assert (args.backbone_head_first, args.backbone_averaging) == (False, 0)
