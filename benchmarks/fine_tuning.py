@@ -65,7 +65,7 @@ def development(task: str, root: Path, seed: int) -> DatasetDict:
 def main() -> None:
     """Run what is missing, and print the balanced accuracies."""
     parser = flags(__doc__)
-    parser.add_argument("--tasks", nargs="+", default=["styles", "office", "bar", "revised", "hatecheck"])
+    parser.add_argument("--tasks", nargs="+", default=["styles", "revised", "hatecheck"])
     given, rows = parser.parse_args(), []
     for task in given.tasks:
         text, row = task in ("revised", "hatecheck"), {"task": task}

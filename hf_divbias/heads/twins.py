@@ -40,7 +40,8 @@ class Twins:
         shuffled = torch.randperm(len(labels), generator=generator)
         owner = shuffled[targets[shuffled].argsort(stable=True)].argsort() % 2  # Each class is halved.
         weight, bias = (torch.zeros(2, size, classes, requires_grad=True) for size in (rows.shape[1], 1))
-        optimizer = torch.optim.SGD([{"params": weight}, {"params": bias, "lr": _BIAS_RATE}], _RATE, _MOMENTUM)
+        optimizer = torch.optim.SGD([weight], _RATE, _MOMENTUM)
+        optimizer.add_param_group({"params": [bias], "lr": _BIAS_RATE})
         for _ in range(_STEPS):
             logits, cells = rows @ weight + bias, owner * classes + targets
             risks = nn.functional.cross_entropy(logits[owner, every], targets, reduction="none")

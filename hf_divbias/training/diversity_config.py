@@ -41,7 +41,7 @@ class DiversityConfig(BaseConfig):
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
     diversity_space: str = setting(
-        "features", "Where gradients are compared: features, or covariance, which suits pretrained features."
+        "features", "Where gradients are compared: features, or covariance (that of the features within classes)."
     )
     refit: bool | None = setting(
         None, "Train each head again on the features that it claimed. Default: on under auto, for raw pixels."

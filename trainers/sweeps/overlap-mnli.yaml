@@ -1,10 +1,11 @@
 # IRM and AFR on a natural bias, sized for a CPU. Each run holds its ERM control.
 recipe: ../recipes/overlap-mnli-cpu.yaml
 settings:
+  sampling: shuffled
   dataset_options: {max_test_rows: 3000, hans_tests: false}
 variants:
   irm: {}
-  afr: {method: afr, sampling: shuffled, afr_focus: 0.7, afr_strength: 0.3}  # Chosen on validation, with seed 100.
+  afr: {method: afr, afr_focus: 0.7, afr_strength: 0.3}  # Chosen on validation, with seed 100.
 seeds: [1, 2]
 report:
   - splits.test_unbiased.control.macro_f1
