@@ -101,7 +101,9 @@ def test_killed_in_an_augmented_fine_tuning_that_keeps_its_best_checkpoint(broke
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_group_dro_remembers_its_weights(broken, processes):
-    assert broken({"method": "group_dro", "group_step_size": 0.5}, processes, (STEP, 8))[1] == STEPS - 6
+    assert (
+        broken({"method": "group_dro", "group_step_size": 0.5, "control": False}, processes, (STEP, 8))[1] == STEPS - 6
+    )
 
 
 def test_early_stopping_remembers_its_rounds(broken):
