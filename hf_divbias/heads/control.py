@@ -17,7 +17,7 @@ _STRENGTHS = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # Tried from strong to weak
 _LEAST_GAIN = 0.003  # In held-out log loss. Weaker regularisation must earn this, since it carries over worse.
 _FOLDS = 3
 _FACTORS = 2 ** np.arange(-2, 4, 0.25)  # For the logits, so that a strongly regularised fit is not judged as too shy.
-_MOST_VALIDATED, _NUMBERS_AT_ONCE = 6000, 2**23
+MOST_VALIDATED, _NUMBERS_AT_ONCE = 6000, 2**23
 _Block = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, labels and weights.
 _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves L-BFGS steps.
 
@@ -36,8 +36,8 @@ def fit_control(
     further `w·cue·w / 2` for each row. Cross-validation does not see that cost, or it would undo it.
     """
     counts = np.bincount(labels, minlength=classes)
-    indices = rare_classes_first(labels)[:_MOST_VALIDATED]
-    scaling, weights = Scaling.of(features[sample_indices(len(labels), _MOST_VALIDATED)]), _balancing(labels, marks)
+    indices = rare_classes_first(labels)[:MOST_VALIDATED]
+    scaling, weights = Scaling.of(features[sample_indices(len(labels), MOST_VALIDATED)]), _balancing(labels, marks)
     strength, factor, start = _cross_validate(
         scaling(features[indices]), labels[indices], classes, None if marks is None else marks[indices]
     )

@@ -9,11 +9,10 @@ import torch
 from sklearn.feature_selection import f_classif
 from torch import Tensor, nn
 
-from hf_divbias.heads.control import fit_control, rare_classes_first
+from hf_divbias.heads.control import MOST_VALIDATED, fit_control, rare_classes_first
 from hf_divbias.heads.layer_fit import LayerFit
 from hf_divbias.objectives.irm import environment_terms, two_sided
 
-_VALIDATED_ROWS = 6000
 _SIGNIFICANCE = 0.01  # For each of three tests of two layers.
 _WEAKENINGS = (1, 10, 100, 1000)
 _WEIGHTS = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
@@ -67,7 +66,7 @@ def _objective(terms: Callable[[Tensor], tuple[Tensor, Tensor]], weight: float, 
 
 def _strength(features: np.ndarray, labels: np.ndarray, classes: int) -> float:
     """Take the most that a plain fit can bear. With less, the layer meets the penalty by learning single rows."""
-    sample = rare_classes_first(labels)[:_VALIDATED_ROWS]
+    sample = rare_classes_first(labels)[:MOST_VALIDATED]
     return fit_control(features[sample], labels[sample], classes)[1] * len(labels) / len(sample)
 
 

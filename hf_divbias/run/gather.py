@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import Stored, encoded, thumbnail
-from hf_divbias.data.rows import sample_indices, stored_rows
+from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD, word_table
 from hf_divbias.features.stored import Examples, Split, StoredRows, WordProbes
@@ -37,7 +37,7 @@ def gather(
         own_keys = keys[name]
         if name == "train" and not data.cached and len(rows) > most_train_rows:
             facts["sampled_from"], indices = len(rows), sample_indices(len(rows), most_train_rows)
-            rows, own_keys = rows.select(indices, keep_in_memory=True), own_keys[indices]
+            rows, own_keys = subset(rows, indices), own_keys[indices]
         scored[name] = rows
         labels = None if name == "target" else data.labels(rows, name)
         groups = data.categories(rows, "group") if labels is None else data.groups(rows, labels)

@@ -19,10 +19,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, seed_worker
 from transformers.utils import ModelOutput
 
 from hf_divbias import processes
-from hf_divbias.data.columns import (
-    column_names,
-    find_column,
-)
+from hf_divbias.data.columns import column_names, find_column
 from hf_divbias.diagnostics.scores import score_model
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import feature_statistics

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, Trainer
 
 from hf_divbias.data.columns import Categories, column_names, find_column, find_inputs, read_categories
 from hf_divbias.data.labels import UNLABELLED
-from hf_divbias.data.rows import Batch, Preprocessor, RawRows, Rows
+from hf_divbias.data.rows import Batch, Preprocessor, RawRows, Rows, subset
 from hf_divbias.errors import UserError
 from hf_divbias.features.inference import Inference
 from hf_divbias.features.store import FeatureStore
@@ -156,7 +156,7 @@ class TrainerData:
         logger.warning(
             f"Left out {len(dataset) - len(kept):,} of the {len(dataset):,} rows of {name}: they are labelled -1."
         )
-        return dataset.select(kept, keep_in_memory=True)
+        return subset(dataset, kept)
 
     def categories(self, dataset: Dataset, role: str) -> Categories | None:
         """Return the `environment` or `group` of each row, or None if these rows have no such column."""

@@ -32,11 +32,11 @@ class PenalisedLayer(StatefulCallback):
     def __init__(self, trainer: "IRMTrainer", layer: LastLayer) -> None:
         self.trainer, self.layer, self.reached = trainer, layer, trainer.args.penalty_weight
         self.plain: Weights | None = None
-        self._fits: dict[int, tuple[Weights, float]] = {}
+        self._latest: tuple[Weights, float] | None = None
         self._latest_step = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        self._fits, self._latest_step, self.plain = {}, state.global_step, None
+        self._latest, self._latest_step, self.plain = None, state.global_step, None
 
     def apply(self, final: bool) -> None:
         """Put the penalised layer in. Before the end it gets no more rows than were trained on since the last fit."""
@@ -44,7 +44,7 @@ class PenalisedLayer(StatefulCallback):
         trained = (step - self._latest_step) * trainer.pooled_batch_size * args.gradient_accumulation_steps
         most = args.penalty_rows if final or trainer.data.cached else min(args.penalty_rows, max(trained, _FEWEST_ROWS))
         plain = self.plain = self.layer.read()
-        if step not in self._fits:
+        if self._latest is None or step != self._latest_step:
             rows, environments = trainer.train_dataset, trainer.training_environments().codes
             indices = np.sort(rare_classes_first(environments)[:most])
             given = (
@@ -53,8 +53,8 @@ class PenalisedLayer(StatefulCallback):
                 environments[indices],
             )
             fit = processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form))
-            self._fits, self._latest_step = {step: fit}, step
-        weights, self.reached = self._fits[step]
+            self._latest, self._latest_step = fit, step
+        weights, self.reached = self._latest
         self.layer.write(weights)
 
     def undo(self) -> None:
