@@ -16,9 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel, AutoTokenizer
 
+from hf_divbias.auditing.records import Shortcut
+from hf_divbias.auditing.sample import Row, Sample
 from hf_divbias.data.images import encoded, thumbnail
-from hf_divbias.diagnostics.shortcuts.records import Shortcut
-from hf_divbias.diagnostics.shortcuts.sample import Row, Sample
 
 TEXT_MODEL, IMAGE_MODEL = "google/bert_uncased_L-2_H-128_A-2", "resnet18.a1_in1k"
 SIZES = {"text": (800, 400), "image": (300, 200)}  # Training rows, and rows of use.

@@ -22,9 +22,9 @@ from runs import data_flags, print_table
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_divbias import audit
-from hf_divbias.diagnostics.shortcuts.records import Audit, Shortcut
-from hf_divbias.diagnostics.shortcuts.sample import Sample
-from hf_divbias.diagnostics.shortcuts.search import find_shortcuts
+from hf_divbias.auditing.records import Audit, Shortcut
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.search import find_shortcuts
 
 MODES = ("train", "target", "test")
 TRAIN_ROWS, USE_ROWS = 4000, 2000

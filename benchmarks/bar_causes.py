@@ -11,9 +11,9 @@ import torch
 from runs import finished, flags, print_table, spread
 from torch import Tensor
 
-from hf_divbias.features.stored import StoredRows
 from hf_divbias.models.bank import HeadBank
 from hf_divbias.objectives import diversity_penalty
+from hf_divbias.storage.rows import StoredRows
 
 HEADS = 8
 FEATURES = {

@@ -16,7 +16,7 @@ from shift_tasks import load_task
 
 from hf_divbias import Run
 from hf_divbias.data.rows import Preprocessor
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 
 SST2, SMALL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/bert_uncased_L-2_H-128_A-2"
 GROUPS = [

@@ -16,15 +16,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
 from hf_divbias import Run
-from hf_divbias.diagnostics.metrics import balanced_accuracy
 from hf_divbias.features.affine import Affine, Scaling
-from hf_divbias.features.stored import StoredRows
 from hf_divbias.heads.adapted import Start, adapt
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.neighbours import TargetGraph
 from hf_divbias.heads.reweighted import fit_reweighted
 from hf_divbias.heads.twins import Twins
+from hf_divbias.metrics.functions import balanced_accuracy
 from hf_divbias.selection.outlook import final_head
+from hf_divbias.storage.rows import StoredRows
 
 LABELS, DRAWS, PRIOR = 32, 5, 0.1  # The last is what a new kind of head would get.
 

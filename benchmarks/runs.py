@@ -15,14 +15,14 @@ import torch
 import transformers
 
 from hf_divbias import Run
-from hf_divbias.features.stored import Split
 from hf_divbias.heads.kind import Candidate, Provenance
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.bank import Head, apply_head
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.objectives.diversity import NEGATIVE_SLOPE
-from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.state import RunState
+from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.rows import Split
 
 SENTENCES = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
 RESNET = {"model_name_or_path": "timm/resnet18.a1_in1k"}

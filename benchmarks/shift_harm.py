@@ -13,10 +13,10 @@ import numpy as np
 from runs import data_flags, opened, print_table
 from shift_tasks import TASKS, load_task
 
-from hf_divbias.diagnostics.metrics import balanced_accuracy
 from hf_divbias.heads.adapted import adapt
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.neighbours import TargetGraph
+from hf_divbias.metrics.functions import balanced_accuracy
 from hf_divbias.selection.outlook import final_head
 from hf_divbias.selection.queries import query_by_variance
 

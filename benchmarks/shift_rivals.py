@@ -23,7 +23,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from hf_divbias import Run
 from hf_divbias.data.rows import Preprocessor
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 from hf_divbias.run.assembly import DEFAULT_BACKBONES
 
 TASKS = {"hatecheck": "text", "stormfront": "text", "cad_snli": "pair", "bar": "image"}

@@ -16,8 +16,8 @@ from sklearn.metrics import roc_auc_score
 
 from hf_divbias.builders.build import build_dataset
 from hf_divbias.data.rows import row_keys, sample_indices
-from hf_divbias.diagnostics.scores import log_odds
-from hf_divbias.run.settings import read_recipe
+from hf_divbias.metrics.scores import log_odds
+from hf_divbias.settings.resolve import read_recipe
 
 RECIPE = read_recipe(Path(__file__).parents[1] / "trainers/recipes/pacs.yaml")
 HEADS = {"num_heads": 64, "learning_rate": 1e-3, "max_steps": 1000, "dataset_options": {"test_domain": "art_painting"}}

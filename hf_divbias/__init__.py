@@ -20,7 +20,7 @@ _HOMES = {
     "Run": "run.run",
     "audit": "run.audit",
     "inject_bias": "builders.injection",
-    "load_metric": "diagnostics.modules",
+    "load_metric": "metrics.modules",
 }
 
 __all__ = list(_HOMES)

@@ -12,8 +12,8 @@ from hf_divbias.builders.domains import ShiftedOptions, shifted_splits
 from hf_divbias.builders.sources import BAR
 from hf_divbias.coercion import setting
 from hf_divbias.data.loading import open_dataset
+from hf_divbias.disk import cache_folder, cache_key, lock, staged
 from hf_divbias.errors import UserError
-from hf_divbias.storage import cache_folder, cache_key, lock, staged
 
 ACTIONS = ("climbing", "diving", "fishing", "pole vaulting", "racing", "throwing")
 

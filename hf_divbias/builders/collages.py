@@ -11,8 +11,8 @@ from hf_divbias.builders.base import Builder, Built, Context
 from hf_divbias.builders.pictures import independent_bits, picture_rows
 from hf_divbias.builders.sources import CIFAR10, FASHION_MNIST, MNIST, SVHN, Source
 from hf_divbias.coercion import setting
+from hf_divbias.disk import cache_folder, cache_key, lock, staged
 from hf_divbias.errors import UserError, require_choice
-from hf_divbias.storage import cache_folder, cache_key, lock, staged
 
 SIDE = 32
 HELD_OUT_SHARE = 0.1

@@ -10,7 +10,8 @@ from transformers.utils.logging import tqdm
 
 from hf_divbias.builders.pairs import LABELS, PARSE, TEXTS
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_backbone, load_processor, modality_of
+from hf_divbias.models.backbones import load_backbone
+from hf_divbias.models.checkpoints import load_processor, modality_of
 
 BATCH_SIZE = 64
 _MARKS = (".", "?", "!")

@@ -15,11 +15,11 @@ from hf_divbias import __version__
 from hf_divbias.builders import get_builder
 from hf_divbias.builders.base import Built
 from hf_divbias.builders.build import build_dataset, parse_options
+from hf_divbias.disk import cache_key, lock, staged, write_text
 from hf_divbias.errors import UserError
 from hf_divbias.hub.dataset_card import DEFAULT_CONFIG, Variant, configs_in, with_variant
 from hf_divbias.hub.parquet import write_splits
 from hf_divbias.hub.upload import CARD, Contents, Destination, HubError, check_access, read_contents, upload
-from hf_divbias.storage import cache_key, lock, staged, write_text
 
 logger = logging.getLogger(__name__)
 

@@ -23,10 +23,10 @@ from transformers import set_seed
 from hf_divbias.builders.base import BiasModel
 from hf_divbias.builders.overlap_features import overlap_features
 from hf_divbias.builders.rows import Rows, concatenate, count, generator
+from hf_divbias.disk import cache_folder, cache_key, lock, staged
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_classifier, load_processor, modality_of
+from hf_divbias.models.checkpoints import load_classifier, load_processor, modality_of
 from hf_divbias.processes import on_main, world_size
-from hf_divbias.storage import cache_folder, cache_key, lock, staged
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
 from hf_divbias.errors import Failure, UserError
 
 if TYPE_CHECKING:
-    from hf_divbias.run.classifier import Classifier
+    from hf_divbias.prediction.classifier import Classifier
     from hf_divbias.run.run import Run
 
 _FILE = "CSV, TSV, xlsx, JSON, JSON Lines, Parquet or a folder of images"
@@ -145,8 +145,8 @@ def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
         raise UserError(f"{output} exists already. Name another --output_file, or add --overwrite.")
     wanted = [*map(flags.pop, ("recall", "precision", "positive_class"))]
     classifier = _classifier(flags)
+    from hf_divbias.disk import write_text
     from hf_divbias.reporting.summary import print_scores
-    from hf_divbias.storage import write_text
 
     splits = classifier.transfer(files) if shared else classifier.evaluate({name: name for name in files}, *wanted)
     print_scores(splits)
@@ -207,8 +207,8 @@ def push(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
-    add_flags(parser, "reading files", declared("hf_divbias.run.reading", "Reading"))
-    add_flags(parser, "the machine", declared("hf_divbias.run.classifier", "Machine"))
+    add_flags(parser, "reading files", declared("hf_divbias.settings.reading", "Reading"))
+    add_flags(parser, "the machine", declared("hf_divbias.prediction.classifier", "Machine"))
     return parse(parser, argv)
 
 
@@ -224,7 +224,7 @@ def _with_model(parser: ArgumentParser, argv: list[str], thresholds: bool = True
 
 
 def _machine(flags: dict) -> dict:
-    return {name: flags.pop(name) for name in declared("hf_divbias.run.classifier", "Machine") if name in flags}
+    return {name: flags.pop(name) for name in declared("hf_divbias.prediction.classifier", "Machine") if name in flags}
 
 
 def _open(flags: dict) -> "Run":
@@ -233,8 +233,8 @@ def _open(flags: dict) -> "Run":
 
 def _classifier(flags: dict) -> "Classifier":
     _runs()
-    from hf_divbias.run.classifier import Classifier, Machine
-    from hf_divbias.run.reading import Reading
+    from hf_divbias.prediction.classifier import Classifier, Machine
+    from hf_divbias.settings.reading import Reading
 
     model, names, max_length = map(flags.pop, ("model", "class_names", "max_length"))
     machine = Machine(**_machine(flags))

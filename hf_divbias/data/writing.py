@@ -18,8 +18,8 @@ from pandas import DataFrame
 
 from hf_divbias.data.layout import ASKED
 from hf_divbias.data.table import Cells, Dialect, cells_of, distinct_names, frame_of, is_embedded
+from hf_divbias.disk import staged
 from hf_divbias.errors import UserError
-from hf_divbias.storage import staged
 
 logger = logging.getLogger(__name__)
 

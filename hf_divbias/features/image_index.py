@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_divbias.disk import cache_folder, cache_key, require_shared, staged
 from hf_divbias.features.inference import Source
 from hf_divbias.processes import on_main
-from hf_divbias.storage import cache_folder, cache_key, require_shared, staged
 
 
 class ImageIndex:

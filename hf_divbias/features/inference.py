@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 
 from hf_divbias import processes
 
+BATCH_SIZE = 32
+
 _BATCHES_PER_BLOCK = 32
 
 

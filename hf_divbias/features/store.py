@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hf_divbias.disk import cache_folder, cache_key, lock, require_shared
 from hf_divbias.errors import UserError
 from hf_divbias.features.image_index import ImageIndex
 from hf_divbias.features.inference import Inference, Source
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.processes import on_main
-from hf_divbias.storage import cache_folder, cache_key, lock, require_shared
 
 logger = logging.getLogger(__name__)
 

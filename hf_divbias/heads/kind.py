@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from hf_divbias.disk import Record
 from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import Head
-from hf_divbias.storage import Record
 
 if TYPE_CHECKING:
     from hf_divbias.heads.pool import Pool

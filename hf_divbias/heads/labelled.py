@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_divbias.diagnostics.calibration import best_scale
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind
 from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.pool import Pool
+from hf_divbias.metrics.calibration import best_scale
 
 RIDGE = 0.25
 

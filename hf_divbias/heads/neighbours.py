@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from hf_divbias.auditing.shift import MOST_TESTED, Shift, measure_shift
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.diagnostics.shift import MOST_TESTED, Shift, measure_shift
 from hf_divbias.features.affine import TINY, Affine, Scaling, logit_spread, softmax, solve_ridge
 
 _MOST_SAMPLED = 2000  # Bounds the time of a round, whatever the target's size.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_divbias.diagnostics.scores import Predictions
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
+from hf_divbias.metrics.scores import Predictions
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import logit_blocks

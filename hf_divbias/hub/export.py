@@ -15,15 +15,15 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
+from hf_divbias.disk import follow_umask, staged
 from hf_divbias.errors import UserError
 from hf_divbias.hub.model_card import CardFacts, hub_id, model_card
 from hf_divbias.hub.upload import CARD, HEADS_FOLDER, Destination, upload
-from hf_divbias.models.backbones import Processor
+from hf_divbias.models.checkpoints import Processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
 from hf_divbias.models.toy import ToyModel
 from hf_divbias.processes import on_main
-from hf_divbias.storage import follow_umask, staged
 
 _TOLERANCE = 1e-3  # Of the largest logit, or of 1. Folding the centring into the weights costs some digits.
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
-from hf_divbias.diagnostics.scores import GroupScore, Scores, SplitScores
 from hf_divbias.hub.upload import UNPUBLISHED
+from hf_divbias.metrics.scores import GroupScore, Scores, SplitScores
 
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
 _METRICS = {

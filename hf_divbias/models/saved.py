@@ -7,7 +7,7 @@ from yaml import YAMLError
 
 import hf_divbias.auto  # noqa: F401
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import Processor, load_processor, loading, modality_of, timm_arguments
+from hf_divbias.models.checkpoints import Processor, load_processor, loading, modality_of, timm_arguments
 from hf_divbias.models.encoder import STOCK_CLASSES
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.models.sentence import optional_file

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hf_divbias.diagnostics.shortcuts.records import Audit, Finding
+from hf_divbias.auditing.records import Audit, Finding
 from hf_divbias.reporting.rendering import PAGES
 
 _NAMED, _MOST_WORDS = 3, 12

@@ -10,9 +10,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hf_divbias.diagnostics.explain import pixel_map
+from hf_divbias.disk import staged
 from hf_divbias.models.multi_head import MultiHeadModel
-from hf_divbias.storage import staged
+from hf_divbias.reporting.explain import pixel_map
 
 CURVES, MAPS = "head_curves.png", "gradient_maps.png"
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_divbias.diagnostics.metrics import accuracy_interval
-from hf_divbias.diagnostics.shortcuts.records import Audit
+from hf_divbias.auditing.records import Audit
+from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.reporting.rendering import PAGES
-from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.reporting.views import ShownEnvironment, Views
+from hf_divbias.storage.results import Results
 
 _MOST_LINES, _MOST_POINTS = 8, 200
 # For each chart, the names of its logged values. Each also stands for its parts, such as risk/ENVIRONMENT.

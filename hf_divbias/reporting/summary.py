@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from hf_divbias.diagnostics.metrics import accuracy_interval
-from hf_divbias.diagnostics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
-from hf_divbias.diagnostics.survey import Survey
-from hf_divbias.reporting.results import Results
+from hf_divbias.auditing.survey import Survey
+from hf_divbias.metrics.functions import accuracy_interval
+from hf_divbias.metrics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
 from hf_divbias.reporting.verdict import baseline_sentences, verdict
 from hf_divbias.selection.rules import RULES
+from hf_divbias.storage.results import Results
 
 _MOST_LINES, _MOST_COLUMNS = 30, 6
 _SINGLE = {

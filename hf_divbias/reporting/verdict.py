@@ -4,13 +4,13 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_divbias.diagnostics.metrics import accuracy_interval, gain_interval
-from hf_divbias.diagnostics.scores import METRICS, SplitScores
+from hf_divbias.metrics.functions import accuracy_interval, gain_interval
+from hf_divbias.metrics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.audit import leanings
-from hf_divbias.reporting.results import Results
 from hf_divbias.selection.outlook import LEAST_JUDGED, enough_labels
 from hf_divbias.selection.rules import ADAPT, BY_ID, BY_NAME, NEEDED_PROBABILITY, Choice, main_selection
+from hf_divbias.storage.results import Results
 
 _NAMED_CLASSES = 6
 _USED = 0.02  # The least effect of a cue, as in an audit.

@@ -9,10 +9,10 @@ from PIL import Image
 
 from hf_divbias.data.images import encoded
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.diagnostics.explain import disagreements, group_heads, pixel_map, word_effects
-from hf_divbias.features.stored import StoredRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.reporting.explain import disagreements, group_heads, pixel_map, word_effects
+from hf_divbias.storage.rows import StoredRows
 
 _COMPARED_ROWS, _MAPPED_ROWS, _MAPPED_IMAGES, _WORDS, _DISPUTES = 4000, 512, 3, 8, 12
 _HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])

@@ -13,7 +13,7 @@ from hf_divbias.data.labels import match_labels
 from hf_divbias.data.rows import Preprocessor, require_usable_images, sample_indices
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import (
+from hf_divbias.models.checkpoints import (
     load_classifier,
     load_processor,
     modality_of,
@@ -24,7 +24,7 @@ from hf_divbias.models.backbones import (
 from hf_divbias.models.labels import label_settings
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
-from hf_divbias.run.settings import RunSettings, Settings
+from hf_divbias.settings.resolve import RunSettings, Settings
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.diversity import DiversityTrainer
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from hf_divbias.auditing.model import RowFunction, last_layer_input
+from hf_divbias.auditing.records import Audit
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.search import FEWEST_ROWS, find_shortcuts
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data, FileReader, UnknownLabelError
 from hf_divbias.data.rows import Preprocessor
-from hf_divbias.diagnostics.shortcuts.model import RowFunction, last_layer_input
-from hf_divbias.diagnostics.shortcuts.records import Audit
-from hf_divbias.diagnostics.shortcuts.sample import Sample
-from hf_divbias.diagnostics.shortcuts.search import FEWEST_ROWS, find_shortcuts
+from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError
 from hf_divbias.objectives.irm import two_sided
+from hf_divbias.prediction.classifier import Classifier, Machine
 from hf_divbias.reporting.audit import Subject, audit_page
-from hf_divbias.run.classifier import Classifier, Machine
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.reading import Reading, labels_and_groups
 from hf_divbias.run.run import Run
-from hf_divbias.storage import write_text
+from hf_divbias.settings.reading import Reading, labels_and_groups
+from hf_divbias.storage.folder import RunFolder
 
 PAGE, FINDINGS = "report.html", "audit.json"
 

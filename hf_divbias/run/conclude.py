@@ -13,16 +13,16 @@ from PIL import Image
 
 from hf_divbias import __version__
 from hf_divbias.data.rows import Batch
-from hf_divbias.diagnostics import scores as scoring
-from hf_divbias.diagnostics.scores import SplitScores, score_logits, score_model
-from hf_divbias.features.stored import Split
 from hf_divbias.hub.export import ExportedModel, save_model
+from hf_divbias.metrics import scores as scoring
+from hf_divbias.metrics.scores import SplitScores, score_logits, score_model
+from hf_divbias.reporting.cards import model_facts
 from hf_divbias.reporting.page import report_page
-from hf_divbias.reporting.results import FORMAT_VERSION, TargetScores
 from hf_divbias.reporting.views import look_inside
-from hf_divbias.run.cards import model_facts
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import main_selection, selection_for
+from hf_divbias.storage.results import FORMAT_VERSION, TargetScores
+from hf_divbias.storage.rows import Split
 
 logger = logging.getLogger(__name__)
 

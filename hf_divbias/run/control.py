@@ -11,8 +11,8 @@ from datasets import Dataset
 from hf_divbias.data.task import Task
 from hf_divbias.models.values import all_logits
 from hf_divbias.run.assembly import make_trainer
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.settings import Settings
+from hf_divbias.settings.resolve import Settings
+from hf_divbias.storage.folder import RunFolder
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.irm import ERM
 from hf_divbias.training.irm_config import IRMConfig

@@ -2,11 +2,11 @@
 
 import logging
 
+from hf_divbias.auditing.model import RowFunction
+from hf_divbias.auditing.records import Audit
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.search import LEAST_BUDGET, find_shortcuts
 from hf_divbias.data.task import LABELS, Task
-from hf_divbias.diagnostics.shortcuts.model import RowFunction
-from hf_divbias.diagnostics.shortcuts.records import Audit
-from hf_divbias.diagnostics.shortcuts.sample import Sample
-from hf_divbias.diagnostics.shortcuts.search import LEAST_BUDGET, find_shortcuts
 from hf_divbias.errors import UserError
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.run.state import RunState

@@ -13,10 +13,10 @@ from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD, word_table
-from hf_divbias.features.stored import Examples, Split, StoredRows, WordProbes
 from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.pool import Pool
 from hf_divbias.reporting.views import ShownEnvironment
+from hf_divbias.storage.rows import Examples, Split, StoredRows, WordProbes
 from hf_divbias.training.data import TrainerData
 
 _EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000

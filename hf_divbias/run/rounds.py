@@ -15,20 +15,20 @@ from hf_divbias.data.files import Data, FileRows
 from hf_divbias.data.layout import ASKED
 from hf_divbias.data.rows import row_keys, sample_indices
 from hf_divbias.data.spelling import cell_text
-from hf_divbias.diagnostics.scores import agreement_with_control
 from hf_divbias.errors import UserError
-from hf_divbias.features.stored import Split
+from hf_divbias.metrics.scores import agreement_with_control
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.reporting.results import TargetScores
-from hf_divbias.run.cards import with_select_command
+from hf_divbias.reporting.cards import with_select_command
+from hf_divbias.reporting.tables import keep_table
 from hf_divbias.run.conclude import conclude
-from hf_divbias.run.outputs import keep_table
-from hf_divbias.run.reading import Reading, labels_and_groups, own_target
-from hf_divbias.run.settings import RunSettings
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.adapting import adaptation
 from hf_divbias.selection.queries import MOST_POOL_ROWS, query_by_disagreement, query_by_variance
 from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice, selections_among
+from hf_divbias.settings.reading import Reading, labels_and_groups, own_target
+from hf_divbias.settings.resolve import RunSettings
+from hf_divbias.storage.results import TargetScores
+from hf_divbias.storage.rows import Split
 
 logger = logging.getLogger(__name__)
 

@@ -11,23 +11,23 @@ from pandas import DataFrame
 
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data
-from hf_divbias.diagnostics.scores import SplitScores
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
-from hf_divbias.reporting.results import Results
+from hf_divbias.labelling.session import Labelling
+from hf_divbias.metrics.scores import SplitScores
+from hf_divbias.prediction.classifier import Classifier, Machine
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import outputs, rounds
-from hf_divbias.run.classifier import Classifier, Machine
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.labelling import Labelling
-from hf_divbias.run.push import push
-from hf_divbias.run.reading import Reading
-from hf_divbias.run.settings import FILE_SPLITS, merge, read_recipe
 from hf_divbias.run.state import RunState
 from hf_divbias.run.training import train_run
+from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.resolve import FILE_SPLITS, merge, read_recipe
+from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.push import push
+from hf_divbias.storage.results import Results
 
 if TYPE_CHECKING:
-    from hf_divbias.run.label_page import LabelPage
+    from hf_divbias.labelling.page import LabelPage
 
 MOST_QUESTIONS = 1000
 
@@ -137,7 +137,7 @@ class Run:
             require_range(name, value, 1, MOST_QUESTIONS)
         if not find_spec("gradio"):
             raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
-        from hf_divbias.run.label_page import LabelPage
+        from hf_divbias.labelling.page import LabelPage
 
         return LabelPage(Labelling(self._working, target, reading, rows, round_size), port)
 

@@ -8,26 +8,25 @@ from typing import Self
 import numpy as np
 from datasets import Dataset
 
+from hf_divbias.auditing.records import Audit
 from hf_divbias.data.files import FileReader, FileRows
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import Preprocessor, Processor, RawRows
-from hf_divbias.diagnostics.shortcuts.records import Audit
 from hf_divbias.errors import UserError
+from hf_divbias.features.inference import BATCH_SIZE
 from hf_divbias.features.store import FeatureStore
-from hf_divbias.features.stored import StoredRows
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
-from hf_divbias.reporting.results import Results
 from hf_divbias.reporting.views import ShownEnvironment
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.reading import Reading
 from hf_divbias.selection.adapting import Background
 from hf_divbias.selection.choose import Selecting, choose
 from hf_divbias.selection.rules import BY_NAME, Choice
-
-BATCH_SIZE = 32
+from hf_divbias.settings.reading import Reading
+from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.results import Results
+from hf_divbias.storage.rows import StoredRows
 
 
 @dataclass

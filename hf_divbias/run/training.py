@@ -7,30 +7,30 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hf_divbias import __version__, processes
+from hf_divbias.auditing.survey import environment_counts, survey
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import row_keys
 from hf_divbias.data.task import Task
-from hf_divbias.diagnostics.survey import environment_counts, survey
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.reporting.results import FORMAT_VERSION, Results
+from hf_divbias.reporting.cards import run_facts
 from hf_divbias.reporting.summary import understood
+from hf_divbias.reporting.tables import keep_table
 from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
-from hf_divbias.run.cards import run_facts
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.control import control_logits
 from hf_divbias.run.control_audit import audit_control
-from hf_divbias.run.folder import RunFolder
 from hf_divbias.run.gather import environment_examples, gather
-from hf_divbias.run.outputs import keep_table
-from hf_divbias.run.push import push
-from hf_divbias.run.reading import load_task
-from hf_divbias.run.settings import Settings, Values, merge, resolve
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
+from hf_divbias.settings.reading import load_task
+from hf_divbias.settings.resolve import Settings, Values, merge, resolve
+from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.push import push
+from hf_divbias.storage.results import FORMAT_VERSION, Results
 from hf_divbias.training.base import BaseTrainer
 
 logger = logging.getLogger(__name__)

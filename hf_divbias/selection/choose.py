@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_divbias.diagnostics.calibration import Blocks, fitting_sharpness
-from hf_divbias.diagnostics.scores import METRICS
 from hf_divbias.errors import require_choice
 from hf_divbias.heads.average import Average
 from hf_divbias.heads.kind import FitData, LabelledRows
 from hf_divbias.heads.pool import Pool
+from hf_divbias.metrics.calibration import Blocks, fitting_sharpness
+from hf_divbias.metrics.scores import METRICS
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.selection.adapting import Background, choose_by_adapting, has_linear_heads, rebalance
 from hf_divbias.selection.posterior import MOST_AVERAGED, weigh_heads

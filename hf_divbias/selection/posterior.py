@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_divbias.diagnostics.calibration import SHARPNESS, Blocks, log_likelihoods, logit_spreads, total_log_likelihoods
+from hf_divbias.metrics.calibration import SHARPNESS, Blocks, log_likelihoods, logit_spreads, total_log_likelihoods
 
 MOST_AVERAGED = 8
 

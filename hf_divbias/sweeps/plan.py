@@ -10,9 +10,9 @@ import yaml
 
 from hf_divbias import __version__
 from hf_divbias.coercion import coerce
+from hf_divbias.disk import cache_key
 from hf_divbias.errors import UserError, require_choice, suggestion
-from hf_divbias.run.settings import Values, merge, read_recipe, resolve
-from hf_divbias.storage import cache_key
+from hf_divbias.settings.resolve import Values, merge, read_recipe, resolve
 from hf_divbias.sweeps.tables import label
 
 _SECTIONS = {

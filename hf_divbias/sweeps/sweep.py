@@ -14,9 +14,9 @@ from typing import IO
 import yaml
 from rich.console import Console
 
+from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError, suggestion
 from hf_divbias.processes import share_of_cores
-from hf_divbias.storage import write_text
 from hf_divbias.sweeps import children
 from hf_divbias.sweeps.plan import Cell, Plan, folder_name
 from hf_divbias.sweeps.plots import write_heat_map, write_plot

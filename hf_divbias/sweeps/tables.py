@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hf_divbias.data.writing import guarded
-from hf_divbias.storage import write_text
+from hf_divbias.disk import write_text
 
 _TEST_ACCURACY = re.compile(r"splits\.test(_[^.]*)?\.accuracy")
 

@@ -20,9 +20,9 @@ from transformers.utils import ModelOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, find_column
-from hf_divbias.diagnostics.scores import score_model
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import feature_statistics
+from hf_divbias.metrics.scores import score_model
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided

@@ -15,7 +15,6 @@ from transformers.utils import ModelOutput
 from hf_divbias import processes
 from hf_divbias.data.columns import column_names, read_categories, require_column
 from hf_divbias.data.rows import RawRows, stored_rows
-from hf_divbias.diagnostics.scores import agreement_with_control, only_class
 from hf_divbias.errors import UserError
 from hf_divbias.heads.blind import check_cue
 from hf_divbias.heads.control import fit_control
@@ -25,6 +24,7 @@ from hf_divbias.heads.refit import BATCH
 from hf_divbias.heads.trained import Diverse, Plain
 from hf_divbias.hub.export import ExportedModel
 from hf_divbias.hub.model_card import CardFacts
+from hf_divbias.metrics.scores import agreement_with_control, only_class
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty

@@ -17,10 +17,10 @@ from transformers.trainer_utils import SaveStrategy, SchedulerType
 
 from hf_divbias import processes
 from hf_divbias.data.rows import subset
+from hf_divbias.disk import cache_folder, cache_key, lock, require_shared, staged
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import backbone_identity
 from hf_divbias.heads.control import fit_control, rare_classes_first
-from hf_divbias.storage import cache_folder, cache_key, lock, require_shared, staged
 from hf_divbias.training.averaging import WeightAverage
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
 

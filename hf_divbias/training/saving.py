@@ -12,6 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_divbias import processes
+from hf_divbias.disk import follow_umask
 from hf_divbias.errors import UserError, WriteError, first_line
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.trained import Plain
@@ -19,7 +20,6 @@ from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.storage import follow_umask
 from hf_divbias.training.methods import with_method_text
 
 _CHECKED_ROWS = 8

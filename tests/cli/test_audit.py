@@ -13,11 +13,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertForSequenceClassification
 
 from hf_divbias import Run, audit
+from hf_divbias.auditing.model import RowFunction, last_layer_input
 from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor
-from hf_divbias.diagnostics.shortcuts.model import RowFunction, last_layer_input
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 from tests.tiny import CLASSES, image_rows, text_rows
 
 MARKUP = '<script>alert("x")</script><img src=x>'

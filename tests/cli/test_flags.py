@@ -10,7 +10,7 @@ from hf_divbias import builders
 from hf_divbias.cli import COMMANDS
 from hf_divbias.cli.declared import declared
 from hf_divbias.cli.flags import setting_flags
-from hf_divbias.run.settings import all_fields
+from hf_divbias.settings.resolve import all_fields
 from tests.children import program
 
 

@@ -9,8 +9,8 @@ from transformers import TrainingArguments
 import hf_divbias
 from hf_divbias import objectives
 from hf_divbias.cli import COMMANDS, main
-from hf_divbias.run.reading import Reading
-from hf_divbias.run.settings import all_fields
+from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.resolve import all_fields
 from tests.tiny import ROOT
 
 PAGE = (ROOT / "docs/reference.md").read_text()

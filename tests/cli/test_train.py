@@ -6,7 +6,7 @@ import yaml
 from datasets import DatasetDict
 
 from hf_divbias.cli import main
-from hf_divbias.run.settings import resolve
+from hf_divbias.settings.resolve import resolve
 from tests.tiny import results, text_rows, text_splits, weights
 
 

@@ -16,7 +16,7 @@ from hf_divbias.data.files import FileReader
 from hf_divbias.data.flatten import flatten_folder
 from hf_divbias.data.rows import Preprocessor, RawRows, require_usable_images
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_processor, pixel_processor
+from hf_divbias.models.checkpoints import load_processor, pixel_processor
 
 GREY = np.kron([[40, 90], [140, 190]], np.ones((8, 8))).astype(np.uint8)
 

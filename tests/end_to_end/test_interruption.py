@@ -13,7 +13,7 @@ CHECKPOINT = (
 )
 BLOCK = "hf_divbias.features.store._append"
 EXPORT = "hf_divbias.hub.export.ExportedModel._verify"
-RESULTS = "hf_divbias.reporting.results.Results.write"
+RESULTS = "hf_divbias.storage.results.Results.write"
 
 STEPS = 14
 USUAL = {"max_steps": STEPS, "save_steps": 3, "logging_steps": 1, "learning_rate": 0.01, "warmup_steps": 2}

@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from hf_divbias import Run
-from hf_divbias.run.labelling import SKIP, Labelling
+from hf_divbias.labelling.session import SKIP, Labelling
 from tests import children
 from tests.tiny import image_rows, text_rows
 

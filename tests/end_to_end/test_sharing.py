@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_divbias import DiversityConfig, DiversityTrainer, IRMConfig, IRMTrainer, MultiHeadModel
 from hf_divbias.cli import main
-from hf_divbias.models.backbones import load_processor, pixel_processor
+from hf_divbias.models.checkpoints import load_processor, pixel_processor
 from tests import children
 from tests.builders.nli_sources import save_encoder, save_snli
 from tests.tiny import CLASSES, ROOT, flags, results, text_rows

@@ -10,7 +10,7 @@ from PIL.Image import new as new_image
 from hf_divbias import MultiHeadModel
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.features.store import FeatureStore, feature_statistics
-from hf_divbias.models.backbones import load_processor, pixel_processor
+from hf_divbias.models.checkpoints import load_processor, pixel_processor
 from tests.tiny import CLASSES, image_rows, text_rows
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -14,7 +14,7 @@ from hf_divbias import MultiHeadModel
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.errors import UserError
 from hf_divbias.hub.export import save_model
-from hf_divbias.models.backbones import load_classifier, load_processor, modality_of
+from hf_divbias.models.checkpoints import load_classifier, load_processor, modality_of
 from hf_divbias.models.saved import load_trained
 from tests.tiny import CLASSES, WORDS, image_splits
 

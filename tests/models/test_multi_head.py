@@ -6,7 +6,7 @@ from transformers import AutoModel
 import hf_divbias.auto  # noqa: F401
 from hf_divbias import MultiHeadModel
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.checkpoints import load_processor
 from tests.tiny import CLASSES
 
 CASES = [

@@ -10,7 +10,7 @@ from PIL import Image
 from hf_divbias import MultiHeadModel
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.hub.export import save_model
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 from hf_divbias.models.saved import load_trained
 from tests.tiny import CLASSES, ROOT
 

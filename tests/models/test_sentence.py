@@ -11,7 +11,7 @@ from torch import nn
 from hf_divbias import MultiHeadModel
 from hf_divbias.errors import UserError
 from hf_divbias.hub.export import save_model
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.checkpoints import load_processor
 from hf_divbias.models.saved import load_trained
 from tests.tiny import WORDS
 

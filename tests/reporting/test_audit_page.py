@@ -4,8 +4,8 @@ import shlex
 
 import numpy as np
 
-from hf_divbias.diagnostics.shortcuts.sample import Sample
-from hf_divbias.diagnostics.shortcuts.search import find_shortcuts
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.search import find_shortcuts
 from hf_divbias.reporting.audit import Subject, audit_page, next_steps
 
 CUE = "-- it's <b>"

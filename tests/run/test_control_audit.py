@@ -5,10 +5,10 @@ import json
 import pytest
 
 from hf_divbias import Run
-from hf_divbias.diagnostics.shortcuts.records import Finding, Summary
-from hf_divbias.reporting.results import TargetScores
+from hf_divbias.auditing import control as control_audit
+from hf_divbias.auditing.records import Finding, Summary
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.run import control_audit
+from hf_divbias.storage.results import TargetScores
 from tests.tiny import results, text_rows
 
 

@@ -9,9 +9,9 @@ import torch
 
 from hf_divbias import Run
 from hf_divbias.cli import main
-from hf_divbias.run.folder import RunFolder
-from hf_divbias.run.settings import resolve
-from hf_divbias.storage import Record
+from hf_divbias.disk import Record
+from hf_divbias.settings.resolve import resolve
+from hf_divbias.storage.folder import RunFolder
 from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
 from tests.tiny import ROOT, results, weights
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_divbias.builders import get_builder
-from hf_divbias.run.settings import read_recipe, resolve
+from hf_divbias.settings.resolve import read_recipe, resolve
 from hf_divbias.sweeps.plan import read_plan
 from tests.tiny import ROOT, results
 

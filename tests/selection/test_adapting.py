@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from hf_divbias.diagnostics.metrics import balanced_accuracy
-from hf_divbias.diagnostics.shift import measure_shift
+from hf_divbias.auditing.shift import measure_shift
 from hf_divbias.heads.adapted import _laplace, adapt
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.neighbours import TargetGraph
+from hf_divbias.metrics.functions import balanced_accuracy
 from hf_divbias.selection import outlook
 from hf_divbias.selection.queries import query_by_variance
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import beta
 
-from hf_divbias.diagnostics.scores import Predictions, score_heads
+from hf_divbias.metrics.scores import Predictions, score_heads
 from hf_divbias.selection.rules import RULES, choose_head, main_selection, selection_for
 
 LABELS, IDS = np.array([1, 1, 0]), ["control", "a", "b", "c"]

@@ -7,7 +7,7 @@ from transformers import HfArgumentParser, pipeline, set_seed
 
 from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.checkpoints import load_processor
 from tests.objectives import reference
 from tests.tiny import CLASSES, curve, text_rows
 

@@ -11,7 +11,7 @@ from transformers import set_seed
 from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
 from hf_divbias.data.augmentation import augmented
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_processor
+from hf_divbias.models.checkpoints import load_processor
 from hf_divbias.training.base import BaseTrainer
 from tests.tiny import CLASSES, image_rows, text_rows
 

@@ -14,7 +14,7 @@ from transformers import (
 
 from hf_divbias import IRMConfig, IRMTrainer
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 from tests.objectives import reference
 from tests.tiny import CLASSES, curve, image_rows, text_rows
 

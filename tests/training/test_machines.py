@@ -14,7 +14,7 @@ from transformers import TrainerCallback, set_seed
 
 from hf_divbias import MultiHeadModel
 from hf_divbias.errors import UserError
-from hf_divbias.models.backbones import load_classifier, load_processor
+from hf_divbias.models.checkpoints import load_classifier, load_processor
 from hf_divbias.training.methods import METHODS, get_method
 from hf_divbias.training.terms import MOST_UNREAD
 from tests.tiny import CLASSES, curve, image_rows, text_rows

@@ -1,0 +1,128 @@
+"""What each kind of cue must be able to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+from PIL import Image
+
+from hf_divbias.auditing.sample import Row, Sample
+from hf_divbias.auditing.ties import correlation
+
+_QUANTILES = np.linspace(0, 1, 41)[1:-1]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cue(ABC):
+    """Something that a row has or lacks, with the class that it may stand for.
+
+    Attributes:
+        kind: Its name in `audit.json`.
+        checked: Its name in a list of what was checked.
+        forms: The forms of rows that can have it: `text`, `pair` and `image`.
+        most: How many of this kind may be tried on the model.
+        pairs: On how many rows one is tried, if the budget allows.
+        hidable: Whether the content of a row can be judged blind to it.
+    """
+
+    kind: ClassVar[str]
+    checked: ClassVar[str]
+    forms: ClassVar[tuple[str, ...]]
+    most: ClassVar[int] = 2
+    pairs: ClassVar[int] = 48
+    hidable: ClassVar[bool] = True
+
+    label: int = 0
+    column: int | None = None
+
+    @classmethod
+    @abstractmethod
+    def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
+        """Return the cues that go most closely with a class, and how many were tried to find them."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What a user calls it."""
+
+    @abstractmethod
+    def present(self, sample: Sample) -> np.ndarray:
+        """Return a mask of the rows that have it."""
+
+    @abstractmethod
+    def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
+        """Return the row without the cue, and with it. `donor` lacks the cue if the row `has` it, and else has it."""
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Return where it stands in a text."""
+        return []
+
+    def hide_tokens(self, tokens: list[str]) -> list[str]:
+        """Return a text's words so that they do not tell whether it had the cue."""
+        return tokens
+
+    def hide_pixels(self, image: Image.Image) -> Image.Image:
+        """Return an image, which will be cropped and made grey, so that it does not tell whether it had the cue."""
+        return image
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Measured(Cue):
+    """A quantity that lies above, or else below, a threshold.
+
+    Attributes:
+        two_sided: Whether low values are a cue of their own.
+        low, high: The medians on the two sides of the threshold.
+    """
+
+    two_sided: ClassVar[bool] = True
+
+    above: bool = True
+    threshold: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+    @classmethod
+    def variants(cls, train: Sample) -> Sequence[Self]:
+        """Return one cue for each quantity to measure."""
+        return [cls()]
+
+    @abstractmethod
+    def measure(self, sample: Sample) -> np.ndarray:
+        """Return each row's quantity."""
+
+    @abstractmethod
+    def extremes(self, row: Row, is_high: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
+        """Return the row with a low quantity, and with a high one."""
+
+    @classmethod
+    def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
+        classes, variants = np.unique(labels), cls.variants(train)
+        sides = (True, False) if cls.two_sided and len(classes) > 2 else (True,)  # Of two classes, one has each side.
+        found = [fit for one in variants for above in sides for fit in replace(one, above=above)._fits(train, labels)]
+        best = {cue.label: cue for _, cue in sorted(found, key=lambda fit: fit[0])}
+        return list(best.values()), len(variants) * len(sides) * len(classes) * len(_QUANTILES)
+
+    def present(self, sample: Sample) -> np.ndarray:
+        return (self.measure(sample) > self.threshold) == self.above
+
+    def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
+        low, high = self.extremes(row, has == self.above, donor, rng)
+        return (low, high) if self.above else (high, low)
+
+    def _fits(self, train: Sample, labels: np.ndarray) -> list[tuple[float, Self]]:
+        """Return, for each class, the closest tie that a threshold gives, and the cue with that threshold."""
+        values, sizes = self.measure(train), np.bincount(labels)
+        cuts = [cut for cut in np.unique(np.quantile(values, _QUANTILES, method="lower")) if cut < values.max()]
+        if not cuts:
+            return []
+        both = np.array([np.bincount(labels[(values > cut) == self.above], minlength=len(sizes)) for cut in cuts])
+        ties = correlation(both, both.sum(1, keepdims=True), sizes, len(labels))
+        sides = [{"low": np.median(values[values <= cut]), "high": np.median(values[values > cut])} for cut in cuts]
+        return [
+            (ties[best, label], replace(self, label=label, threshold=cuts[best], **sides[best]))
+            for label, best in enumerate(ties.argmax(0))
+            if ties[best, label] > 0
+        ]

@@ -1,0 +1,52 @@
+"""A torch model as the functions of raw rows that an audit takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from hf_divbias.auditing.sample import Row
+from hf_divbias.data.rows import Preprocessor
+
+_BATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """Gives raw rows to `function`, which takes a batch of model inputs and returns (rows, width)."""
+
+    function: Callable[..., Tensor]
+    preprocessor: Preprocessor
+    device: torch.device
+    progress: tqdm | None = None
+
+    def __call__(self, rows: Sequence[Row]) -> np.ndarray:
+        """Return the results in the rows' order. Texts of like length share a batch, so that little is padded."""
+        order = np.argsort([sum(len(cell) for cell in row if isinstance(cell, str)) for row in rows], kind="stable")
+        batches = (order[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
+        results = torch.cat([self._batch([rows[index] for index in batch]) for batch in batches])
+        return results.numpy()[np.argsort(order)]
+
+    @torch.no_grad()
+    def _batch(self, rows: Sequence[Row]) -> Tensor:
+        inputs = self.preprocessor([dict(zip(self.preprocessor.columns, row, strict=True)) for row in rows])
+        results = self.function(**{name: value.to(self.device) for name, value in inputs.items()})
+        if self.progress is not None:
+            self.progress.update(len(rows))
+        return results.float().cpu()
+
+
+def last_layer_input(model: nn.Module, **inputs: Tensor) -> Tensor:
+    """Return what a classifier's last linear layer reads, (rows, features), or its logits if it ends otherwise."""
+    latest: dict[str, Tensor] = {}
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    hooks = [layer.register_forward_pre_hook(lambda _, given: latest.update(read=given[0])) for layer in layers]
+    try:
+        logits = model(**inputs).logits
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return latest["read"] if latest and latest["read"].ndim == 2 else logits

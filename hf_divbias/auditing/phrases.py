@@ -1,0 +1,167 @@
+"""Words, marks and phrases as cues."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from hf_divbias.auditing.cue import Cue
+from hf_divbias.auditing.sample import TOKEN, Row, Sample, tokens_of, with_text
+from hf_divbias.auditing.ties import LEAST_ROWS, TIE_LEVEL, correlation, tie_of
+
+_SEARCHED_LENGTH, _LONGEST = 3, 60  # In tokens. A phrase that is found then grows as far as its rows agree.
+_LOOKED_AT, _PROPOSED, _READ_ROWS = 300, 60, 60
+_AGREEMENT, _OWN_TIE = 0.9, 0.6
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Phrase(Cue):
+    """A run of words or marks, in any letter case. It is struck out of a text, or put into one."""
+
+    kind, checked, forms, most = "words", "words, marks and phrases", ("text", "pair"), 18
+
+    column: int
+    text: str
+
+    @classmethod
+    def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
+        searches = [_search(tokens, labels) for tokens in train.tokens]
+        tried = sum(count for _, count in searches)
+        found = [(*run, column) for column, (runs, _) in enumerate(searches) for run in runs]
+        taken: dict[Self, np.ndarray] = {}
+        for _, label, text, column in sorted(found, key=_rank)[:_LOOKED_AT]:
+            cue = cls(label=label, column=column, text=text)
+            if len(taken) < _PROPOSED and cue._adds_to(taken, train, labels == label, tried):
+                cue = cls(label=label, column=column, text=cue._grown(train))
+                if cue._adds_to(taken, train, labels == label, tried):
+                    taken[cue] = cue.present(train)
+        return list(taken), tried
+
+    @property
+    def name(self) -> str:
+        return self.text
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """Its words and marks."""
+        return tokens_of(self.text)
+
+    def present(self, sample: Sample) -> np.ndarray:
+        wanted = f" {' '.join(self.tokens)} "
+        return np.array([wanted in text for text in sample.spaced[self.column]])
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        matches, size = list(TOKEN.finditer(text)), len(self.tokens)
+        return [(matches[n].start(), matches[n + size - 1].end()) for n in _starts(tokens_of(text), self.tokens)]
+
+    def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
+        text = str(row[self.column])
+        if has:
+            return with_text(row, self.column, self._struck(text)), row
+        return row, with_text(row, self.column, self._put_in(text, str(donor[self.column])))
+
+    def hide_tokens(self, tokens: list[str]) -> list[str]:
+        own = set(self.tokens)
+        return tokens if own.isdisjoint(tokens) else [token for token in tokens if token not in own]
+
+    def _struck(self, text: str) -> str:
+        for start, end in reversed(self.spans(text)):
+            text = f"{text[:start].rstrip()} {text[end:].lstrip()}"
+        return text.strip() or " "
+
+    def _put_in(self, text: str, donor: str) -> str:
+        """Put it between two words, as far from the nearer end of the text as it stands in the donor."""
+        (start, end), words = self.spans(donor)[0], text.split()
+        before, after = len(donor[:start].split()), len(donor[end:].split())
+        share = before / max(before + after, 1)
+        scaled = round(share * len(words))
+        words.insert(min(before, scaled) if share <= 0.5 else max(len(words) - after, scaled), donor[start:end])
+        return " ".join(words)
+
+    def _adds_to(self, taken: dict[Self, np.ndarray], train: Sample, in_class: np.ndarray, tried: int) -> bool:
+        """Say whether it is tied to the class also in the rows that lack the stronger phrases with the same words."""
+        present, free = self.present(train), np.ones(len(train), dtype=bool)
+        for other, mask in taken.items():
+            if other.column == self.column and {*other.tokens} & {*self.tokens}:
+                free &= ~mask
+        if (present & free).sum() < LEAST_ROWS:
+            return False
+        own = tie_of(present[free], in_class[free], tried)
+        return own.strength >= _OWN_TIE * tie_of(present, in_class).strength and (own.p_value or 0) <= TIE_LEVEL
+
+    def _grown(self, train: Sample) -> str:
+        """Return the whole phrase that it nearly always stands in, in its commonest spelling."""
+        indices = np.flatnonzero(self.present(train))
+        indices = indices[:: 1 + len(indices) // _READ_ROWS]
+        rows = [train.tokens[self.column][index] for index in indices]
+        tokens = _grow(_grow(self.tokens, rows, before=False), rows, before=True)
+        if {*tokens} <= {*self.tokens, ".", ","}:
+            tokens = self.tokens
+        whole = Phrase(column=self.column, text=" ".join(tokens))
+        texts = (train.texts[self.column][index] for index in indices)
+        spellings = Counter(text[start:end] for text in texts for start, end in whole.spans(text))
+        if not spellings:  # Lower case can split a letter from its accent.
+            return self.text
+        parts = spellings.most_common(1)[0][0].split()
+        worded = [n for n, part in enumerate(parts) if re.search(r"\w", part) or {*tokens_of(part)} & {*self.tokens}]
+        return " ".join(parts[worded[0] : worded[-1] + 1])
+
+
+def _rank(run: tuple[float, int, str, int]) -> float:
+    """Put the closest ties first, but a word before itself with a full stop or a comma."""
+    tie, _, text, _ = run
+    return -tie * (0.85 if text.endswith((" .", " ,")) else 1)
+
+
+def _starts(tokens: list[str], run: list[str]) -> list[int]:
+    return [n for n, token in enumerate(tokens) if token == run[0] and tokens[n : n + len(run)] == run]
+
+
+def _grow(run: list[str], rows: list[list[str]], before: bool) -> list[str]:
+    while len(run) < _LONGEST:
+        offset = -1 if before else len(run)
+        beside = Counter(
+            token
+            for row in rows
+            for token in {row[n + offset]: None for n in _starts(row, run) if 0 <= n + offset < len(row)}
+        )
+        if not beside or beside.most_common(1)[0][1] < _AGREEMENT * len(rows):
+            break
+        token = beside.most_common(1)[0][0]
+        run = [token, *run] if before else [*run, token]
+    return run
+
+
+def _search(rows: list[list[str]], labels: np.ndarray) -> tuple[list[tuple[float, int, str]], int]:
+    """Return the runs of tokens with the closest ties, as (tie, class, text), and how many pairs were tried."""
+    flat = [token for row in rows for token in row]
+    owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
+    sizes, found, tried = np.bincount(labels), [], 0
+    for length, starts, codes in _runs(flat, owners):
+        distinct, first, codes = np.unique(codes, return_index=True, return_inverse=True)
+        run, row = np.divmod(np.unique(codes * len(rows) + owners[starts]), len(rows))
+        cued = np.bincount(run)
+        both = csr_array((np.ones(len(run)), (run, labels[row])), (len(distinct), len(sizes))).tocoo()
+        ties = correlation(both.data, cued[both.row], sizes[both.col], len(rows)) * (cued[both.row] >= LEAST_ROWS)
+        tried += int((cued >= LEAST_ROWS).sum() * (sizes > 0).sum())
+        for best in np.argsort(-ties, kind="stable")[: min(_LOOKED_AT, (ties > 0).sum())]:
+            start = starts[first[both.row[best]]]
+            found.append((float(ties[best]), int(both.col[best]), " ".join(flat[start : start + length])))
+    return found, tried
+
+
+def _runs(flat: list[str], owners: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield for each length where its runs start, and a number for each that is the same for the same tokens."""
+    vocabulary: dict[str, int] = {}
+    ids = codes = np.array([vocabulary.setdefault(token, len(vocabulary)) for token in flat], dtype=np.int64)
+    for length in range(1, _SEARCHED_LENGTH + 1):
+        starts = np.flatnonzero(owners[: len(codes)] == owners[length - 1 :])
+        if not len(starts):
+            return
+        yield length, starts, codes[starts]
+        codes = np.unique(codes[:-1] * len(vocabulary) + ids[length:], return_inverse=True)[1]

@@ -1,0 +1,173 @@
+"""The audit itself, on rows and functions. It reads and writes no file."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hf_divbias.auditing.cue import Cue
+from hf_divbias.auditing.effects import Function, Meter, measure_effect, moves
+from hf_divbias.auditing.examples import Examples
+from hf_divbias.auditing.phrases import Phrase
+from hf_divbias.auditing.pictures import Brightness, Mark, Saturation, Size, Tint
+from hf_divbias.auditing.records import Audit, Effect, InUse, Shift, Shortcut, Status
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.texts import Capitals, Length, OneSide, Overlap
+from hf_divbias.auditing.ties import TIE_LEVEL, tie_of
+from hf_divbias.auditing.use import Candidate, compare, judge_with_labels, judge_without_labels
+from hf_divbias.errors import UserError
+
+KINDS: list[type[Cue]] = [Phrase, Length, Capitals, Overlap, OneSide, Mark, Tint, Brightness, Saturation, Size]
+PASSES, FEWEST_ROWS, LEAST_BUDGET = 3, 20, 32  # Each cue gets at least that budget.
+
+
+def find_shortcuts(
+    train: Sample,
+    classes: Sequence[str],
+    logits: Function,
+    *,
+    target: Sample | None = None,
+    test: Sample | None = None,
+    features: Function | None = None,
+    budget: int | None = None,
+    seed: int = 0,
+) -> Audit:
+    """Find the cues that a model leans on, and see whether they fail in the rows of use.
+
+    Args:
+        train: Needs labels. `target` and `test` are judged by theirs if they have any.
+        features: Serves for images without labels. Failing it, the logits do.
+        budget: The most rows that the two functions may be given together. Default: three times those given here.
+    """
+    labels = require_auditable(train)
+    uses = {name: rows for name, rows in {"target": target, "test": test}.items() if rows}
+    rows = {name: len(sample) for name, sample in {"train": train, **uses}.items()}
+    model = Meter(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
+    if model.budget < LEAST_BUDGET:
+        raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
+    rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
+    tied, tried = _tied_cues(kinds, train, labels)
+    compared = {name: found for name in uses if (found := compare(train, Examples(name, uses[name], classes), rng))}
+    differs = {name: name not in compared or compared[name].detected for name in uses}
+    findings = _probe(tied, Examples("train", train, classes), uses, differs, model, seed)
+    findings.sort(key=lambda found: (found.status != "shown", -found.strength))
+    shortcuts = _once_each([found for found in findings if found.status in ("shown", "suspected")])
+    failed = any(use.verdict == "fails" for found in findings for use in found.in_use.values())
+    detected = failed or any(found.detected for found in compared.values())
+    return Audit(
+        format_version=1,
+        shift=Shift(detected=detected, tested=detected or bool(compared), splits=compared),
+        shortcuts=shortcuts,
+        cleared=[found for found in findings if found.status in ("holds", "unused")],
+        kinds=[kind.checked for kind in kinds],
+        cues_tried=tried,
+        cues_unprobed=len(tied) - len(findings),
+        rows=rows,
+        model_rows=model.spent,
+        seed=seed,
+    )
+
+
+def require_auditable(train: Sample) -> np.ndarray:
+    """Return the training labels, provided that a tie could be found in them."""
+    if train.labels is None or len(train) < FEWEST_ROWS:
+        raise UserError(f"An audit needs {FEWEST_ROWS} labelled training rows or more. Give a few hundred if you can.")
+    if len(np.unique(train.labels)) < 2:
+        raise UserError("The training rows that were read all have one class. An audit needs two or more.")
+    return np.asarray(train.labels, dtype=int)
+
+
+def _tied_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) -> tuple[list[Candidate], int]:
+    """Return the cues whose tie survives Bonferroni's correction, the closest first, and the number tried."""
+    proposals = [kind.propose(train, labels) for kind in kinds]
+    tried, tied = sum(count for _, count in proposals), []
+    for cue in (cue for cues, _ in proposals for cue in cues):
+        present, in_class = cue.present(train), labels == cue.label
+        if ((tie := tie_of(present, in_class, tried)).p_value or 0) <= TIE_LEVEL:
+            tied.append(Candidate(cue, present, in_class, tie))
+    return sorted(tied, key=lambda found: -found.tie.strength), tried
+
+
+def _probe(
+    tied: Sequence[Candidate],
+    train: Examples,
+    uses: Mapping[str, Sample],
+    differs: Mapping[str, bool],
+    model: Meter,
+    seed: int,
+) -> list[Shortcut]:
+    """Judge in use, and try on the model, as many of the cues as the budget allows."""
+    labelled = {name: rows for name, rows in uses.items() if rows.labels is not None}
+    judged = {
+        found.cue: {name: judge_with_labels(found, rows, differs[name], len(tied)) for name, rows in labelled.items()}
+        for found in tied
+    }
+    needs_features = train.sample.form == "image" and len(labelled) < len(uses)
+    allowed = max(LEAST_BUDGET, model.left * 2 // 3) if needs_features else model.left
+    wanted = _choose(tied, judged)
+    chosen = wanted[: allowed // LEAST_BUDGET]
+    effects = [
+        measure_effect(found.cue, found.present, train, model, pairs, len(chosen), seed)
+        for found, pairs in zip(chosen, _share_out(allowed // 2, [one.cue.pairs for one in chosen]), strict=True)
+    ]
+    rng = np.random.default_rng(seed)
+    for name in (name for name in uses if name not in labelled):
+        # Also those that the budget left out: left in view, a shortcut would make real evidence seem to fail.
+        verdicts = judge_without_labels(wanted, train.sample, uses[name], differs[name], model, rng)
+        for found, verdict in zip(wanted, verdicts, strict=True):
+            judged[found.cue][name] = verdict
+    return [_finding(one, effect, judged[one.cue], train, rng) for one, effect in zip(chosen, effects, strict=True)]
+
+
+def _share_out(pairs: int, wanted: Sequence[int]) -> list[int]:
+    """Give each cue what it wants, up to the highest limit that these pairs allow for all."""
+    limits = range(max(wanted, default=0), -1, -1)
+    limit = next(limit for limit in limits if sum(min(one, limit) for one in wanted) <= pairs)
+    return [min(one, limit) for one in wanted]
+
+
+def _choose(tied: Sequence[Candidate], judged: Mapping[Cue, Mapping[str, InUse]]) -> list[Candidate]:
+    """Return the closest ties of each kind. One that is known to fail counts as three times as close."""
+
+    def priority(found: Candidate) -> float:
+        return found.tie.strength * (3 if any(use.verdict == "fails" for use in judged[found.cue].values()) else 1)
+
+    counts: Counter[str] = Counter()
+    chosen = []
+    for found in sorted(tied, key=priority, reverse=True):
+        counts[found.cue.kind] += 1
+        if counts[found.cue.kind] <= found.cue.most:
+            chosen.append(found)
+    return chosen
+
+
+def _finding(
+    found: Candidate, effect: Effect, in_use: dict[str, InUse], train: Examples, rng: np.random.Generator
+) -> Shortcut:
+    cue, sample = found.cue, train.sample
+    return Shortcut(
+        cue=cue.name,
+        kind=cue.kind,
+        column=sample.columns[cue.column] if sample.form == "pair" and cue.column is not None else None,
+        class_name=train.classes[cue.label],
+        status=_status(effect, {use.verdict for use in in_use.values()}),
+        strength=found.tie.strength**2 * effect.change,
+        tie=found.tie,
+        effect=effect,
+        in_use=in_use,
+        examples=train.several(rng.permutation(np.flatnonzero(found.present & found.in_class)).tolist(), cue),
+    )
+
+
+def _once_each(findings: Sequence[Shortcut]) -> list[Shortcut]:
+    """Keep the first finding on a cue that stands for several classes."""
+    first: dict[tuple[str, str | None], Shortcut] = {}
+    for found in findings:
+        first.setdefault((found.cue, found.column), found)
+    return list(first.values())
+
+
+def _status(effect: Effect, verdicts: set[str]) -> Status:
+    if not moves(effect):
+        return "unused"
+    return "shown" if "fails" in verdicts else "holds" if verdicts == {"holds"} else "suspected"

@@ -1,0 +1,151 @@
+"""Compare the rows of use with the training rows: do they differ, and does a cue's tie fail in them?"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from PIL import ImageOps
+
+from hf_divbias.auditing import content
+from hf_divbias.auditing.cue import Cue
+from hf_divbias.auditing.effects import Meter
+from hf_divbias.auditing.examples import Examples
+from hf_divbias.auditing.records import Difference, InUse, Tie, Verdict
+from hf_divbias.auditing.sample import Row, Sample
+from hf_divbias.auditing.ties import (
+    kept_with_labels,
+    loss_with_labels,
+    loss_without_labels,
+    marks_most,
+    table_of,
+    tie_of,
+)
+
+FAIL_LEVEL = 0.01  # For all cues together, in each of the target and the test rows.
+
+_COMPARED_TEXTS, _DESCRIBED_IMAGES, _CROP = 3000, 600, 0.125
+_DOUBT, _CONFIRMED, _GIVEAWAY = 0.1, 0.05, 0.4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A cue that is tied to its class, with the masks of the training rows that have the one and the other."""
+
+    cue: Cue
+    present: np.ndarray
+    in_class: np.ndarray
+    tie: Tie
+
+
+def compare(train: Sample, use: Examples, rng: np.random.Generator) -> Difference | None:
+    """Test whether the rows differ from the training rows, unless there are too few.
+
+    The model has no part in this: one that was fitted to the training rows tells them from any others.
+    """
+    samples = train, use.sample
+    taken = [_distinct(sample, rng)[:_COMPARED_TEXTS] for sample in samples]
+    if min(map(len, taken)) < content.FEWEST_COMPARED:
+        return None
+    if train.form == "image":
+        values = content.standardised(np.concatenate([*map(content.look_of, samples, taken)]))
+    else:
+        values = _words(samples, taken, [])
+    detected, auc, p_value, scores = content.tell_apart(values, _in_use(taken), rng)
+    unlike = taken[1][np.argsort(-scores[len(taken[0]) :])].tolist()
+    return Difference(detected=detected, auc=auc, p_value=p_value, examples=use.several(unlike) if detected else [])
+
+
+def judge_with_labels(found: Candidate, use: Sample, differs: bool, tests: int) -> InUse:
+    """Measure the tie again in labelled rows."""
+    present, in_class = found.cue.present(use), np.asarray(use.labels) == found.cue.label
+    tables = table_of(found.present, found.in_class), table_of(present, in_class)
+    p_value = loss_with_labels(*tables)
+    holds = p_value is not None and (kept_with_labels(*tables) <= _CONFIRMED if differs else _calm(found, p_value))
+    return _in_use_record(present, tie_of(present, in_class), p_value, holds, tests)
+
+
+def judge_without_labels(
+    candidates: Sequence[Candidate], train: Sample, use: Sample, differs: bool, model: Meter, rng: np.random.Generator
+) -> list[InUse]:
+    """Set each cue against the rest of the row, in place of a label.
+
+    A simple classifier guesses the class from rows in which all these cues are hidden. A cue agrees with it in
+    training, since both follow the label. If the rest of the rows is as in training and the agreement is gone, the tie
+    has failed. If the rest has changed too, the guesses cannot be trusted and nothing is concluded.
+    """
+    samples, cues = (train, use), [found.cue for found in candidates]
+    most = min(_DESCRIBED_IMAGES, model.left // 2) if train.form == "image" else _COMPARED_TEXTS
+    taken = [_distinct(sample, rng)[:most] for sample in samples]
+    usable = any(cue.hidable for cue in cues) and min(map(len, taken)) >= content.FEWEST_COMPARED
+    values = _blind(samples, taken, cues, model) if usable else None
+    if values is not None and content.tell_apart(values, _in_use(taken), rng)[0]:
+        values = None
+    scores: dict[int, list[np.ndarray]] = {}
+    verdicts = []
+    for found in candidates:
+        present, label, p_value = found.cue.present(use), found.cue.label, None
+        if values is not None and found.cue.hidable:
+            if label not in scores:
+                scores[label] = content.class_scores(values, found.in_class[taken[0]], rng)
+            masks = [found.present[taken[0]], present[taken[1]]]
+            p_value = loss_without_labels(masks, scores[label], marks_most(found.tie))
+        holds = p_value is not None and not differs and _calm(found, p_value)
+        verdicts.append(_in_use_record(present, None, p_value, holds, len(candidates)))
+    return verdicts
+
+
+def _calm(found: Candidate, p_value: float) -> bool:
+    """Say whether rows like the training ones clear a cue. They never clear one that all but gives the class away."""
+    return p_value > _DOUBT and found.tie.strength < _GIVEAWAY
+
+
+def _in_use_record(present: np.ndarray, tie: Tie | None, p_value: float | None, holds: bool, tests: int) -> InUse:
+    corrected = None if p_value is None else min(1.0, tests * p_value)
+    fails = corrected is not None and corrected <= FAIL_LEVEL
+    verdict: Verdict = "fails" if fails else "holds" if holds else "unknown"
+    return InUse(verdict=verdict, share=present.mean(), tie=tie, p_value=corrected)
+
+
+def _distinct(sample: Sample, rng: np.random.Generator) -> np.ndarray:
+    """Return, in random order, the indices of rows that share no text or image. A repeat would be known by heart."""
+    if sample.form == "image":
+        keys: list[Sequence[Hashable]] = [[grid.tobytes() for grid in sample.grids]]
+    else:  # A text that most pairs share, such as a fixed question, makes no repeat.
+        varied = [column for column in sample.spaced if len({*column}) > len(column) // 10]
+        keys = [list(zip(*sample.spaced, strict=True)), *varied]
+    indices = rng.permutation(len(sample)).tolist()
+    for column in keys:
+        indices = list({column[index]: index for index in indices}.values())
+    return rng.permutation(indices)
+
+
+def _in_use(taken: Sequence[np.ndarray]) -> np.ndarray:
+    return np.repeat([False, True], [*map(len, taken)])
+
+
+def _blind(samples: Sequence[Sample], taken: Sequence[np.ndarray], cues: Sequence[Cue], model: Meter) -> content.Matrix:
+    """Describe the rows with the cues hidden."""
+    if samples[0].form != "image":
+        return _words(samples, taken, sorted(cues, key=lambda cue: cue.kind == "length"))  # Words add to the length.
+    rows = (_bare(sample, index, cues) for sample, indices in zip(samples, taken, strict=True) for index in indices)
+    return content.standardised(model.describe(rows))
+
+
+def _words(samples: Sequence[Sample], taken: Sequence[np.ndarray], hidden: Sequence[Cue]) -> content.Matrix:
+    def visible(tokens: list[str], column: int) -> list[str]:
+        return reduce(lambda left, cue: cue.hide_tokens(left) if cue.column == column else left, hidden, tokens)
+
+    return content.word_matrix(
+        [
+            [visible(tokens[index], column) for column, tokens in enumerate(sample.tokens)]
+            for sample, indices in zip(samples, taken, strict=True)
+            for index in indices
+        ]
+    )
+
+
+def _bare(sample: Sample, index: int, cues: Sequence[Cue]) -> Row:
+    """Return an image without its marks, its rim, its colours and its brightness."""
+    image = reduce(lambda left, cue: cue.hide_pixels(left), cues, sample.image(index))
+    return (ImageOps.equalize(ImageOps.crop(image, int(_CROP * min(image.size))).convert("L")).convert("RGB"),)

@@ -1,1 +1,0 @@
-"""Metrics, intervals, and signs of spurious correlations and distribution shift."""

@@ -1,0 +1,1 @@
+"""Run any trained classifier on a user's rows."""

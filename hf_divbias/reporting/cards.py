@@ -1,0 +1,82 @@
+"""What a run tells the cards of its models."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from hf_divbias import builders
+from hf_divbias.data.task import Task
+from hf_divbias.hub.model_card import CardFacts, hub_id
+from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.reporting.verdict import seen_sentences
+from hf_divbias.settings.resolve import FILE_SPLITS, Settings
+from hf_divbias.storage.folder import INCIDENTAL
+from hf_divbias.storage.results import Results, RunFacts
+from hf_divbias.training.methods import with_method_text
+
+
+def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
+    """Return what every card of this run says."""
+    name, built_in = settings.run.dataset, settings.run.dataset in builders.NAMES
+    sources = [source.hub_id for source in builders.get_builder(str(name)).sources] if built_in else [hub_id(name)]
+    return RunFacts(
+        settings=dict(own.settings),
+        dataset=name if built_in else hub_id(name),
+        sources=list(filter(None, sources)),
+        command=repeat_command(settings),
+        pair=len(task.inputs) == 2,
+        shows_groups=built_in or settings.run.groups_in_card,
+    )
+
+
+def model_facts(results: Results, selection: str | None) -> CardFacts:
+    """Return the facts of the model that `selection` chose, or else of the control."""
+    facts = with_method_text(CardFacts(results.method, head=CONTROL, **results.card.stored()))
+    caveats = [text for name, scores in results.tests.items() for text in seen_sentences(name, scores)]
+    facts = replace(facts, caveats=caveats, audited=results.audit.kinds if results.audit else ())
+    if not results.pooled:
+        return replace(facts, splits=results.tests, inferred=bool(results.inferred_environments))
+    if not selection:
+        tests = {split: scores.model_copy(update=dict(scores.control or {})) for split, scores in results.tests.items()}
+        return replace(facts, splits=tests)
+    # Another test split may hold the rows that made the choice.
+    tests = {split: scores for split, scores in results.tests.items() if scores.chosen_by(selection)}
+    choice = results.choices[selection]
+    return replace(facts, head=choice.head, choice=str(choice), origin=results.describe(choice.head), splits=tests)
+
+
+def repeat_command(settings: Settings) -> str:
+    """Return the command that repeats the run, with a placeholder for each local path."""
+    flags, files = [], {f"{split}_file": "" for split in FILE_SPLITS if split in settings.data}
+    for name, value in (files | settings.chosen).items():
+        if not name.startswith(INCIDENTAL):
+            value = _public(name, value)
+            words = value if isinstance(value, list) else [value]
+            flags.append(shlex.join([f"--{name}", *(w if isinstance(w, str) else json.dumps(w) for w in words)]))
+    launcher = "hf-divbias"
+    if settings.args.world_size > 1:
+        launcher = f"accelerate launch --multi_gpu --num_processes {settings.args.world_size} -m hf_divbias"
+        flags += ["--use_cpu"] * (settings.args.device.type == "cpu")
+    return " \\\n  ".join([f"{launcher} train", *flags, "--output_dir OUT"])
+
+
+def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, object]) -> str:
+    """Add a `select` to the commands that repeat a run. One that brings new rows makes the earlier ones needless."""
+    settings = ({"selection_file": "YOUR_SELECTION_FILE"} if new_rows else {}) | dict(settings)
+    flags = "".join(f" --{name} {shlex.quote(str(value))}" for name, value in settings.items() if value is not None)
+    opening = "\nhf-divbias select OUT"
+    earlier = commands.partition(opening)[0] if new_rows else commands.removesuffix(opening + flags)
+    return earlier + opening + flags
+
+
+def _public(name: str, value: object) -> object:
+    if name == "ignore_words":
+        return "YOUR_WORDS"
+    if isinstance(value, dict):
+        return {key: _public(key, item) for key, item in value.items()}
+    if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):
+        return value
+    local = Path(value).exists() or any(separator in value for separator in "/\\")
+    return f"YOUR_{name.upper()}" if name.endswith("_file") or (local and not hub_id(value)) else value

@@ -1,0 +1,1 @@
+"""The settings of a run, and how defaults, recipes and flags are combined."""

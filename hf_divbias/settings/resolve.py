@@ -1,0 +1,263 @@
+"""The settings of a run: defaults, under a data set's preset, under a recipe, under flags."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, Field, dataclass, fields
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+
+from hf_divbias import builders
+from hf_divbias.builders.build import parse_options
+from hf_divbias.coercion import coerce, require_ranges
+from hf_divbias.data.columns import asks_to_infer
+from hf_divbias.data.files import Data
+from hf_divbias.data.paths import existing_path
+from hf_divbias.errors import UserError, first_line, require_choice, suggestion
+from hf_divbias.models.backbones import POOLINGS
+from hf_divbias.settings.reading import Reading
+from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.training.methods import METHODS, Method, get_method
+
+logger = logging.getLogger(__name__)
+
+FILE_SPLITS = ("train", "validation", "target", "selection", "test")
+
+Values = dict[str, Any]
+"""Settings by name, as plain YAML values."""
+
+_CURVE_POINTS = 25
+
+
+@dataclass
+class RunSettings(Reading):
+    """The data and the model. A trainer is given these as objects, so its config does not hold them."""
+
+    train_file: str | None = setting(None, "Your labelled rows: CSV, TSV, xlsx, JSON, Parquet or a folder of images.")
+    validation_file: str | None = setting(None, "Labelled rows like the training ones.")
+    target_file: str | None = setting(None, "Rows from where the model will be used. Their labels are never read.")
+    selection_file: str | None = setting(None, "A few labelled rows from there, which choose the head.")
+    test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
+    dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
+    dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
+    dataset_options: dict = setting({}, "A built-in data set's options, as in '{stride: 2}' or stride=2.")
+    data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
+    method: str = setting("diverse", "How the model is trained.")
+    model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
+    class_names: list[str] = setting(
+        [], "Your names for the classes of a trained classifier, in the order of its outputs."
+    )
+    ignore_words_file: str | None = setting(None, "A text file of further ignore_words, one to a line.")
+    num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
+    head_hidden_sizes: list[int] = setting(
+        [], "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."
+    )
+    pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
+    max_length: int | None = setting(
+        None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.", least=1
+    )
+    image_size: int | None = setting(
+        None, "For raw pixels, the side of the square that images are resized to.", least=1
+    )
+    max_scored_train_rows: int = setting(
+        20_000, "Under joint, train is scored on a sample of at most this size.", least=1
+    )
+    num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.", least=1)
+    head_figures: bool = setting(
+        False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
+    )
+    audit: bool = setting(True, "With diverse heads, look for the control's shortcuts and name them in the report.")
+    control: bool = setting(True, "With a method that makes one model, show plain training beside it.")
+    groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
+    push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
+
+    def __post_init__(self) -> None:
+        require_choice("pooling", self.pooling, POOLINGS)
+        require_ranges(self)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a run.
+
+    Attributes:
+        data: The rows of each split, unless `run.dataset` brings them.
+        values: Every setting by name, as plain YAML values. Resolving them again gives the same run.
+        chosen: Those that neither a default nor the data set's preset would give.
+    """
+
+    run: RunSettings
+    method: Method
+    args: BaseConfig
+    data: dict[str, Data]
+    values: Values
+    chosen: Values
+
+
+@cache
+def all_fields() -> dict[str, Field]:
+    """Return the settings of every method by name."""
+    owners = [RunSettings, BaseConfig, *(get_method(name).trainer.config_class for name in METHODS)]
+    return {name: found for owner in owners for name, found in _fields(owner).items()}
+
+
+def read_recipe(path: str | Path) -> Values:
+    """Read a YAML file whose keys are the flags' names."""
+    try:
+        recipe = yaml.safe_load(Path(path).read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(recipe, dict | None):
+        raise UserError(f"The recipe {path} must hold lines such as 'dataset: digits', with a space after the colon.")
+    return {str(key).lstrip("-").replace("-", "_"): value for key, value in (recipe or {}).items()}
+
+
+def merge(*layers: Mapping) -> Values:
+    """Lay settings over one another. Mappings, such as `dataset_options`, are merged key by key."""
+    merged: Values = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Settings:
+    """Check the user's settings, and fill in the rest. `in_memory` has the splits that are frames or `Dataset`s."""
+    given = {name: _typed(name, value) for name, value in values.items()}
+    data = {split: given[f"{split}_file"] for split in FILE_SPLITS if given.get(f"{split}_file")} | dict(
+        in_memory or {}
+    )
+    data = dict(sorted(data.items(), key=lambda item: (*FILE_SPLITS, item[0]).index(item[0])))
+    given = _with_ignored(given)
+    _check_source(given.get("dataset"), data)
+    preset = _preset(given)
+    method_name = given.get("method") or preset.get("method", RunSettings.method)
+    require_choice("method", method_name, METHODS)
+    method = get_method(method_name)
+    config_class = method.trainer.config_class
+    known = _fields(RunSettings) | _fields(config_class)
+    _warn_of_idle(given, known, method_name)
+    defaults = {name: _default(found) for name, found in known.items()}
+    if merge(defaults, given)["backbone_training"] == "joint":
+        preset = merge(preset, preset.get("joint", {}))
+    layered = merge(defaults, preset, given)
+    pixels = layered["model_name_or_path"] == "none"
+    defaults |= config_class.open_defaults(pixels or layered["backbone_training"] != "joint")
+    defaults |= {"logging_steps": 1 / _CURVE_POINTS, "head_hidden_sizes": [16, 16] * pixels}
+    defaults = merge(defaults, _giving_way(preset, given), method.fixed)
+    resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
+    resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
+    run = RunSettings(**{name: resolved[name] for name in _fields(RunSettings)})
+    try:
+        args = config_class(**{name: resolved[name] for name in _fields(config_class)})
+    except UserError:
+        raise
+    except (ValueError, ImportError) as error:
+        raise UserError(f"The settings cannot be used: {first_line(error)}") from error
+    if asks_to_infer(args.environment_column) and args.sampling == "shuffled" and not method.with_environments:
+        raise UserError(
+            f"The method {method_name} needs no environments. environment_column auto is for irm, vrex and group_dro."
+        )
+    chosen = {name: value for name, value in resolved.items() if value != defaults[name]}
+    return Settings(run, method, args, data, resolved, chosen)
+
+
+def _fields(owner: type) -> dict[str, Field]:
+    return {found.name: found for found in fields(owner) if found.init}
+
+
+def _default(found: Field) -> object:
+    value = found.default if found.default_factory is MISSING else found.default_factory()
+    return value.value if isinstance(value, Enum) else value
+
+
+def _typed(name: str, value: object) -> Any:
+    if name not in all_fields():
+        raise UserError(f"There is no setting {name!r}.{suggestion(name, all_fields())}")
+    kind = all_fields()[name].type
+    if name == "resume_from_checkpoint":
+        kind = bool | str | None
+    elif value is False and bool not in (kind, *get_args(kind)):
+        value = "no"  # YAML reads the `no` of `save_strategy: no` as false.
+    elif value is None and name in ("dataset_options", "head_hidden_sizes"):
+        value = _default(all_fields()[name])
+    if name == "hub_token":  # Never quoted in a message.
+        return value and str(value)
+    return coerce(f"The setting {name}", value, kind)
+
+
+def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
+    if ignored := [name for name in ("ignore_words", "ignore_column") if given.get(name) and name not in known]:
+        raise UserError(f"The method {method} cannot ignore a cue. Leave out --method, or --{ignored[0]}.")
+    if unused := [name for name in given if name not in known]:
+        logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
+    # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
+    changed = {name for name, value in given.items() if value != _default(all_fields()[name])}
+    if "num_heads" in changed and not get_method(method).pooled:
+        logger.warning(f"The method {method} trains one head, whatever num_heads is.")
+    if "regulariser_weight" in changed and "regulariser" not in changed and "regulariser" in known:
+        logger.warning("regulariser_weight has no effect, since no regulariser is named.")
+
+
+def _with_ignored(given: Values) -> Values:
+    """Read the file of words in, so that the settings hold them, and let a marking column give the groups."""
+    given = dict(given)
+    if name := given.pop("ignore_words_file", None):
+        try:
+            text = existing_path(name)[0].read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read {name} as UTF-8 text: {first_line(error)}") from error
+        if not (words := [word.strip(' "') for word in re.split(r"[\n,;\t]", text) if word.strip(' "')]):
+            raise UserError(f"{name} holds no word to ignore.")
+        given["ignore_words"] = list(dict.fromkeys([*given.get("ignore_words", []), *words]))
+    if given.get("ignore_words") or given.get("ignore_column"):
+        given |= _with_earlier_cue(given)
+    if given.get("ignore_column") and not given.get("group_column"):
+        given["group_column"] = given["ignore_column"]
+    return given
+
+
+def _with_earlier_cue(given: Values) -> Values:
+    """The blind head is fitted afresh. So if the model lies in a run that ignored a cue, ignore that one again."""
+    model = Path(given.get("model_name_or_path") or "").expanduser().resolve()
+    if model.name != "model" or not (recipe := model.with_name("run.yaml")).is_file():
+        return {}
+    earlier = read_recipe(recipe)
+    words = list(dict.fromkeys([*(earlier.get("ignore_words") or []), *given.get("ignore_words", [])]))
+    return {"ignore_words": words, "ignore_column": given.get("ignore_column") or earlier.get("ignore_column")}
+
+
+def _check_source(dataset: str | None, splits: Collection[str]) -> None:
+    if dataset and splits:
+        raise UserError(
+            f"--dataset brings its own splits, so --{min(splits)}_file cannot be given with it. Use one or the other."
+        )
+    if not dataset and "train" not in splits:
+        raise UserError(
+            "Name the data: your own with --train_file, or with --dataset a Hub id, a folder, or one of "
+            f"{', '.join(builders.NAMES)}."
+        )
+
+
+def _preset(given: Values) -> Values:
+    name = given.get("dataset") or "your own rows"
+    if name not in builders.NAMES:
+        if given.get("dataset_options"):
+            raise UserError(f"dataset_options are for built-in data sets. For {name}, give dataset_config_name.")
+        return {}
+    if given.get("dataset_config_name"):
+        raise UserError(f"The built-in data set {name} has no configs. Give dataset_options.")
+    parse_options(builders.get_builder(name), given.get("dataset_options", {}), seed=0)
+    return dict(builders.get_builder(name).preset)
+
+
+def _giving_way(preset: Values, given: Values) -> Values:
+    """Drop a preset's `max_steps` where the user counts in epochs, as it would override them."""
+    return {name: value for name, value in preset.items() if name != "max_steps" or not given.get("num_train_epochs")}

@@ -1,0 +1,1 @@
+"""The run folder: its files, its ledger of labels, and the migration of older formats."""

@@ -1,0 +1,44 @@
+"""Upload a finished run's model."""
+
+import shlex
+from pathlib import Path
+
+from hf_divbias.errors import UserError
+from hf_divbias.hub.upload import CARD, HEADS_FOLDER, UNPUBLISHED, Destination, HubError, check_access, upload
+from hf_divbias.storage.folder import RunFolder
+
+
+def push(folder: RunFolder, destination: Destination, split: str | None = None, include_heads: bool = False) -> str:
+    """Upload `model/`, or `model_X/` for the split X, and return the commit's URL."""
+    run = folder.path
+    folders = {"": _model_folder(run, split)}
+    if include_heads:
+        folders[HEADS_FOLDER] = run / HEADS_FOLDER
+        if not folders[HEADS_FOLDER].is_dir():
+            raise UserError(f"{run} has no heads/ to upload: only the method diverse makes them.")
+    try:
+        destination = check_access(destination)
+        card = (folders[""] / CARD).read_text(encoding="utf-8").replace(UNPUBLISHED, destination.repo_id)
+        return upload(destination, folders, "Upload model", card=card)
+    except HubError as error:
+        command = _command(run, destination, split, include_heads)
+        raise HubError(f"{error}\nThe run in {run} is intact. To try again:\n  {command}") from None
+
+
+def _model_folder(run: Path, split: str | None) -> Path:
+    if split is None:
+        return run / "model"
+    folders = {path.name.removeprefix("model_"): path for path in run.glob("model_*")}
+    name = split if split in folders else split.removeprefix("test_").removeprefix("selection_")
+    if name not in folders:
+        known = f"It has models for: {', '.join(sorted(folders))}." if folders else "Leave --split out."
+        raise UserError(f"{run} has no model for the split {split!r}. {known}")
+    return folders[name]
+
+
+def _command(run: Path, destination: Destination, split: str | None, include_heads: bool) -> str:
+    words = ["hf-divbias", "push", str(run), "--hub_model_id", destination.repo_id]
+    words += ["--split", split] if split else []
+    words += ["--hub_revision", destination.revision] if destination.revision else []
+    words += ["--hub_private_repo"] if destination.private else []
+    return shlex.join([*words, *["--push_heads"] * include_heads])

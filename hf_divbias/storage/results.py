@@ -1,0 +1,122 @@
+"""What results.json holds, with its one reader and its one writer."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from hf_divbias.auditing.records import Summary
+from hf_divbias.auditing.survey import Survey
+from hf_divbias.disk import Record, write_text
+from hf_divbias.errors import UserError
+from hf_divbias.heads.kind import Provenance
+from hf_divbias.heads.pool import KINDS, get_kind
+from hf_divbias.metrics.scores import SplitScores
+from hf_divbias.selection.choose import Selecting
+from hf_divbias.selection.rules import Choice, main_selection
+from hf_divbias.training.methods import get_method
+
+FORMAT_VERSION = 2
+
+
+class RunFacts(Record):
+    """What every card of a run says. The fields are those of `CardFacts`."""
+
+    settings: dict[str, Any]
+    dataset: str | None
+    sources: list[str]
+    command: str
+    pair: bool
+    shows_groups: bool = False
+
+
+class TargetScores(Record):
+    """The unlabelled rows."""
+
+    rows: int
+    agreement_with_control: dict[str, float]
+    shifted: bool | None = None
+
+
+class Results(Record):
+    """A run's scores, and how it came to them. docs/runs.md describes each field."""
+
+    format_version: int
+    version: str
+    method: str
+    seed: int
+    processes: int
+    steps: int
+    classes: list[str]
+    data: Survey
+    candidates: dict[str, Provenance]
+    fitted_on: str | None = None
+    selecting: Selecting | None = None
+    selections: dict[str, str]
+    choices: dict[str, Choice]
+    splits: dict[str, SplitScores]
+    unscored: dict[str, int] = {}
+    rows_extracted: int
+    seconds: dict[str, float]
+    card: RunFacts
+    history: list[dict[str, Any]]
+    target: TargetScores | None = None
+    audit: Summary | None = None
+    inferred_environments: dict[str, list[int]] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Open the file that `write` wrote."""
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} was written by hf-divbias {stored['version']}. Install that or a later release.")
+        return cls(**stored)
+
+    def write(self, path: Path) -> None:
+        """Write whole or not at all."""
+        write_text(path, json.dumps(self.stored(), indent=1) + "\n")
+
+    @property
+    def pooled(self) -> bool:
+        """Whether there are several heads to select from."""
+        return len(self.candidates) > 1
+
+    @property
+    def controlled(self) -> bool:
+        """Whether the scores stand beside those of a plain control."""
+        return any(scores.control for scores in self.splits.values())
+
+    @property
+    def metric(self) -> str:
+        """What the head is chosen for, and the verdict goes by."""
+        return self.selecting.metric if self.selecting else "accuracy"
+
+    @property
+    def choice(self) -> Choice | None:
+        """How the head in `model/` was chosen, if it was."""
+        return self.choices.get(main_selection(self.selections) or "")
+
+    @property
+    def has_own_control(self) -> bool:
+        """Whether the control is a classifier that the user gave."""
+        return bool(next(iter(self.candidates.values())).details.get("own"))
+
+    @property
+    def head(self) -> str:
+        """The id of the head in `model/`."""
+        main = main_selection(self.selections)
+        return self.selections[main] if main else next(iter(self.candidates))
+
+    @property
+    def tests(self) -> dict[str, SplitScores]:
+        """The scores on the test splits."""
+        return {name: scores for name, scores in self.splits.items() if name.startswith("test")}
+
+    @property
+    def fair_splits(self) -> dict[str, SplitScores]:
+        """The scores on all but the selection splits, which flatter the head that they chose."""
+        return {name: scores for name, scores in self.splits.items() if not name.startswith("selection")}
+
+    def describe(self, head: str) -> str:
+        """Say how a head, or a method's one model, was made."""
+        own = self.candidates[head]
+        return get_kind(own.kind).describe(own) if own.kind in KINDS else get_method(own.kind).summary
