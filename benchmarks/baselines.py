@@ -26,7 +26,6 @@ METHODS = {
     "inferred, group_dro": {"method": "group_dro"} | AUTO,
     "inferred, irm": {"method": "irm"} | AUTO,
     "afr": {"method": "afr"},
-    "self_debias": {"method": "self_debias"},
 }
 TASKS = {
     "phrase": (planted.reviews, planted.opening, SENTENCES),

@@ -7,8 +7,8 @@ from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
 from hf_divbias.errors import UserError
-from hf_divbias.heads.reweighted import fit_reweighted
 from hf_divbias.hub.model_card import CardFacts
+from hf_divbias.training.afr_solver import fit_reweighted
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig, setting
 from hf_divbias.training.last_layer import LastLayer

@@ -2,7 +2,6 @@
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from datasets import Dataset
@@ -11,11 +10,9 @@ from hf_divbias import processes
 from hf_divbias.data.columns import Categories
 from hf_divbias.errors import UserError
 from hf_divbias.heads.control import rare_classes_first
-from hf_divbias.heads.twins import Twins
+from hf_divbias.training.data import TrainerData
 from hf_divbias.training.last_layer import LastLayer
-
-if TYPE_CHECKING:
-    from hf_divbias.training.data import TrainerData
+from hf_divbias.training.xrm import Twins
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +22,7 @@ _MOST_ROWS = 20_000  # That the twins learn from, and that are in memory at once
 _FEWEST_ROWS = 4
 
 
-def infer_environments(data: "TrainerData", rows: Dataset, seed: int) -> Categories:
+def infer_environments(data: TrainerData, rows: Dataset, seed: int) -> Categories:
     """Divide the training rows by XRM, on the features of the untrained model. Every process must call this."""
     layer, labels = LastLayer.require(data, rows, "environment_column auto"), data.labels(rows, "train")
     order, failed, twins = rare_classes_first(labels), np.zeros(len(labels), dtype=bool), None

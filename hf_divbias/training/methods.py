@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Template
 
 if TYPE_CHECKING:
     from hf_divbias.hub.model_card import CardFacts
-    from hf_divbias.training.base import BaseTrainer
 
 METHODS = {
     "diverse": "hf_divbias.training.diversity:DIVERSE",
@@ -19,7 +18,6 @@ METHODS = {
     "group_dro": "hf_divbias.training.group_dro:GROUP_DRO",
     "dfr": "hf_divbias.training.dfr:DFR",
     "afr": "hf_divbias.training.afr:AFR",
-    "self_debias": "hf_divbias.training.self_debias:SELF_DEBIAS",
 }
 
 
@@ -28,6 +26,7 @@ class Method:
     """A way to train. Its settings are those of its trainer's `config_class`.
 
     Attributes:
+        trainer: A subclass of `BaseTrainer`.
         summary: Ends the sentence "This model was ...".
         about: Markdown for the model card, with its citation. It is a Jinja template, which is given `settings`.
         limit: A sentence for the card's limits.
@@ -37,7 +36,7 @@ class Method:
         with_environments: Whether environments, given or inferred, have a place in it.
     """
 
-    trainer: type["BaseTrainer"]
+    trainer: type[Any]
     summary: str
     about: str = ""
     limit: str = ""

@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file, save_file
 
 from hf_divbias import processes
 from hf_divbias.heads.control import rare_classes_first
-from hf_divbias.heads.invariant import fit_invariant
+from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.irm_solver import fit_invariant
 from hf_divbias.training.last_layer import LastLayer, Weights
 from hf_divbias.training.saving import StatefulCallback
-
-if TYPE_CHECKING:
-    from hf_divbias.training.irm import IRMTrainer
 
 _FILE = "plain_layer.safetensors"
 _FEWEST_ROWS = 2000
@@ -29,7 +27,7 @@ class PenalisedLayer(StatefulCallback):
         reached: The penalty's weight in the latest fit.
     """
 
-    def __init__(self, trainer: "IRMTrainer", layer: LastLayer) -> None:
+    def __init__(self, trainer: BaseTrainer, layer: LastLayer) -> None:
         self.trainer, self.layer, self.reached = trainer, layer, trainer.args.penalty_weight
         self.plain: Weights | None = None
         self._latest: tuple[Weights, float] | None = None

@@ -62,9 +62,9 @@ def test_each_baseline_lifts_the_worst_group_above_its_controls(train, data, fla
     assert worst(test) > worst(test["control"]) + 0.2
 
 
-@pytest.mark.parametrize("method", ["irm", "vrex", "group_dro", "afr", "self_debias"])
+@pytest.mark.parametrize("method", ["irm", "vrex", "group_dro", "afr"])
 def test_with_no_marked_training_row_the_worst_group_rises_above_that_of_a_plain_run(train, unmarked, plain, method):
-    inferring = method not in ("afr", "self_debias")
+    inferring = method != "afr"
     run = train(method=method, **unmarked, **{"environment_column": "auto"} if inferring else {})
     found, page = results(run), (run / "report.html").read_text()
     test = found["splits"]["test"]

@@ -17,7 +17,6 @@ HEADS = {"num_heads": 3, "head_hidden_sizes": 4}
 METHODS = {
     "irm": IRM,
     "irm-last": {"method": "irm", "penalty_weight": 1},
-    "self_debias": {"method": "self_debias", "control": False},
     "irm-unbiased": IRM | {"control": False, "penalty_form": "unbiased", "gradient_accumulation_steps": 2},
     "irm-stopping": IRM | {"control": False, "early_stopping": "strict", "early_stopping_patience": 1},
     "erm": {"method": "erm"},

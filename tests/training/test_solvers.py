@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.invariant import fit_invariant
-from hf_divbias.heads.layer_fit import LayerFit
 from hf_divbias.heads.linear import Space, fit_logistic
-from hf_divbias.heads.reweighted import error_weights, even_focus
-from hf_divbias.heads.twins import Twins
+from hf_divbias.training.afr_solver import error_weights, even_focus
+from hf_divbias.training.irm_solver import fit_invariant
+from hf_divbias.training.layer_fit import LayerFit
+from hf_divbias.training.xrm import Twins
 
 LIKE = {"weight": torch.zeros(2, 4), "bias": torch.zeros(2)}
 

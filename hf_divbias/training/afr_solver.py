@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_divbias.heads.layer_fit import LayerFit
+from hf_divbias.training.layer_fit import LayerFit
 
 _FOCUSES = torch.arange(0, 10.01, 0.1).tolist()  # Up to the highest γ of the paper.
 _ERROR_SHARE = 0.5  # With more, the refitted layer does best by answering the opposite of the first.

@@ -10,8 +10,8 @@ from sklearn.feature_selection import f_classif
 from torch import Tensor, nn
 
 from hf_divbias.heads.control import MOST_VALIDATED, fit_control, rare_classes_first
-from hf_divbias.heads.layer_fit import LayerFit
 from hf_divbias.objectives.irm import environment_terms, two_sided
+from hf_divbias.training.layer_fit import LayerFit
 
 _SIGNIFICANCE = 0.01  # For each of three tests of two layers.
 _WEAKENINGS = (1, 10, 100, 1000)
