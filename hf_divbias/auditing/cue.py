@@ -8,8 +8,8 @@ from typing import ClassVar, Self
 import numpy as np
 from PIL import Image
 
+from hf_divbias.auditing.correlations import phi_coefficient
 from hf_divbias.auditing.sample import Row, Sample
-from hf_divbias.auditing.ties import correlation
 
 _QUANTILES = np.linspace(0, 1, 41)[1:-1]
 
@@ -119,7 +119,7 @@ class Measured(Cue):
         if not cuts:
             return []
         both = np.array([np.bincount(labels[(values > cut) == self.above], minlength=len(sizes)) for cut in cuts])
-        ties = correlation(both, both.sum(1, keepdims=True), sizes, len(labels))
+        ties = phi_coefficient(both, both.sum(1, keepdims=True), sizes, len(labels))
         sides = [{"low": np.median(values[values <= cut]), "high": np.median(values[values > cut])} for cut in cuts]
         return [
             (ties[best, label], replace(self, label=label, threshold=cuts[best], **sides[best]))

@@ -2,21 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.sparse import csr_array
 
+from hf_divbias.auditing.correlations import LEAST_ROWS, SIGNIFICANCE, measure_correlation
 from hf_divbias.auditing.cue import Cue
 from hf_divbias.auditing.sample import TOKEN, Row, Sample, tokens_of, with_text
-from hf_divbias.auditing.ties import LEAST_ROWS, TIE_LEVEL, correlation, tie_of
+from hf_divbias.auditing.words import Match, correlated_phrases
 
-_SEARCHED_LENGTH, _LONGEST = 3, 60  # In tokens. A phrase that is found then grows as far as its rows agree.
+_LONGEST = 60  # Tokens. A phrase that the search finds is extended for as long as its rows agree.
 _LOOKED_AT, _PROPOSED, _READ_ROWS = 300, 60, 60
-_AGREEMENT, _OWN_TIE = 0.9, 0.6
+_AGREEMENT, _OWN_SHARE = 0.9, 0.6
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,12 +30,12 @@ class Phrase(Cue):
 
     @classmethod
     def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
-        searches = [_search(tokens, labels) for tokens in train.tokens]
+        searches = [correlated_phrases(tokens, labels, _LOOKED_AT) for tokens in train.tokens]
         tried = sum(count for _, count in searches)
-        found = [(*run, column) for column, (runs, _) in enumerate(searches) for run in runs]
+        found = [(match, column) for column, (matches, _) in enumerate(searches) for match in matches]
         taken: dict[Self, np.ndarray] = {}
-        for _, label, text, column in sorted(found, key=_rank)[:_LOOKED_AT]:
-            cue = cls(label=label, column=column, text=text)
+        for (phrase, label, _, _), column in sorted(found, key=lambda pair: _rank(pair[0]))[:_LOOKED_AT]:
+            cue = cls(label=label, column=column, text=" ".join(phrase))
             if len(taken) < _PROPOSED and cue._adds_to(taken, train, labels == label, tried):
                 cue = cls(label=label, column=column, text=cue._grown(train))
                 if cue._adds_to(taken, train, labels == label, tried):
@@ -91,8 +91,11 @@ class Phrase(Cue):
                 free &= ~mask
         if (present & free).sum() < LEAST_ROWS:
             return False
-        own = tie_of(present[free], in_class[free], tried)
-        return own.strength >= _OWN_TIE * tie_of(present, in_class).strength and (own.p_value or 0) <= TIE_LEVEL
+        own = measure_correlation(present[free], in_class[free], tried)
+        return (
+            own.strength >= _OWN_SHARE * measure_correlation(present, in_class).strength
+            and (own.p_value or 0) <= SIGNIFICANCE
+        )
 
     def _grown(self, train: Sample) -> str:
         """Return the whole phrase that it nearly always stands in, in its commonest spelling."""
@@ -112,10 +115,10 @@ class Phrase(Cue):
         return " ".join(parts[worded[0] : worded[-1] + 1])
 
 
-def _rank(run: tuple[float, int, str, int]) -> float:
-    """Put the closest ties first, but a word before itself with a full stop or a comma."""
-    tie, _, text, _ = run
-    return -tie * (0.85 if text.endswith((" .", " ,")) else 1)
+def _rank(match: Match) -> float:
+    """Sort by falling correlation, but put a word before the same word with a full stop or a comma."""
+    punctuated = len(match.phrase) > 1 and match.phrase[-1] in (".", ",")
+    return -match.correlation * (0.85 if punctuated else 1)
 
 
 def _starts(tokens: list[str], run: list[str]) -> list[int]:
@@ -135,33 +138,3 @@ def _grow(run: list[str], rows: list[list[str]], before: bool) -> list[str]:
         token = beside.most_common(1)[0][0]
         run = [token, *run] if before else [*run, token]
     return run
-
-
-def _search(rows: list[list[str]], labels: np.ndarray) -> tuple[list[tuple[float, int, str]], int]:
-    """Return the runs of tokens with the closest ties, as (tie, class, text), and how many pairs were tried."""
-    flat = [token for row in rows for token in row]
-    owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
-    sizes, found, tried = np.bincount(labels), [], 0
-    for length, starts, codes in _runs(flat, owners):
-        distinct, first, codes = np.unique(codes, return_index=True, return_inverse=True)
-        run, row = np.divmod(np.unique(codes * len(rows) + owners[starts]), len(rows))
-        cued = np.bincount(run)
-        both = csr_array((np.ones(len(run)), (run, labels[row])), (len(distinct), len(sizes))).tocoo()
-        ties = correlation(both.data, cued[both.row], sizes[both.col], len(rows)) * (cued[both.row] >= LEAST_ROWS)
-        tried += int((cued >= LEAST_ROWS).sum() * (sizes > 0).sum())
-        for best in np.argsort(-ties, kind="stable")[: min(_LOOKED_AT, (ties > 0).sum())]:
-            start = starts[first[both.row[best]]]
-            found.append((float(ties[best]), int(both.col[best]), " ".join(flat[start : start + length])))
-    return found, tried
-
-
-def _runs(flat: list[str], owners: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Yield for each length where its runs start, and a number for each that is the same for the same tokens."""
-    vocabulary: dict[str, int] = {}
-    ids = codes = np.array([vocabulary.setdefault(token, len(vocabulary)) for token in flat], dtype=np.int64)
-    for length in range(1, _SEARCHED_LENGTH + 1):
-        starts = np.flatnonzero(owners[: len(codes)] == owners[length - 1 :])
-        if not len(starts):
-            return
-        yield length, starts, codes[starts]
-        codes = np.unique(codes[:-1] * len(vocabulary) + ids[length:], return_inverse=True)[1]

@@ -10,9 +10,9 @@ from PIL import Image, ImageColor, ImageEnhance
 from scipy.ndimage import binary_dilation, distance_transform_edt
 from scipy.stats import hypergeom
 
+from hf_divbias.auditing.correlations import LEAST_ROWS, SIGNIFICANCE, phi_coefficient
 from hf_divbias.auditing.cue import Cue, Measured
 from hf_divbias.auditing.sample import GRID, Row, Sample, image_of
-from hf_divbias.auditing.ties import LEAST_ROWS, TIE_LEVEL, correlation
 
 _HUES = {"red": "#f00", "orange": "#f80", "yellow": "#ff0", "green": "#0f0", "cyan": "#0ff", "blue": "#00f"}
 _HUES |= {"magenta": "#f0f"}
@@ -88,7 +88,7 @@ class Mark(Cue):
 
     def _cut(self, train: Sample, own: np.ndarray) -> Self:
         masks = self._matched(train) >= _MATCHED[:, None]
-        ties = correlation(masks[:, own].sum(1), masks.sum(1), own.sum(), len(own))
+        ties = phi_coefficient(masks[:, own].sum(1), masks.sum(1), own.sum(), len(own))
         return replace(self, threshold=float(np.median(_MATCHED[ties == ties.max()])))
 
 
@@ -189,7 +189,7 @@ def _telling_pixels(
     best, gap = gaps.argmax(1), gaps.max(1)
     mask = gap >= max(_LEAST_GAP, _NEAR_BEST * gap.max())
     cells, repeats = np.unique([counts[mask, best[mask]], everywhere[mask, best[mask]]], axis=1, return_inverse=True)
-    mask[mask] = (tried * hypergeom.sf(cells[0] - 1, len(own), cells[1], own.sum()) <= TIE_LEVEL)[repeats.ravel()]
+    mask[mask] = (tried * hypergeom.sf(cells[0] - 1, len(own), cells[1], own.sum()) <= SIGNIFICANCE)[repeats.ravel()]
     return mask, best
 
 

@@ -26,7 +26,7 @@ class Example(Record):
     picture: str | None = None
 
 
-class Tie(Record):
+class Correlation(Record):
     """How closely a cue goes with a class in labelled rows.
 
     Attributes:
@@ -82,7 +82,7 @@ class InUse(Record):
 
     verdict: Verdict
     share: float
-    tie: Tie | None
+    tie: Correlation | None
     p_value: float | None
 
 
@@ -115,7 +115,7 @@ class Shortcut(Finding):
     """
 
     strength: float
-    tie: Tie
+    tie: Correlation
     effect: Effect
     in_use: dict[str, InUse]
     examples: list[Example]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hf_divbias.auditing.correlations import SIGNIFICANCE, measure_correlation
 from hf_divbias.auditing.cue import Cue
 from hf_divbias.auditing.effects import Function, Meter, measure_effect, moves
 from hf_divbias.auditing.examples import Examples
@@ -13,7 +14,6 @@ from hf_divbias.auditing.pictures import Brightness, Mark, Saturation, Size, Tin
 from hf_divbias.auditing.records import Audit, Effect, InUse, Shift, Shortcut, Status
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.texts import Capitals, Length, OneSide, Overlap
-from hf_divbias.auditing.ties import TIE_LEVEL, tie_of
 from hf_divbias.auditing.use import Candidate, compare, judge_with_labels, judge_without_labels
 from hf_divbias.errors import UserError
 
@@ -83,7 +83,7 @@ def _tied_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) ->
     tried, tied = sum(count for _, count in proposals), []
     for cue in (cue for cues, _ in proposals for cue in cues):
         present, in_class = cue.present(train), labels == cue.label
-        if ((tie := tie_of(present, in_class, tried)).p_value or 0) <= TIE_LEVEL:
+        if ((tie := measure_correlation(present, in_class, tried)).p_value or 0) <= SIGNIFICANCE:
             tied.append(Candidate(cue, present, in_class, tie))
     return sorted(tied, key=lambda found: -found.tie.strength), tried
 

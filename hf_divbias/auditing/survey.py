@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from hf_divbias.auditing.environments import compare_environments
+from hf_divbias.auditing.words import Phrase, find_giveaways
 from hf_divbias.data.columns import Categories, read_categories
 from hf_divbias.data.rows import sample_indices, stored_rows
 from hf_divbias.data.task import LABELS, Task
-from hf_divbias.data.words import Phrase, find_giveaways
 from hf_divbias.disk import Record
 from hf_divbias.errors import suggestion
 

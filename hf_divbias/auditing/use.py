@@ -8,19 +8,20 @@ import numpy as np
 from PIL import ImageOps
 
 from hf_divbias.auditing import content
-from hf_divbias.auditing.cue import Cue
-from hf_divbias.auditing.effects import Meter
-from hf_divbias.auditing.examples import Examples
-from hf_divbias.auditing.records import Difference, InUse, Tie, Verdict
-from hf_divbias.auditing.sample import Row, Sample
-from hf_divbias.auditing.ties import (
+from hf_divbias.auditing.correlations import (
+    contingency_table,
     kept_with_labels,
     loss_with_labels,
     loss_without_labels,
     marks_most,
-    table_of,
-    tie_of,
+    measure_correlation,
 )
+from hf_divbias.auditing.cue import Cue
+from hf_divbias.auditing.effects import Meter
+from hf_divbias.auditing.examples import Examples
+from hf_divbias.auditing.records import Correlation, Difference, InUse, Verdict
+from hf_divbias.auditing.sample import Row, Sample
+from hf_divbias.auditing.shift import LEAST_TESTED, two_sample_test
 
 FAIL_LEVEL = 0.01  # For all cues together, in each of the target and the test rows.
 
@@ -35,7 +36,7 @@ class Candidate:
     cue: Cue
     present: np.ndarray
     in_class: np.ndarray
-    tie: Tie
+    tie: Correlation
 
 
 def compare(train: Sample, use: Examples, rng: np.random.Generator) -> Difference | None:
@@ -45,24 +46,25 @@ def compare(train: Sample, use: Examples, rng: np.random.Generator) -> Differenc
     """
     samples = train, use.sample
     taken = [_distinct(sample, rng)[:_COMPARED_TEXTS] for sample in samples]
-    if min(map(len, taken)) < content.FEWEST_COMPARED:
+    if min(map(len, taken)) < LEAST_TESTED:
         return None
     if train.form == "image":
         values = content.standardised(np.concatenate([*map(content.look_of, samples, taken)]))
     else:
         values = _words(samples, taken, [])
-    detected, auc, p_value, scores = content.tell_apart(values, _in_use(taken), rng)
+    shift, scores = two_sample_test(values, _in_use(taken))
     unlike = taken[1][np.argsort(-scores[len(taken[0]) :])].tolist()
-    return Difference(detected=detected, auc=auc, p_value=p_value, examples=use.several(unlike) if detected else [])
+    examples = use.several(unlike) if shift.found else []
+    return Difference(detected=shift.found, auc=shift.auc, p_value=shift.p_value, examples=examples)
 
 
 def judge_with_labels(found: Candidate, use: Sample, differs: bool, tests: int) -> InUse:
     """Measure the tie again in labelled rows."""
     present, in_class = found.cue.present(use), np.asarray(use.labels) == found.cue.label
-    tables = table_of(found.present, found.in_class), table_of(present, in_class)
+    tables = contingency_table(found.present, found.in_class), contingency_table(present, in_class)
     p_value = loss_with_labels(*tables)
     holds = p_value is not None and (kept_with_labels(*tables) <= _CONFIRMED if differs else _calm(found, p_value))
-    return _in_use_record(present, tie_of(present, in_class), p_value, holds, tests)
+    return _in_use_record(present, measure_correlation(present, in_class), p_value, holds, tests)
 
 
 def judge_without_labels(
@@ -77,9 +79,9 @@ def judge_without_labels(
     samples, cues = (train, use), [found.cue for found in candidates]
     most = min(_DESCRIBED_IMAGES, model.left // 2) if train.form == "image" else _COMPARED_TEXTS
     taken = [_distinct(sample, rng)[:most] for sample in samples]
-    usable = any(cue.hidable for cue in cues) and min(map(len, taken)) >= content.FEWEST_COMPARED
+    usable = any(cue.hidable for cue in cues) and min(map(len, taken)) >= LEAST_TESTED
     values = _blind(samples, taken, cues, model) if usable else None
-    if values is not None and content.tell_apart(values, _in_use(taken), rng)[0]:
+    if values is not None and two_sample_test(values, _in_use(taken))[0].found:
         values = None
     scores: dict[int, list[np.ndarray]] = {}
     verdicts = []
@@ -100,7 +102,9 @@ def _calm(found: Candidate, p_value: float) -> bool:
     return p_value > _DOUBT and found.tie.strength < _GIVEAWAY
 
 
-def _in_use_record(present: np.ndarray, tie: Tie | None, p_value: float | None, holds: bool, tests: int) -> InUse:
+def _in_use_record(
+    present: np.ndarray, tie: Correlation | None, p_value: float | None, holds: bool, tests: int
+) -> InUse:
     corrected = None if p_value is None else min(1.0, tests * p_value)
     fails = corrected is not None and corrected <= FAIL_LEVEL
     verdict: Verdict = "fails" if fails else "holds" if holds else "unknown"

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
+from hf_divbias.auditing.correlations import loss_with_labels
 from hf_divbias.auditing.phrases import Phrase
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import find_shortcuts
-from hf_divbias.auditing.ties import loss_with_labels
 from hf_divbias.data.images import encoded
 from hf_divbias.errors import UserError
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hf_divbias.data.words import deal_out, find_giveaways
+from hf_divbias.auditing.words import deal_out, find_giveaways
 
 
 def test_phrases_change_hands_and_keep_their_places():

@@ -3,26 +3,26 @@
 import numpy as np
 from scipy.stats import hypergeom, nchypergeom_fisher, norm
 
-from hf_divbias.auditing.records import Tie
+from hf_divbias.auditing.records import Correlation
 
-TIE_LEVEL = 0.05  # For all cues tried together.
+SIGNIFICANCE = 0.05  # For all cues tried together.
 LEAST_ROWS = 5
 
 _LEFT = 0.5  # A tie fails if less than this share of it is left.
 _MOST_OF_A_CLASS = 0.5
 
 
-def correlation(both: np.ndarray, cued: np.ndarray, in_class: np.ndarray, rows: int) -> np.ndarray:
+def phi_coefficient(both: np.ndarray, cued: np.ndarray, in_class: np.ndarray, rows: int) -> np.ndarray:
     """Return the phi coefficient from counts: of rows with the cue and the class, with the cue, and with the class."""
     cue, share = cued / rows, in_class / rows
     return (both / rows - cue * share) / np.sqrt(np.maximum(cue * (1 - cue) * share * (1 - share), 1e-18))
 
 
-def tie_of(present: np.ndarray, in_class: np.ndarray, tried: int | None = None) -> Tie:
+def measure_correlation(present: np.ndarray, in_class: np.ndarray, tried: int | None = None) -> Correlation:
     """Describe the tie between two masks. With the number of cues `tried`, test it too."""
     both, cued, size, rows = (present & in_class).sum(), present.sum(), in_class.sum(), len(present)
-    return Tie(
-        strength=float(correlation(both, cued, size, rows)),
+    return Correlation(
+        strength=float(phi_coefficient(both, cued, size, rows)),
         rows=cued,
         in_class=both / max(size, 1),
         elsewhere=(cued - both) / max(rows - size, 1),
@@ -30,7 +30,7 @@ def tie_of(present: np.ndarray, in_class: np.ndarray, tried: int | None = None) 
     )
 
 
-def table_of(present: np.ndarray, in_class: np.ndarray) -> np.ndarray:
+def contingency_table(present: np.ndarray, in_class: np.ndarray) -> np.ndarray:
     """Return counts: a line for the class and one for the rest, a column with the cue and one without."""
     return np.array([[(side & present).sum(), (side & ~present).sum()] for side in (in_class, ~in_class)])
 
@@ -72,11 +72,11 @@ def loss_without_labels(present: list[np.ndarray], scores: list[np.ndarray], mar
     if not marks_most:
         return None
     likely = [score > np.quantile(scores[0], 1 - present[0].mean()) for score in scores]
-    tables = [table_of(*masks) for masks in zip(present, likely, strict=True)]
+    tables = [contingency_table(*masks) for masks in zip(present, likely, strict=True)]
     return _halved(*_gap(tables[0]), *_gap(tables[1])) if tables[1].sum(1).min() >= LEAST_ROWS else None
 
 
-def marks_most(tie: Tie) -> bool:
+def marks_most(tie: Correlation) -> bool:
     """Say whether the cue sets most of the class's rows apart."""
     return tie.in_class - tie.elsewhere >= _MOST_OF_A_CLASS
 
