@@ -2,7 +2,8 @@
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen/freeze.py tests/frozen/version-N.tar.xz
 
-version-1.tar.xz is from commit 12c9965, and each later one from the commit that added it.
+version-1.tar.xz is from commit 12c9965, version-2-labels.tar.xz from commit d807fde, and each other one from the commit
+that added it. An archive whose name ends in -labels holds the runs of `write_labelled_runs`.
 An archive is never made again: a new format gets one of its own.
 """
 
@@ -60,12 +61,51 @@ def write_data(root):
             row["image"].resize((4, 4)).save(path)
 
 
-def write_runs(root):
+def command(line):
     from hf_divbias.cli import main
 
-    def command(line):
-        assert main(line.split()) == 0
+    assert main(line.split()) == 0
 
+
+def write_labelled_runs(root):
+    """Write runs with labels, on texts with capitals. wanted.json has their predictions, and the page's answers."""
+    import pandas as pd
+
+    from hf_divbias import Run, __version__
+    from tests import tiny
+
+    tiny.save_model("sentence", root / "sentence")
+    for split in ("train", "target", "selection", "test"):
+        rows = pd.read_csv(f"{split}.csv").drop_duplicates("text")
+        rows.assign(text=rows.text.str.capitalize()).to_csv(f"{split}.csv", index=False)
+    text = "train --train_file train.csv --test_file test.csv --target_file target.csv --disable_tqdm --save_strategy no"
+    text += " --max_steps 30 --learning_rate 0.03 --audit false"
+    command(f"{text} --model_name_or_path bert --method erm --learning_rate 0.003 --output_dir plain")
+    runs = {
+        "page": "--model_name_or_path sentence",
+        "own": "--model_name_or_path plain/model",
+        "blind": "--model_name_or_path bert --ignore_words north south",
+    }
+    if __version__ == "0.3.0":  # Later releases have neither.
+        runs["posterior"] = "--model_name_or_path bert --selection_rule posterior"
+        command(f"{text} --model_name_or_path bert --method self_debias --backbone_training frozen --output_dir weak")
+    for name, flags in runs.items():
+        command(f"{text} {flags} --num_heads 3 --output_dir {name}")
+        run = Run.open(name)
+        asked = run.ask(4)
+        run.select("selection.csv", asked.assign(label=[tiny.CLASSES["great" in text] for text in asked.text]))
+    labelling, answers = Run.open("page").label()._labelling, {}
+    for skip in (False, True, False):  # The page is then killed.
+        (shown,) = labelling.inputs()
+        answers[shown] = -1 if skip else int("great" in shown)
+        labelling.answer(labelling.current, answers[shown])
+    names = [path.parent.name for path in root.glob("*/results.json")]
+    predicted = {name: list(Run.open(name).predict("test.csv").probability_good) for name in names}
+    rows = {name: Run.open(name).results.choice.rows for name in runs}
+    (root / "wanted.json").write_text(json.dumps({"probabilities": predicted, "labels": rows, "page": answers}))
+
+
+def write_runs(root):
     quick = "--max_steps 30 --learning_rate 0.03 --logging_steps 10 --disable_tqdm --save_strategy no"
     text = f"--train_file train.csv --test_file test.csv --model_name_or_path bert {quick}"
     pixels = "--train_file train --test_file test --model_name_or_path none --head_hidden_sizes 3"
@@ -83,6 +123,7 @@ def write_runs(root):
     for path in (root / "stopped").iterdir():  # What a kill after step 20 leaves.
         if path.name not in ("run.yaml", "checkpoint-20"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+    (root / "logits.json").write_text(json.dumps({name: logits(root, path) for name, path in EXPORTS.items()}))
 
 
 def anonymous(entry):
@@ -98,8 +139,7 @@ if __name__ == "__main__":
         os.environ.pop("HF_DIVBIAS_DATA", None)
         os.chdir(root)
         write_data(root)
-        write_runs(root)
-        (root / "logits.json").write_text(json.dumps({name: logits(root, path) for name, path in EXPORTS.items()}))
+        (write_labelled_runs if "-labels" in archive.name else write_runs)(root)
         for path in (*root.rglob("*.yaml"), *root.rglob("*.json")):
             path.write_text(path.read_text().replace(str(root), ROOT_MARK))
         with tarfile.open(archive, "w:xz") as packed:
