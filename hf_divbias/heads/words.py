@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from hf_divbias.auditing.words import deal_out, find_giveaways
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.data.words import deal_out, find_giveaways
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind
 from hf_divbias.heads.linear import Space, fit_logistic
 from hf_divbias.heads.pool import Pool

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from hf_divbias.auditing.words import strongest_words
 from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
-from hf_divbias.data.words import WORD, word_table
+from hf_divbias.data.words import WORD
 from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.pool import Pool
 from hf_divbias.reporting.views import ShownEnvironment
@@ -92,19 +93,16 @@ def _probes(data: TrainerData, task: Task, width: int) -> WordProbes:
         return none
     indices = sample_indices(len(train), _SEARCHED_ROWS)
     rows = stored_rows(train, task.inputs, indices)
-    words, table = word_table(rows, most=2000, least_rows=2)
+    words = strongest_words(rows, data.labels(train, "train")[indices], _PROBED_WORDS)
     if not words:
         return none
-    labels, shares = data.labels(train, "train")[indices], table.mean(0)
-    ties = [abs(table[labels == c].mean(0) - shares) * (labels == c).sum() ** 0.5 for c in np.unique(labels)]
-    strongest = np.argsort(-np.max(ties, axis=0) / np.sqrt(shares * (1 - shares) + 1e-9), kind="stable")
     by_length = np.argsort([sum(map(len, row)) for row in rows], kind="stable")
     owners, texts = [], []
-    for word in strongest[:_PROBED_WORDS]:
-        having = by_length[table[by_length, word]]
+    for word, present in words.items():
+        having = by_length[present[by_length]]
         for index in dict.fromkeys(having[np.linspace(0, (len(having) - 1) / 2, _ROWS_PER_WORD, dtype=int)]):
-            owners.append(words[word])
-            texts += [rows[index], [_without(words[word], text) for text in rows[index]]]
+            owners.append(word)
+            texts += [rows[index], [_without(word, text) for text in rows[index]]]
     probes = Dataset.from_dict(dict(zip(task.inputs, map(list, zip(*texts, strict=True)), strict=True)))
     return WordProbes(owners, data.fresh_values(data.rows(probes), "Probing words").reshape(len(owners), 2, width))
 
