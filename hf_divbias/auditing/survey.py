@@ -37,7 +37,8 @@ def survey(task: Task, keys: Mapping[str, np.ndarray]) -> Survey:
     column = task.columns.get("environment", "")
     train = task.splits["train"]
     environments = read_categories(train, column) if column in train.column_names else None
-    findings = [*_shared_with_training(keys), *_rare_classes(task, labels), *_giveaways(task, labels["train"])]
+    findings = [*_shared_with_training(keys), *_conflicts(task, keys, labels)]
+    findings += [*_rare_classes(task, labels), *_giveaways(task, labels["train"])]
     if environments is not None:
         findings += compare_environments(task, labels["train"], environments)
     return Survey(
@@ -78,6 +79,28 @@ def _shared_with_training(keys: Mapping[str, np.ndarray]) -> list[str]:
         for name, count in shared.items()
         if count
     ]
+
+
+def _conflicts(task: Task, keys: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]) -> list[str]:
+    """Note each split in which the same input has more than one label."""
+    findings = []
+    for split, own in labels.items():
+        (inputs, classes), rows = np.unique([keys[split], own], axis=1, return_index=True)
+        if not len(repeated := np.unique(inputs[1:][inputs[1:] == inputs[:-1]])):
+            continue
+        names = [repr(task.classes[label]) for label in np.unique(classes[np.isin(inputs, repeated)])]
+        under = f"both {names[0]} and {names[1]}" if len(names) == 2 else f"several of {', '.join(names[:10])}"
+        cells = [row[0] for row in stored_rows(task.splits[split], task.inputs, rows[inputs == repeated[0]][:2])]
+        if task.modality == "image":
+            what, example = "images of {} stand, byte for byte,", " and ".join(cell["path"] or "" for cell in cells)
+            example *= all(cell["path"] for cell in cells)
+        else:
+            what, example = f"{'texts' if len(task.inputs) == 1 else 'pairs'} of {{}} stand", repr(cells[0][:60])
+        findings.append(
+            f"{len(repeated):,} {what.format(split)} under {under}{f', such as {example}' if example else ''}. "
+            "No model can get every copy right, so check their labels."
+        )
+    return findings
 
 
 def _rare_classes(task: Task, labels: Mapping[str, np.ndarray]) -> list[str]:

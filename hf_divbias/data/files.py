@@ -40,10 +40,11 @@ from hf_divbias.data.layout import (
     label_column,
     role_columns,
 )
-from hf_divbias.data.nesting import flattened
+from hf_divbias.data.nesting import flattened, withdrawn_rows
 from hf_divbias.data.spelling import cell_text, usual_spellings, value_key
 from hf_divbias.data.spill import mend_spills
 from hf_divbias.data.splits import SplitRules, UnclearSplitsError
+from hf_divbias.data.spreadsheets import conversion_hint, restored_labels
 from hf_divbias.data.table import Cells, Table, is_embedded
 from hf_divbias.data.writing import unguarded
 from hf_divbias.errors import UserError, suggestion
@@ -275,12 +276,17 @@ class FileReader:
                 "Name it with --label_column."
             )
         declared = table.declared.get(column)
-        cells = table.columns[column] if declared else single_labels(table.columns[column], faults)
-        texts, rules = _texts(table, column, cells, faults), self.label_rules
+        withdrawn = set() if ASKED in table.columns else withdrawn_rows(table, column)
+        cells = [None if index in withdrawn else cell for index, cell in enumerate(table.columns[column])]
+        texts = _texts(table, column, cells if declared else single_labels(cells, faults), faults)
+        rules = self.label_rules
+        if not declared:
+            texts = restored_labels(texts, self.classes, rules, table.path)
         optional = optional or bool(declared) or ASKED in table.columns or column == table.label
         optional = optional or [] in table.columns[column]  # How labelling tools export a row that was skipped.
         for index, text in enumerate(texts):
-            if (_SPREADSHEET_ERROR.fullmatch(text) or not (text or optional)) and not rules.names_missing(text):
+            empty = not text and not optional and index not in withdrawn
+            if (empty or _SPREADSHEET_ERROR.fullmatch(text)) and not rules.names_missing(text):
                 faults.setdefault(index, f"the label is {text or 'empty'}")
         if self.classes is None:
             self.classes = self._find_classes(table, column, texts, faults)
@@ -288,7 +294,9 @@ class FileReader:
         unlabelled = {index for index, text in enumerate(texts) if ids.get(text) == UNLABELLED} - faults.keys()
         self._tell_of_labels(table, ids, [texts[index] for index in unlabelled])
         unknown = [text for text in dict.fromkeys(texts) if text not in ids]
-        hints = {text: suggestion(text, self.classes) for text in unknown[:_LISTED]}
+        hints = {
+            text: conversion_hint(text, self.classes) or suggestion(text, self.classes) for text in unknown[:_LISTED]
+        }
         for index in (index for index, text in enumerate(texts) if text not in ids):
             lacking = f"the label {texts[index]!r} is not among the training classes ({', '.join(self.classes[:20])})"
             faults.setdefault(index, _UnknownLabel(f"{lacking}.{hints.get(texts[index], '')}"))

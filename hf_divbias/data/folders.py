@@ -40,7 +40,7 @@ def read_folder(root: Path, labelled: bool, label: str | None, open_table: Calla
     files = {path: is_image(path) for path in visible_files(root)}
     images = [path.relative_to(root) for path in files if files[path]]
     if not images:
-        raise UserError(f"The folder {root} holds no images. For a table, name the file itself.")
+        raise UserError(f"The folder {root} holds no images. Unpack any archive. For a table, name the file itself.")
     others = [path for path in files if not files[path]]
     listings = _listings(root, others, open_table) if labelled else []
     if others := [path for path in others if path not in (listing.path for listing in listings)]:

@@ -17,9 +17,10 @@ from typing import Any
 import pyarrow as pa
 
 from hf_divbias.data.delimited import read_delimited
+from hf_divbias.data.fasttext import is_fasttext, read_fasttext
 from hf_divbias.data.grid import HEAD_ROWS, Header, NumberedRow, filled, read_grid
 from hf_divbias.data.parquet import decoded_size, read_parquet
-from hf_divbias.data.paths import WORKBOOKS, existing_path
+from hf_divbias.data.paths import WORKBOOKS, existing_path, refuse_archive
 from hf_divbias.data.records import read_json
 from hf_divbias.data.table import Table
 from hf_divbias.errors import UserError, first_line
@@ -48,12 +49,14 @@ def may_hold_rows(path: Path) -> bool:
 def read_table(name: str | Path, header: Header, encodings: str) -> Table:
     """Read a table into memory. `encodings` has commas between that of all text files, and any `FILE=ENCODING`."""
     path, sheet = existing_path(name)
-    _refuse_oversize(path, path.stat().st_size)
     ending = table_ending(path)
     if ending is None:
+        refuse_archive(path)
         raise UserError(
-            f"{path} is of no kind that can be read. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet."
+            f"{path} is of no kind that can be read. Save it as .csv, .tsv, .xlsx, .json, .jsonl or .parquet. "
+            "Lines in fastText's format are read from a file that ends in .txt."
         )
+    _refuse_oversize(path, path.stat().st_size)
     if ending in WORKBOOKS:
         return _read_workbook(path, sheet, header)
     return _read_parquet(path, header) if ending in PARQUET else _read_text(path, header, encodings)
@@ -80,6 +83,8 @@ def _read_text(path: Path, header: Header, encodings: str) -> Table:
     text = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
     if table_ending(path) in _JSON:
         return read_json(path, text, header)
+    if is_fasttext(text, header):
+        return read_fasttext(path, text)
     table = read_delimited(path, text, header)
     return replace(table, dialect=replace(table.dialect, mark=content.startswith(codecs.BOM_UTF8) or not is_utf8))
 

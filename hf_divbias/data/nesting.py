@@ -1,19 +1,23 @@
-"""Columns within columns, and the exports of Label Studio, as plain columns."""
+"""Flatten nested records, and find the labels in the exports of Label Studio and Prodigy."""
 
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from hf_divbias.data.columns import find_column
-from hf_divbias.data.spelling import column_key
+from hf_divbias.data.columns import find_column, named
+from hf_divbias.data.spelling import cell_text, column_key
 from hf_divbias.data.table import Cells, Table, is_categorical, is_embedded
 
+logger = logging.getLogger(__name__)
+
 _MOST_FIELDS = 100  # A column with more keys holds a mapping, such as counts of words, and not a record.
-_BOOKKEEPING = {"annotation_id", "annotator", "lead_time"}  # The columns by which a flat export is known.
+_BOOKKEEPING = {"annotation_id", "annotator", "lead_time"}  # The columns that identify Label Studio's flat exports.
+_VERDICTS = {"accept", "reject", "ignore"}  # The values of Prodigy's column `answer`.
 
 
 def flattened(table: Table, known: Collection[str]) -> Table:
-    """Return the table with a column `a.b` for each field of a column of records, and with a tool's answers found."""
+    """Return the table with a column `a.b` for each nested field, and with a labelling tool's label column set."""
     tasks, names = table.columns.get("data", [None]), list(table.columns)
     plain = "annotations" not in names and any(column_key(name) in known for name in names)
     if not plain and all(isinstance(task, dict) for task in tasks):
@@ -21,7 +25,42 @@ def flattened(table: Table, known: Collection[str]) -> Table:
     columns: dict[str, Cells] = {}
     for name, cells in table.columns.items():
         columns |= {f"{name}.{key}": own for key, own in _fields(cells).items()} or {name: cells}
-    return replace(table, columns=columns, label=_answers(columns) if {*names} >= _BOOKKEEPING else None)
+    label = _label_studio_column(columns) if {*names} >= _BOOKKEEPING else _prodigy_column(columns)
+    return replace(table, columns=columns, label=label or table.label)
+
+
+def withdrawn_rows(table: Table, label: str) -> set[int]:
+    """Return the rows whose entry in the column `label` an annotator rejected, ignored or cancelled."""
+    if column := _verdict_column(table.columns):
+        kept = {"accept", "reject"} if column == label else {"accept"}
+    elif column := named("was_cancelled", list(table.columns)):
+        kept = {"false", "0", ""}
+    else:
+        return set()
+    rows = {index for index, cell in enumerate(table.columns[column]) if cell_text(cell).lower() not in kept}
+    if rows:
+        logger.warning(
+            f"{table.path}: the column {column!r} says that the annotator did not accept {len(rows):,} rows, so they "
+            "count as unlabelled. If the column means something else, rename it."
+        )
+    return rows
+
+
+def _verdict_column(columns: Mapping[str, Cells]) -> str | None:
+    """Return Prodigy's column `answer`, if the table has it."""
+    name = named("answer", list(columns))
+    values = {cell_text(cell).lower() for cell in columns[name]} - {""} if name else set()
+    return name if values and values <= _VERDICTS else None
+
+
+def _prodigy_column(columns: Mapping[str, Cells]) -> str | None:
+    """Return the column of chosen options, or the verdicts themselves if every row proposes the same label."""
+    verdicts, names = _verdict_column(columns), list(columns)
+    if verdicts is None:
+        return None
+    proposed = find_column("label", names)
+    several = proposed is not None and len(set(map(cell_text, columns[proposed])) - {""}) > 1
+    return named("accept", names) or (proposed if several else verdicts)
 
 
 def _fields(cells: Cells) -> dict[str, Cells]:
@@ -33,9 +72,9 @@ def _fields(cells: Cells) -> dict[str, Cells]:
     return {key: [cell.get(key) if cell else None for cell in cells] for key in keys}
 
 
-def _answers(columns: Mapping[str, Cells]) -> str | None:
+def _label_studio_column(columns: Mapping[str, Cells]) -> str | None:
     """Return the column of a flat export that holds the answers, if only one can."""
-    own = [name for name in columns if name not in (*_BOOKKEEPING, "id", "created_at", "updated_at")]
+    own = [name for name in columns if name not in (*_BOOKKEEPING, "id", "was_cancelled", "created_at", "updated_at")]
     found = [name for name in own if is_categorical(columns[name]) and not find_column("group", [name])]
     return "choice" if "choice" in own else found[0] if len(found) == 1 else find_column("label", own)
 

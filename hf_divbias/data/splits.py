@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _WORDS = {
 }
 _SPLITS = {word: split for split, words in _WORDS.items() for word in words}
 _COLUMNS = ("split", "splits", "partition", "data_split", "split_name", "split_id")
+_VAGUE_COLUMNS = ("set", "subset", "dataset", "data_set", "fold", "usage")  # These need values such as train and test.
 _NUMBERED = {"0": "train", "1": "validation", "2": "test"}  # As in Waterbirds and CelebA.
 
 
@@ -39,7 +41,8 @@ def split_in(name: str) -> str | None:
 def may_mark_splits(column: str) -> bool:
     """Say whether a column's name alone suggests that it assigns rows to splits."""
     key = column_key(column)
-    return key in _COLUMNS or (key.startswith("is_") and split_in(key) in ("train", "validation", "test"))
+    flag = re.fullmatch(r"is_([a-z]+)(_(set|data|split))?", key)
+    return key in _COLUMNS or (flag is not None and split_in(flag[1]) in ("train", "validation", "test"))
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,13 @@ class SplitRules:
         if self.column:
             return next((name for name in columns if column_key(name) == column_key(self.column)), None)
         free = [name for name in columns if name not in taken]
-        found = [*filter(may_mark_splits, free), *(name for name in free if _holds_split_words(columns[name]))]
+        worded = [name for name in free if _holds_split_words(columns[name])]
+        found = [*filter(may_mark_splits, free), *filter(_mentions_splits, worded)]
+        if worded and not found:
+            logger.warning(
+                f"The column {worded[0]!r} holds words such as train and test, but its name does not say that it "
+                f"divides the rows, so all are read alike. If it does, give --split_column {shlex.quote(worded[0])}."
+            )
         return min(found, key=lambda name: column_key(name) not in _COLUMNS, default=None)
 
     def require_in(self, columns: Sequence[str]) -> None:
@@ -107,8 +116,14 @@ class SplitRules:
         return {value_key(value): _SPLITS[split.lower()] for value, _, split in pairs}
 
 
+def _mentions_splits(column: str) -> bool:
+    """Say whether a name, such as `subset`, `official_split` or `train_or_test`, could be that of a split column."""
+    key = column_key(column)
+    return key in _VAGUE_COLUMNS or bool(re.search("split|partition", key)) or holds_out(re.findall("[a-z]+", key))
+
+
 def _holds_split_words(cells: Cells) -> bool:
-    """Say whether a column of any name sets training rows apart from others. `dev` and `test` alone may be sites."""
+    """Say whether most cells name a split, and some of them training."""
     sample = sample_texts(cells)
     if 2 * sum(len(text) < 20 and split_in(text) is not None for text in sample) <= len(sample):
         return False

@@ -157,17 +157,25 @@ def _sheet_value(value: object) -> object:
     return _UNSTORABLE.sub(lambda found: f"_x{ord(found[0]):04X}_", value) if isinstance(value, str) else value
 
 
+def _is_id(value: object) -> bool:
+    """Say whether a value is written as one word of text, as ids are."""
+    stored = _sheet_value(value)
+    return isinstance(stored, str) and len(stored.split()) == 1
+
+
 def _write_workbook(path: Path, names: Sequence[object], cells: Sequence[Cells], choices: Sequence[str]) -> None:
     from openpyxl import Workbook
     from openpyxl.styles import Alignment
     from openpyxl.worksheet.datavalidation import DataValidation
 
-    def put(page: Any, row: int, column: int, value: object) -> None:
+    def put(page: Any, row: int, column: int, value: object, as_text: bool = False) -> None:
         value = _sheet_value(value)
         if isinstance(value, str) and len(value) > _LONGEST_CELL:
             logger.warning(f"Row {row} has a text that a workbook cannot hold, so it is cut to {_LONGEST_CELL:,}.")
         cell = page.cell(row, column, value)
         cell.alignment = wrapped
+        if as_text:  # In any other format, a spreadsheet turns a typed 1-2 into a date, and 007 into 7.
+            cell.number_format = "@"
         if isinstance(value, str):
             cell.data_type, cell.quotePrefix = "s", bool(_FORMULA.match(value))
 
@@ -176,14 +184,14 @@ def _write_workbook(path: Path, names: Sequence[object], cells: Sequence[Cells],
     page.freeze_panes = "A2"
     for column, (name, values) in enumerate(zip(names, cells, strict=True), 1):
         for row, value in enumerate([name, *values], 1):
-            put(page, row, column, value)
+            put(page, row, column, value, ASKED in names and (name in ("label", ASKED) or _is_id(value)))
         letter = page.cell(1, column).column_letter
         page.column_dimensions[letter].width = min(90, 6 + max(len(str(value)) for value in [name, *values[:100]]))
         if name == "label" and choices:
             listed = book.create_sheet("classes")
             listed.sheet_state = "hidden"
             for row, choice in enumerate(choices, 1):
-                put(listed, row, 1, choice)
+                put(listed, row, 1, choice, as_text=True)
             menu = DataValidation("list", formula1=f"classes!$A$1:$A${len(choices)}", allow_blank=True)
             menu.add(f"{letter}2:{letter}{len(values) + 1}")
             page.add_data_validation(menu)

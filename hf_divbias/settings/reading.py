@@ -15,8 +15,10 @@ from hf_divbias.coercion import coerce
 from hf_divbias.data.columns import Categories, asks_to_infer, read_categories
 from hf_divbias.data.dataset_files import find_sources
 from hf_divbias.data.files import FileReader, FileRows, Source
+from hf_divbias.data.formats import table_ending
 from hf_divbias.data.labels import LabelRules
 from hf_divbias.data.layout import ROLES, Layout
+from hf_divbias.data.paths import refuse_archive
 from hf_divbias.data.sources import find_target, read_dataset, read_task
 from hf_divbias.data.spill import UNNAMED_COLUMNS
 from hf_divbias.data.splits import SplitRules
@@ -124,6 +126,8 @@ def open_splits(run: "RunSettings", seed: int) -> Mapping[str, Source]:
     if name in builders.NAMES:
         return build_dataset(name, run.dataset_options, Path(run.data_root) if run.data_root else None, seed).splits
     if Path(name).expanduser().is_file():
+        if table_ending(Path(name)) is None:
+            refuse_archive(Path(name))
         raise UserError(f"{name} is a file. Give it as --train_file.")
     if not Path(name).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise UserError(

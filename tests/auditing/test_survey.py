@@ -20,6 +20,12 @@ def test_counts_and_rows_that_stand_in_two_splits():
     assert found["findings"][0].startswith("2 of the 3 rows of test also stand in train")
 
 
+def test_the_same_input_under_two_labels_is_noted():
+    rows = {"text": [*"aabbbcc"], "label": [*"xyxyyxx"]}
+    assert look(train=rows)["findings"][0].startswith("2 texts of train stand under both 'x' and 'y', such as ")
+    assert not look(train=rows | {"text_pair": [*"pqpqqrr"]})["findings"]
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("strengths", "rows", "words"),

@@ -13,6 +13,7 @@ from PIL import Image
 from transformers import pipeline
 
 from hf_divbias.cli import main
+from tests.tables import paint
 from tests.tiny import CLASSES, flags, image_rows, results, text_rows, weights
 
 
@@ -216,3 +217,17 @@ def test_an_environment_column_of_any_name_is_offered_and_gives_the_groups(train
     found = results(train(environment_column="site", **settings))
     assert set(found["splits"]["train"]["groups"]) == {"bad / a", "bad / b", "good / a", "good / b"}
     assert found["data"]["columns"]["group"] == "Site"
+
+
+@pytest.mark.parametrize("flag", ["--train_file", "--dataset"])
+def test_an_archive_must_be_unpacked(tmp_path, capsys, flag):
+    (tmp_path / "shapes.tar.gz").touch()
+    command("train", flag, tmp_path / "shapes.tar.gz", "--output_dir", tmp_path / "run", status=2)
+    assert "is an archive. Unpack it" in capsys.readouterr().err
+
+
+def test_an_image_in_two_classes_is_noted(tmp_path, models):
+    paint(tmp_path / "shapes", red=["a/1.png", "b/1.png"], blue=["a/2.png"], green=["b/2.png"])
+    settings = flags(model_name_or_path=models("timm"), method="erm", max_steps=1, output_dir=tmp_path / "run")
+    command("train", "--train_file", tmp_path / "shapes", *settings)
+    assert "of train stand, byte for byte, under both 'a' and 'b'" in results(tmp_path / "run")["data"]["findings"][0]

@@ -40,6 +40,15 @@ def test_a_column_divides_the_rows_by_every_route(tmp_path, how):
     assert every_split(from_folder(tmp_path / "saved")) == THREE
 
 
+@pytest.mark.parametrize("name", ["department", "project phase", "type"])
+def test_a_column_whose_name_does_not_speak_of_splits_divides_nothing_unasked(tmp_path, caplog, name):
+    frame = marked(name, "Training", "Development", "Test").assign(is_test_account=[True, False] * 6)
+    Dataset.from_pandas(frame).class_encode_column("label").save_to_disk(tmp_path)
+    assert sizes(from_files(frame)) == sizes(from_folder(tmp_path)) == {"train": 12}
+    assert "give --split_column" in caplog.text
+    assert every_split(from_files(frame, FileReader(split_rules=SplitRules(name)))) == THREE
+
+
 def test_a_flag_column_divides_them_too():
     assert sizes(from_files(marked("is_valid", False, True, True))) == {"train": 8, "validation": 4}
 
