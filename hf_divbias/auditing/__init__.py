@@ -1,5 +1,6 @@
-"""Name the cues that a classifier leans on. `search.find_shortcuts` is the way in.
+"""Find the cues that a classifier relies on. The entry point is `search.find_shortcuts`.
 
-A cue is a shortcut if it is tied to a class in training, the model's answer moves when the cue alone is changed, and
-the tie fails in use. The first two are true of real evidence as well, so only the third makes a finding `shown`.
+A cue is a shortcut if (1) it is correlated with a class in training, (2) the model's answer changes when only the cue
+is changed, and (3) the correlation is lost in the target or test rows. Real evidence passes the first two tests as
+well, so only the third makes a finding `shown`.
 """

@@ -22,18 +22,18 @@ def word_weights() -> TfidfVectorizer:
 
 
 def word_matrix(rows: Sequence[Sequence[list[str]]]) -> Matrix:
-    """Return the weights of the words of rows that have a list of tokens for each text."""
+    """Return the TF-IDF matrix, (rows, words), of rows that hold a list of tokens for each text."""
     bags = [["", *(f"{column}{token}" for column, tokens in enumerate(row) for token in tokens)] for row in rows]
     return word_weights().fit_transform(bags)
 
 
 def standardised(values: np.ndarray) -> np.ndarray:
-    """Give the columns one scale, and the rows a mean squared norm of about 1, as weights of words have."""
+    """Standardise the columns, and scale the rows to a mean squared norm of about 1, like TF-IDF vectors."""
     return scale(values.astype(float)) / values.shape[1] ** 0.5
 
 
-def look_of(sample: Sample, indices: np.ndarray) -> np.ndarray:
-    """Describe images without a model: their colours, their layout, their edges and their size."""
+def image_features(sample: Sample, indices: np.ndarray) -> np.ndarray:
+    """Return features of images that need no model: colours, layout, edges and size, (rows, features)."""
     found = []
     for grid, size in zip(sample.grids[indices], sample.sizes[indices], strict=True):
         colours = np.bincount((grid // 64 @ [16, 4, 1]).ravel(), minlength=64)
@@ -45,7 +45,7 @@ def look_of(sample: Sample, indices: np.ndarray) -> np.ndarray:
 
 
 def class_scores(values: Matrix, in_class: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Score the first rows, which `in_class` labels, and then the others. No fit scores a row that it saw."""
+    """Return cross-validated scores for one class: of the first rows, which `in_class` labels, and of the others."""
     count = len(in_class)
     folds, scores = rng.permutation(values.shape[0]) % _FOLDS, np.empty(values.shape[0])
     for fold in range(_FOLDS):

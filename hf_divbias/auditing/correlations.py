@@ -1,4 +1,4 @@
-"""How closely a cue goes with a class, and tests of whether that is lost in other rows."""
+"""The correlation of a cue with a class, and tests of whether it is lost in the target or test rows."""
 
 import numpy as np
 from scipy.stats import hypergeom, nchypergeom_fisher, norm
@@ -8,7 +8,7 @@ from hf_divbias.auditing.records import Correlation
 SIGNIFICANCE = 0.05  # For all cues tried together.
 LEAST_ROWS = 5
 
-_LEFT = 0.5  # A tie fails if less than this share of it is left.
+_REMAINING = 0.5  # A correlation has failed if less than this share of it remains.
 _MOST_OF_A_CLASS = 0.5
 
 
@@ -19,7 +19,7 @@ def phi_coefficient(both: np.ndarray, cued: np.ndarray, in_class: np.ndarray, ro
 
 
 def measure_correlation(present: np.ndarray, in_class: np.ndarray, tried: int | None = None) -> Correlation:
-    """Describe the tie between two masks. With the number of cues `tried`, test it too."""
+    """Measure the correlation of two masks, (rows,). Given the number of cues `tried`, test it too."""
     both, cued, size, rows = (present & in_class).sum(), present.sum(), in_class.sum(), len(present)
     return Correlation(
         strength=float(phi_coefficient(both, cued, size, rows)),
@@ -31,12 +31,12 @@ def measure_correlation(present: np.ndarray, in_class: np.ndarray, tried: int | 
 
 
 def contingency_table(present: np.ndarray, in_class: np.ndarray) -> np.ndarray:
-    """Return counts: a line for the class and one for the rest, a column with the cue and one without."""
+    """Return the 2 × 2 counts. Rows: in the class, and not. Columns: with the cue, and without."""
     return np.array([[(side & present).sum(), (side & ~present).sum()] for side in (in_class, ~in_class)])
 
 
 def loss_with_labels(train: np.ndarray, use: np.ndarray) -> float | None:
-    """Return a p-value against half of a tie being left, from the two tables. None if the rows of use cannot tell.
+    """Test whether over half of the correlation is lost. Return the p-value, or None if there are too few rows.
 
     A word that is merely rarer in use has not failed. So the test is on the odds ratio, which neither the cue's
     frequency nor the classes' shares move. The gap between the class and the rest is tested too where the cue has
@@ -47,12 +47,12 @@ def loss_with_labels(train: np.ndarray, use: np.ndarray) -> float | None:
     tests = [_odds_test(train, use, "less")] if use.sum(0).min() >= LEAST_ROWS else []
     (before, noise), (after, more_noise) = _gap(train), _gap(use)
     if before >= _MOST_OF_A_CLASS or (use[1, 0] / use[1].sum() > train[0, 0] / train[0].sum() / 2):
-        tests.append(_halved(before, noise, after, more_noise))
+        tests.append(_halving_test(before, noise, after, more_noise))
     return min(1.0, len(tests) * min(tests)) if tests else None
 
 
 def kept_with_labels(train: np.ndarray, use: np.ndarray) -> float:
-    """Return a p-value against half of a tie, or more, being lost."""
+    """Test whether over half of the correlation remains, and return the p-value."""
     return _odds_test(train, use, "greater")
 
 
@@ -68,12 +68,12 @@ def loss_without_labels(present: list[np.ndarray], scores: list[np.ndarray], mar
     if before < 2 * noise**0.5:
         return None
     if min(present[1].sum(), (~present[1]).sum()) >= LEAST_ROWS:
-        return _halved(before, noise, *_difference(scores[1], present[1]))
+        return _halving_test(before, noise, *_difference(scores[1], present[1]))
     if not marks_most:
         return None
     likely = [score > np.quantile(scores[0], 1 - present[0].mean()) for score in scores]
     tables = [contingency_table(*masks) for masks in zip(present, likely, strict=True)]
-    return _halved(*_gap(tables[0]), *_gap(tables[1])) if tables[1].sum(1).min() >= LEAST_ROWS else None
+    return _halving_test(*_gap(tables[0]), *_gap(tables[1])) if tables[1].sum(1).min() >= LEAST_ROWS else None
 
 
 def marks_most(tie: Correlation) -> bool:
@@ -85,7 +85,7 @@ def _odds_test(train: np.ndarray, use: np.ndarray, alternative: str) -> float:
     """Fisher's exact test against the odds ratio that has half of training's coefficient of colligation (Yule's Y)."""
     (a, b), (c, d) = train + 0.5
     root = (a * d / (b * c)) ** 0.5
-    half = _LEFT * (root - 1) / (root + 1)
+    half = _REMAINING * (root - 1) / (root + 1)
     counts = np.arange(use[0].sum() + 1)
     masses = nchypergeom_fisher.pmf(counts, use.sum(), use[0].sum(), use[:, 0].sum(), ((1 + half) / (1 - half)) ** 2)
     return float(masses[counts <= use[0, 0] if alternative == "less" else counts >= use[0, 0]].sum())
@@ -103,5 +103,6 @@ def _difference(scores: np.ndarray, present: np.ndarray) -> tuple[float, float]:
     return scores[present].mean() - scores[~present].mean(), scores.var() * (1 / present.sum() + 1 / (~present).sum())
 
 
-def _halved(before: float, noise: float, after: float, more_noise: float) -> float:
-    return float(norm.cdf((after - _LEFT * before) / max(more_noise + _LEFT**2 * noise, 1e-18) ** 0.5))
+def _halving_test(before: float, noise: float, after: float, more_noise: float) -> float:
+    """Return the p-value of a z-test that `after` is less than half of `before`, given their variances."""
+    return float(norm.cdf((after - _REMAINING * before) / max(more_noise + _REMAINING**2 * noise, 1e-18) ** 0.5))

@@ -1,4 +1,4 @@
-"""What each kind of cue must be able to do."""
+"""The base classes of cues."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _QUANTILES = np.linspace(0, 1, 41)[1:-1]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cue(ABC):
-    """Something that a row has or lacks, with the class that it may stand for.
+    """A property that a row has or lacks, and the class that it may be correlated with.
 
     Attributes:
         kind: Its name in `audit.json`.
@@ -24,7 +24,7 @@ class Cue(ABC):
         forms: The forms of rows that can have it: `text`, `pair` and `image`.
         most: How many of this kind may be tried on the model.
         pairs: On how many rows one is tried, if the budget allows.
-        hidable: Whether the content of a row can be judged blind to it.
+        hidable: Whether it can be hidden from a classifier that reads the rest of the row.
     """
 
     kind: ClassVar[str]
@@ -40,12 +40,12 @@ class Cue(ABC):
     @classmethod
     @abstractmethod
     def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
-        """Return the cues that go most closely with a class, and how many were tried to find them."""
+        """Return the cues most correlated with a class, and the number of cues that were tested."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """What a user calls it."""
+        """The description that users see."""
 
     @abstractmethod
     def present(self, sample: Sample) -> np.ndarray:
@@ -60,11 +60,11 @@ class Cue(ABC):
         return []
 
     def hide_tokens(self, tokens: list[str]) -> list[str]:
-        """Return a text's words so that they do not tell whether it had the cue."""
+        """Return a text's tokens, changed so that they do not reveal whether it had the cue."""
         return tokens
 
     def hide_pixels(self, image: Image.Image) -> Image.Image:
-        """Return an image, which will be cropped and made grey, so that it does not tell whether it had the cue."""
+        """Return an image, changed so that it does not reveal the cue. The caller crops it and makes it grey."""
         return image
 
 
@@ -113,16 +113,16 @@ class Measured(Cue):
         return (low, high) if self.above else (high, low)
 
     def _fits(self, train: Sample, labels: np.ndarray) -> list[tuple[float, Self]]:
-        """Return, for each class, the closest tie that a threshold gives, and the cue with that threshold."""
+        """Return, for each class, the highest correlation that a threshold gives, and the cue with that threshold."""
         values, sizes = self.measure(train), np.bincount(labels)
         cuts = [cut for cut in np.unique(np.quantile(values, _QUANTILES, method="lower")) if cut < values.max()]
         if not cuts:
             return []
         both = np.array([np.bincount(labels[(values > cut) == self.above], minlength=len(sizes)) for cut in cuts])
-        ties = phi_coefficient(both, both.sum(1, keepdims=True), sizes, len(labels))
+        correlations = phi_coefficient(both, both.sum(1, keepdims=True), sizes, len(labels))
         sides = [{"low": np.median(values[values <= cut]), "high": np.median(values[values > cut])} for cut in cuts]
         return [
-            (ties[best, label], replace(self, label=label, threshold=cuts[best], **sides[best]))
-            for label, best in enumerate(ties.argmax(0))
-            if ties[best, label] > 0
+            (correlations[best, label], replace(self, label=label, threshold=cuts[best], **sides[best]))
+            for label, best in enumerate(correlations.argmax(0))
+            if correlations[best, label] > 0
         ]

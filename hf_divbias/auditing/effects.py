@@ -22,8 +22,8 @@ _BLOCK, _LEVEL, _LEAST_CHANGE = 128, 0.05, 0.02
 
 
 @dataclass
-class Meter:
-    """The only way to the model, which counts the rows that go through it."""
+class BudgetedModel:
+    """Calls the model in blocks, and counts the rows against a budget."""
 
     logits: Function
     features: Function | None
@@ -32,7 +32,7 @@ class Meter:
 
     @property
     def left(self) -> int:
-        """How many rows may still go through."""
+        """The number of rows that the budget still allows."""
         return self.budget - self.spent
 
     def probabilities(self, rows: Iterable[Row]) -> np.ndarray:
@@ -55,11 +55,12 @@ class Meter:
 
 
 def measure_effect(
-    cue: Cue, present: np.ndarray, train: Examples, model: Meter, pairs: int, tests: int, seed: int
+    cue: Cue, present: np.ndarray, train: Examples, model: BudgetedModel, pairs: int, tests: int, seed: int
 ) -> Effect:
-    """Take the cue out of some training rows and put it into as many others, at the cost of two model rows each.
+    """Remove the cue from some training rows, add it to as many others, and measure the change in the answers.
 
-    An edit that merely blurs a row favours the class in one of the two halves and harms it in the other, so it cancels.
+    Each row costs two model calls. An edit that only degrades a row has opposite effects in the two halves, so it
+    cancels out.
     """
     rng = np.random.default_rng(seed)  # A cue's effect does not depend on which cues came before it.
     cued, others = rng.permutation(np.flatnonzero(present)), rng.permutation(np.flatnonzero(~present))
@@ -82,7 +83,7 @@ def measure_effect(
     )
 
 
-def moves(effect: Effect) -> bool:
+def is_significant(effect: Effect) -> bool:
     """Say whether an effect is both significant and large enough to matter."""
     return effect.p_value <= _LEVEL and effect.change >= _LEAST_CHANGE
 

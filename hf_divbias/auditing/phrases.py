@@ -75,7 +75,7 @@ class Phrase(Cue):
         return text.strip() or " "
 
     def _put_in(self, text: str, donor: str) -> str:
-        """Put it between two words, as far from the nearer end of the text as it stands in the donor."""
+        """Insert the phrase between two words, at about the position that it has in the donor."""
         (start, end), words = self.spans(donor)[0], text.split()
         before, after = len(donor[:start].split()), len(donor[end:].split())
         share = before / max(before + after, 1)
@@ -84,7 +84,7 @@ class Phrase(Cue):
         return " ".join(words)
 
     def _adds_to(self, taken: dict[Self, np.ndarray], train: Sample, in_class: np.ndarray, tried: int) -> bool:
-        """Say whether it is tied to the class also in the rows that lack the stronger phrases with the same words."""
+        """Say whether it is still correlated with the class in rows that lack the stronger, overlapping phrases."""
         present, free = self.present(train), np.ones(len(train), dtype=bool)
         for other, mask in taken.items():
             if other.column == self.column and {*other.tokens} & {*self.tokens}:
@@ -98,7 +98,7 @@ class Phrase(Cue):
         )
 
     def _grown(self, train: Sample) -> str:
-        """Return the whole phrase that it nearly always stands in, in its commonest spelling."""
+        """Extend it to the longest phrase that it nearly always occurs in, and return that in its commonest spelling."""
         indices = np.flatnonzero(self.present(train))
         indices = indices[:: 1 + len(indices) // _READ_ROWS]
         rows = [train.tokens[self.column][index] for index in indices]

@@ -49,11 +49,13 @@ class Mark(Cue):
         tried = int((everywhere >= LEAST_ROWS).sum()) * len(classes)
         for label in classes:
             own = labels == label
-            mask, best = _telling_pixels(_histograms(codes[own]), everywhere, own, tried)
+            mask, best = _discriminative_pixels(_histograms(codes[own]), everywhere, own, tried)
             if 0 < mask.mean() <= _LARGEST_MARK:
                 alike = (codes[own][:, mask] == best[mask])[..., None]
                 colours = (train.grids[own][:, mask.reshape(GRID, GRID)] * alike).sum(0) / alike.sum(0)
-                cues.append(cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours)._cut(train, own))
+                cues.append(
+                    cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours)._with_threshold(train, own)
+                )
         return cues, tried
 
     @property
@@ -68,13 +70,13 @@ class Mark(Cue):
     def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
         image = image_of(row)
         if not has:
-            return row, (_through(self.mask, image_of(donor), image),)
+            return row, (_paste(self.mask, image_of(donor), image),)
         nearest = distance_transform_edt(self._around, return_distances=False, return_indices=True)
         painted = np.asarray(image.resize((GRID, GRID), Image.Resampling.BOX))[tuple(nearest)]
-        return (_through(self._around, Image.fromarray(painted), image),), row
+        return (_paste(self._around, Image.fromarray(painted), image),), row
 
     def hide_pixels(self, image: Image.Image) -> Image.Image:
-        return _through(self._around, Image.new("RGB", (1, 1), "grey"), image)
+        return _paste(self._around, Image.new("RGB", (1, 1), "grey"), image)
 
     @cached_property
     def _around(self) -> np.ndarray:
@@ -86,10 +88,10 @@ class Mark(Cue):
         distances = np.abs(sample.grids[:, self.mask] - self.colours.astype(np.int16))
         return (distances.max(2) <= _TOLERANCE).mean(1)
 
-    def _cut(self, train: Sample, own: np.ndarray) -> Self:
+    def _with_threshold(self, train: Sample, own: np.ndarray) -> Self:
         masks = self._matched(train) >= _MATCHED[:, None]
-        ties = phi_coefficient(masks[:, own].sum(1), masks.sum(1), own.sum(), len(own))
-        return replace(self, threshold=float(np.median(_MATCHED[ties == ties.max()])))
+        phi = phi_coefficient(masks[:, own].sum(1), masks.sum(1), own.sum(), len(own))
+        return replace(self, threshold=float(np.median(_MATCHED[phi == phi.max()])))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -181,10 +183,10 @@ def _histograms(codes: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _telling_pixels(
+def _discriminative_pixels(
     counts: np.ndarray, everywhere: np.ndarray, own: np.ndarray, tried: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a mask of the pixels at which one colour sets a class apart, and each pixel's most telling colour."""
+    """Return a mask of the pixels at which one colour marks a class, and that colour for each pixel."""
     gaps = counts / own.sum() - (everywhere - counts) / max((~own).sum(), 1)
     best, gap = gaps.argmax(1), gaps.max(1)
     mask = gap >= max(_LEAST_GAP, _NEAR_BEST * gap.max())
@@ -193,8 +195,8 @@ def _telling_pixels(
     return mask, best
 
 
-def _through(mask: np.ndarray, upper: Image.Image, lower: Image.Image) -> Image.Image:
-    """Lay the masked part of one image on another."""
+def _paste(mask: np.ndarray, upper: Image.Image, lower: Image.Image) -> Image.Image:
+    """Paste the masked part of one image on another."""
     stencil = Image.fromarray(mask.astype(np.uint8) * 255).resize(lower.size, Image.Resampling.NEAREST)
     return Image.composite(upper.resize(lower.size), lower, stencil)
 

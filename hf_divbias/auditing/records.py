@@ -27,7 +27,7 @@ class Example(Record):
 
 
 class Correlation(Record):
-    """How closely a cue goes with a class in labelled rows.
+    """The correlation of a cue with a class in labelled rows. It is stored under the key `tie`.
 
     Attributes:
         strength: The correlation of the two, from -1 to 1.
@@ -71,13 +71,13 @@ class Effect(Record):
 
 
 class InUse(Record):
-    """What becomes of the tie in the target or the test rows.
+    """Whether the correlation remains in the target or the test rows.
 
     Attributes:
         share: Of those rows, the share that has the cue.
         tie: Only where they have labels.
-        p_value: Against the hypothesis that half of the tie or more is left, times the number of such tests. None if
-            these rows allow no test.
+        p_value: Against the hypothesis that at least half of the correlation remains, times the number of such tests.
+            None if these rows allow no test.
     """
 
     verdict: Verdict
@@ -87,7 +87,7 @@ class InUse(Record):
 
 
 class Finding(Record, populate_by_name=True):
-    """A cue that is tied to a class in training, and what came of it.
+    """A cue that is correlated with a class in training, and its status.
 
     Attributes:
         cue: The words themselves, or else a description.
@@ -110,7 +110,7 @@ class Shortcut(Finding):
     """A finding with its evidence.
 
     Attributes:
-        strength: What findings are ranked by: the square of the tie's strength, times the effect's change.
+        strength: What findings are ranked by: the square of the correlation, times the effect's change.
         in_use: By split, `target` or `test`.
     """
 
@@ -138,7 +138,7 @@ class Difference(Record):
 
 
 class Shift(Record):
-    """Whether there is a distribution shift: the rows of a split differ from training, or a tie fails in them.
+    """Whether there is a distribution shift: a split differs from training, or a correlation fails in it.
 
     Attributes:
         tested: False if there were no such rows, or too few.
@@ -154,10 +154,10 @@ class Audit(Record):
 
     Attributes:
         shortcuts: Those that are `shown`, then those that are `suspected`; each the strongest first.
-        cleared: Cues that are tied to a class, but whose tie `holds` in use, or that are `unused` by the model.
+        cleared: Cues whose correlation with a class `holds` in use, or that are `unused` by the model.
         kinds: The kinds of cue that were checked, in words.
         cues_tried: The number of pairs of a cue and a class.
-        cues_unprobed: Cues that are tied to a class, but too weakly to be among those changed.
+        cues_unprobed: Cues that are correlated with a class, but too weakly to be among those changed.
         rows: How many were read of each split.
         model_rows: How many rows went through the model.
     """
@@ -175,7 +175,7 @@ class Audit(Record):
 
     @property
     def shown(self) -> list[Shortcut]:
-        """The shortcuts whose tie fails in use."""
+        """The shortcuts whose correlation fails in use."""
         return [found for found in self.shortcuts if found.status == "shown"]
 
     @property

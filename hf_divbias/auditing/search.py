@@ -7,7 +7,7 @@ import numpy as np
 
 from hf_divbias.auditing.correlations import SIGNIFICANCE, measure_correlation
 from hf_divbias.auditing.cue import Cue
-from hf_divbias.auditing.effects import Function, Meter, measure_effect, moves
+from hf_divbias.auditing.effects import BudgetedModel, Function, is_significant, measure_effect
 from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.phrases import Phrase
 from hf_divbias.auditing.pictures import Brightness, Mark, Saturation, Size, Tint
@@ -42,14 +42,14 @@ def find_shortcuts(
     labels = require_auditable(train)
     uses = {name: rows for name, rows in {"target": target, "test": test}.items() if rows}
     rows = {name: len(sample) for name, sample in {"train": train, **uses}.items()}
-    model = Meter(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
+    model = BudgetedModel(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
     if model.budget < LEAST_BUDGET:
         raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
     rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
-    tied, tried = _tied_cues(kinds, train, labels)
+    candidates, tried = _correlated_cues(kinds, train, labels)
     compared = {name: found for name in uses if (found := compare(train, Examples(name, uses[name], classes), rng))}
     differs = {name: name not in compared or compared[name].detected for name in uses}
-    findings = _probe(tied, Examples("train", train, classes), uses, differs, model, seed)
+    findings = _probe(candidates, Examples("train", train, classes), uses, differs, model, seed)
     findings.sort(key=lambda found: (found.status != "shown", -found.strength))
     shortcuts = _once_each([found for found in findings if found.status in ("shown", "suspected")])
     failed = any(use.verdict == "fails" for found in findings for use in found.in_use.values())
@@ -61,7 +61,7 @@ def find_shortcuts(
         cleared=[found for found in findings if found.status in ("holds", "unused")],
         kinds=[kind.checked for kind in kinds],
         cues_tried=tried,
-        cues_unprobed=len(tied) - len(findings),
+        cues_unprobed=len(candidates) - len(findings),
         rows=rows,
         model_rows=model.spent,
         seed=seed,
@@ -69,7 +69,7 @@ def find_shortcuts(
 
 
 def require_auditable(train: Sample) -> np.ndarray:
-    """Return the training labels, provided that a tie could be found in them."""
+    """Return the training labels, or stop if there are too few rows or classes."""
     if train.labels is None or len(train) < FEWEST_ROWS:
         raise UserError(f"An audit needs {FEWEST_ROWS} labelled training rows or more. Give a few hundred if you can.")
     if len(np.unique(train.labels)) < 2:
@@ -77,38 +77,41 @@ def require_auditable(train: Sample) -> np.ndarray:
     return np.asarray(train.labels, dtype=int)
 
 
-def _tied_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) -> tuple[list[Candidate], int]:
-    """Return the cues whose tie survives Bonferroni's correction, the closest first, and the number tried."""
+def _correlated_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) -> tuple[list[Candidate], int]:
+    """Return the cues that are significant after Bonferroni's correction, strongest first, and the number tried."""
     proposals = [kind.propose(train, labels) for kind in kinds]
-    tried, tied = sum(count for _, count in proposals), []
+    tried, candidates = sum(count for _, count in proposals), []
     for cue in (cue for cues, _ in proposals for cue in cues):
         present, in_class = cue.present(train), labels == cue.label
-        if ((tie := measure_correlation(present, in_class, tried)).p_value or 0) <= SIGNIFICANCE:
-            tied.append(Candidate(cue, present, in_class, tie))
-    return sorted(tied, key=lambda found: -found.tie.strength), tried
+        correlation = measure_correlation(present, in_class, tried)
+        if (correlation.p_value or 0) <= SIGNIFICANCE:
+            candidates.append(Candidate(cue, present, in_class, correlation))
+    return sorted(candidates, key=lambda found: -found.correlation.strength), tried
 
 
 def _probe(
-    tied: Sequence[Candidate],
+    candidates: Sequence[Candidate],
     train: Examples,
     uses: Mapping[str, Sample],
     differs: Mapping[str, bool],
-    model: Meter,
+    model: BudgetedModel,
     seed: int,
 ) -> list[Shortcut]:
-    """Judge in use, and try on the model, as many of the cues as the budget allows."""
+    """Test as many cues as the budget allows, on the model and in the target and test rows."""
     labelled = {name: rows for name, rows in uses.items() if rows.labels is not None}
     judged = {
-        found.cue: {name: judge_with_labels(found, rows, differs[name], len(tied)) for name, rows in labelled.items()}
-        for found in tied
+        found.cue: {
+            name: judge_with_labels(found, rows, differs[name], len(candidates)) for name, rows in labelled.items()
+        }
+        for found in candidates
     }
     needs_features = train.sample.form == "image" and len(labelled) < len(uses)
     allowed = max(LEAST_BUDGET, model.left * 2 // 3) if needs_features else model.left
-    wanted = _choose(tied, judged)
+    wanted = _choose(candidates, judged)
     chosen = wanted[: allowed // LEAST_BUDGET]
     effects = [
         measure_effect(found.cue, found.present, train, model, pairs, len(chosen), seed)
-        for found, pairs in zip(chosen, _share_out(allowed // 2, [one.cue.pairs for one in chosen]), strict=True)
+        for found, pairs in zip(chosen, _allocate(allowed // 2, [one.cue.pairs for one in chosen]), strict=True)
     ]
     rng = np.random.default_rng(seed)
     for name in (name for name in uses if name not in labelled):
@@ -119,22 +122,24 @@ def _probe(
     return [_finding(one, effect, judged[one.cue], train, rng) for one, effect in zip(chosen, effects, strict=True)]
 
 
-def _share_out(pairs: int, wanted: Sequence[int]) -> list[int]:
-    """Give each cue what it wants, up to the highest limit that these pairs allow for all."""
+def _allocate(pairs: int, wanted: Sequence[int]) -> list[int]:
+    """Divide a budget of pairs among the cues: each gets what it asks for, up to a common limit."""
     limits = range(max(wanted, default=0), -1, -1)
     limit = next(limit for limit in limits if sum(min(one, limit) for one in wanted) <= pairs)
     return [min(one, limit) for one in wanted]
 
 
-def _choose(tied: Sequence[Candidate], judged: Mapping[Cue, Mapping[str, InUse]]) -> list[Candidate]:
-    """Return the closest ties of each kind. One that is known to fail counts as three times as close."""
+def _choose(candidates: Sequence[Candidate], judged: Mapping[Cue, Mapping[str, InUse]]) -> list[Candidate]:
+    """Return the most correlated cues of each kind. A correlation that is known to fail counts three times."""
 
     def priority(found: Candidate) -> float:
-        return found.tie.strength * (3 if any(use.verdict == "fails" for use in judged[found.cue].values()) else 1)
+        return found.correlation.strength * (
+            3 if any(use.verdict == "fails" for use in judged[found.cue].values()) else 1
+        )
 
     counts: Counter[str] = Counter()
     chosen = []
-    for found in sorted(tied, key=priority, reverse=True):
+    for found in sorted(candidates, key=priority, reverse=True):
         counts[found.cue.kind] += 1
         if counts[found.cue.kind] <= found.cue.most:
             chosen.append(found)
@@ -151,8 +156,8 @@ def _finding(
         column=sample.columns[cue.column] if sample.form == "pair" and cue.column is not None else None,
         class_name=train.classes[cue.label],
         status=_status(effect, {use.verdict for use in in_use.values()}),
-        strength=found.tie.strength**2 * effect.change,
-        tie=found.tie,
+        strength=found.correlation.strength**2 * effect.change,
+        tie=found.correlation,
         effect=effect,
         in_use=in_use,
         examples=train.several(rng.permutation(np.flatnonzero(found.present & found.in_class)).tolist(), cue),
@@ -168,6 +173,6 @@ def _once_each(findings: Sequence[Shortcut]) -> list[Shortcut]:
 
 
 def _status(effect: Effect, verdicts: set[str]) -> Status:
-    if not moves(effect):
+    if not is_significant(effect):
         return "unused"
     return "shown" if "fails" in verdicts else "holds" if verdicts == {"holds"} else "suspected"

@@ -1,4 +1,4 @@
-"""A look at the data before training."""
+"""Count and check the data before training."""
 
 from collections.abc import Mapping
 
@@ -32,13 +32,13 @@ class Survey(Record):
 
 
 def survey(task: Task, keys: Mapping[str, np.ndarray]) -> Survey:
-    """Look at the data, given each split's row keys."""
+    """Count and check the data. `keys` holds each split's `row_keys`."""
     labels = {name: _labels(task, name) for name in task.splits if name != "target"}
     column = task.columns.get("environment", "")
     train = task.splits["train"]
     environments = read_categories(train, column) if column in train.column_names else None
     findings = [*_shared_with_training(keys), *_conflicts(task, keys, labels)]
-    findings += [*_rare_classes(task, labels), *_giveaways(task, labels["train"])]
+    findings += [*_rare_classes(task, labels), *_giveaway_notes(task, labels["train"])]
     if environments is not None:
         findings += compare_environments(task, labels["train"], environments)
     return Survey(
@@ -68,17 +68,13 @@ def environment_counts(task: Task, labels: np.ndarray, environments: Categories 
 
 
 def _shared_with_training(keys: Mapping[str, np.ndarray]) -> list[str]:
-    shared = {name: int(np.isin(own, keys["train"]).sum()) for name, own in keys.items() if name != "train"}
-    return [
-        f"{count:,} of the {len(keys[name]):,} rows of {name} also stand in train"
-        + (
-            "."
-            if name.startswith(("target", "test"))
-            else ", so scores there are too high. Remove them from one of the two."
-        )
-        for name, count in shared.items()
-        if count
-    ]
+    findings = []
+    for name, own in keys.items():
+        if name != "train" and (count := np.isin(own, keys["train"]).sum()):
+            harmless = name.startswith(("target", "test"))
+            advice = "." if harmless else ", so scores there are too high. Remove them from one of the two."
+            findings.append(f"{count:,} of the {len(own):,} rows of {name} also stand in train{advice}")
+    return findings
 
 
 def _conflicts(task: Task, keys: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]) -> list[str]:
@@ -90,16 +86,14 @@ def _conflicts(task: Task, keys: Mapping[str, np.ndarray], labels: Mapping[str, 
             continue
         names = [repr(task.classes[label]) for label in np.unique(classes[np.isin(inputs, repeated)])]
         under = f"both {names[0]} and {names[1]}" if len(names) == 2 else f"several of {', '.join(names[:10])}"
-        cells = [row[0] for row in stored_rows(task.splits[split], task.inputs, rows[inputs == repeated[0]][:2])]
+        first, second = stored_rows(task.splits[split], task.inputs, rows[inputs == repeated[0]][:2])
         if task.modality == "image":
-            what, example = "images of {} stand, byte for byte,", " and ".join(cell["path"] or "" for cell in cells)
-            example *= all(cell["path"] for cell in cells)
+            what = f"images of {split} stand, byte for byte,"
+            example = f", such as {first[0]['path']} and {second[0]['path']}" if first[0]["path"] else ""
         else:
-            what, example = f"{'texts' if len(task.inputs) == 1 else 'pairs'} of {{}} stand", repr(cells[0][:60])
-        findings.append(
-            f"{len(repeated):,} {what.format(split)} under {under}{f', such as {example}' if example else ''}. "
-            "No model can get every copy right, so check their labels."
-        )
+            what = f"{'texts' if len(first) == 1 else 'pairs'} of {split} stand"
+            example = f", such as {first[0][:60]!r}"
+        findings.append(f"{len(repeated):,} {what} under {under}{example}. Check their labels.")
     return findings
 
 
@@ -118,7 +112,7 @@ def _rare_classes(task: Task, labels: Mapping[str, np.ndarray]) -> list[str]:
     return findings
 
 
-def _giveaways(task: Task, labels: np.ndarray) -> list[str]:
+def _giveaway_notes(task: Task, labels: np.ndarray) -> list[str]:
     if task.modality != "text":
         return []
     indices = np.random.default_rng(0).permutation(sample_indices(len(labels), _SEARCHED_ROWS))

@@ -31,7 +31,7 @@ class _OfOneText(Measured):
 
 
 class Length(_OfOneText):
-    """The number of words. A text's beginning is set against itself repeated, so that both say the same."""
+    """The number of words. It is tested by comparing a text's beginning with the same words repeated."""
 
     kind, checked = "length", "length"
 
@@ -126,7 +126,7 @@ class OneSide(Cue):
     def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
         classes, cues = np.unique(labels), []
         for column, tokens in enumerate(train.tokens):
-            if len(classes) > _MOST_CLASSES or not (fitted := _read_alone(tokens, labels)):
+            if len(classes) > _MOST_CLASSES or not (fitted := _fit_one_side(tokens, labels)):
                 continue
             guesses, reader = fitted
             cues += [cls(label=int(n), column=column, train=train, guesses=guesses, reader=reader) for n in classes]
@@ -152,8 +152,8 @@ def _capitals(text: str) -> float:
     return sum(map(str.isupper, text)) / max(sum(map(str.isalpha, text)), 1)
 
 
-def _read_alone(tokens: list[list[str]], labels: np.ndarray) -> tuple[np.ndarray, Pipeline] | None:
-    """Return cross-validated guesses from one text's words, and the last fold's classifier."""
+def _fit_one_side(tokens: list[list[str]], labels: np.ndarray) -> tuple[np.ndarray, Pipeline] | None:
+    """Return cross-validated predictions from the words of one text, and the last fold's classifier."""
     if not any(tokens):
         return None
     weights, guesses = word_weights(), np.empty_like(labels)

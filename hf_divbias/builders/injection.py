@@ -34,17 +34,29 @@ def inject_bias(
     Rows keep their order. Those without a label (None or -1) stay as they are, and do not count towards prevalence.
 
     Args:
+        dataset: One split, with a text column and a label column.
         strength: Of each label's marked rows, the share (rounded down) that get its own token. The rest get the other
             labels' tokens in equal numbers. With C classes, 1/C makes the token uninformative.
         prevalence: The share of rows to mark. Below 1, every label has the same number marked, so that having a token
             says nothing by itself.
+        text_column: The column to put the tokens in.
         label_column: A `ClassLabel`, or integers or strings, whose classes are then the values found, sorted.
         tokens: One for each class in order, or a mapping from labels to tokens. Give a mapping to keep the tokens the
             same over splits that may lack a class. The default is `<0>`, `<1>`, and so on.
         group_column: If given, a column to add that says `aligned`, `misaligned` or `unbiased`.
+        seed: Decides which rows get which token.
 
     Raises:
         ValueError: If a setting or column is wrong, or the rarest label has too few rows for `prevalence`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from hf_divbias import inject_bias
+        >>> rows = Dataset.from_dict({"text": ["dull", "great"], "label": [0, 1]})
+        >>> list(inject_bias(rows, strength=1.0)["text"])
+        ['<0> dull', '<1> great']
+        >>> list(inject_bias(rows, strength=0.0)["text"])
+        ['<1> dull', '<0> great']
     """
     require_range("strength", strength, 0, 1)
     require_range("prevalence", prevalence, 0, 1)

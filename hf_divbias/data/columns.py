@@ -1,4 +1,4 @@
-"""Which column holds what, and reading one as categories."""
+"""Find a data set's columns by their role, and read a column as categories."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ def find_column(role: str, columns: Sequence[str], given: str | None = None) -> 
 
 
 def asks_to_infer(environment_column: str | None) -> bool:
-    """Say whether this is the name that stands for inferred environments, unless a column has it."""
+    """Say whether the column is given as `auto`, which infers environments unless a column has that name."""
     return (environment_column or "").lower() == "auto"
 
 
@@ -106,7 +106,7 @@ def find_texts(columns: Sequence[str], text: str | None, text_pair: str | None) 
 
 
 def named(name: str, columns: Sequence[str]) -> str | None:
-    """Return the column of this name, however it is spelled."""
+    """Return the column of this name, ignoring letter case, spaces, hyphens and underscores."""
     return name if name in columns else next((c for c in columns if column_key(c) == column_key(name)), None)
 
 
@@ -144,7 +144,7 @@ class Categories:
         return Categories(codes, tuple(self.names[cell // width] + suffixes[cell % width] for cell in cells))
 
     def complete(self, column: str, where: str) -> "Categories":
-        """Refuse a column with gaps."""
+        """Return itself, or stop if any row has no value."""
         missing = np.flatnonzero(self.codes < 0)
         if len(missing):
             raise UserError(

@@ -48,7 +48,7 @@ def _has_configs(root: Path) -> bool:
 
 
 def _in_card(name: str, config: str | None) -> dict[str, list[Path]]:
-    """Return the tables of a config, unless its card says how to read them or they are of a typed kind."""
+    """Return the CSV or JSON files of a config. Return nothing if `datasets` should load it, as for typed data."""
     with opening(name):
         builder = load_dataset_builder(name, config)
         files = {str(split): list(map(str, own)) for split, own in (builder.config.data_files or {}).items()}
@@ -89,7 +89,7 @@ def _mapped(files: Mapping[str, Sequence[Path]]) -> dict[str, Source]:
 
 
 def _in_folder(root: Path) -> dict[str, list[Path]]:
-    """Take tables that are named after splits, or else folders of images that are, or else all as `train`."""
+    """Find the splits: tables named after splits, or else image folders so named, or else everything as `train`."""
     files = [path.relative_to(root) for path in visible_files(root)]
     images = [path for path in files if path.suffix.lower() in ENDINGS]
     tables = [path for path in files if may_hold_rows(path)]
@@ -118,13 +118,13 @@ def _in_folder(root: Path) -> dict[str, list[Path]]:
 
 
 def _split_name(path: Path) -> str | None:
-    """Return the file's own name, or else its folder's, if that speaks of a split. Shards' numbers are dropped."""
+    """Return the name of the file, or else of a folder above it, that names a split. Shard numbers are dropped."""
     stem = (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
     return next(filter(split_in, (_SHARD.sub("", stem), *path.parts[-2::-1])), None)
 
 
 def _split_folders(images: Sequence[Path]) -> dict[Path, str]:
-    """Return the folders that are splits. Beside `bus`, a `train` that holds the images itself is a class."""
+    """Return the folders that are splits. A folder `train` beside `bus`, with no subfolders, is a class."""
     outer = {path.parts[0] for path in images if path.parts[1:]}
     named = {name for name in outer if split_in(name)}
     nested = any(split_in(path.parts[0]) == "train" and len(path.parts) > 2 for path in images)
@@ -152,7 +152,7 @@ def _by_split(root: Path, named: Mapping[Path, str]) -> dict[str, list[Path]]:
 
 
 def _refuse_copies(root: Path, split: str, paths: Sequence[Path]) -> None:
-    """Parts lie side by side, and have one name but for a number. Anything else may be the same rows twice."""
+    """Stop unless the files are shards: in one folder, with names that differ only in a number."""
     if len({(path.parent, _SHARD.sub("", path.name.split(".")[0]), table_ending(path)) for path in paths}) > 1:
         listed = ", ".join(str(path.relative_to(root)) for path in paths[:10])
         if len({(path.parent, table_ending(path)) for path in paths}) > 1 or split_in(paths[0].parent.name) != split:

@@ -1,4 +1,4 @@
-"""CSV and TSV, whatever the separator, and whether quotation marks enclose cells or are part of the text."""
+"""Read CSV and TSV, detecting the separator and whether quotation marks enclose cells."""
 
 import csv
 import logging
@@ -55,21 +55,21 @@ def _fit(lines: Sequence[str], separator: str, header: Header) -> tuple[float, .
 
 
 def _rows(path: Path, lines: list[str], separator: str) -> list[list[str]]:
-    """A TSV file either quotes its cells throughout, as spreadsheets do, or not at all. A CSV file always may."""
+    """Parse the lines. A TSV file is read with quoting throughout or not at all; a CSV file always with quoting."""
     try:
         records = _records(path, lines, separator)
     except UserError:
         if separator != "\t":
             raise
         return _unquoted(lines, separator)
-    swallowed = _swallowed(records, separator)
-    if separator == "\t" and not _quotes_cells(records, swallowed):
+    merged = _merged_rows(records, separator)
+    if separator == "\t" and not _quotes_cells(records, merged):
         return _unquoted(lines, separator)
     rows: list[list[str]] = []
     for index, record in enumerate(records):
-        if index in swallowed:
+        if index in merged:
             logger.info(f"{path}: the quotation mark that opens row {len(rows) + 1} is read as part of its text.")
-        rows += _unquoted(record.lines, separator) if index in swallowed else [record.cells]
+        rows += _unquoted(record.lines, separator) if index in merged else [record.cells]
     return rows
 
 
@@ -95,16 +95,16 @@ def _unquoted(lines: Iterable[str], separator: str) -> list[list[str]]:
     return list(csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_NONE))
 
 
-def _quotes_cells(records: Sequence[_Record], swallowed: set[int]) -> bool:
-    """Say whether a TSV file has a cell that needs its quotes, or else no mark that a spreadsheet would have quoted."""
-    others = [record for index, record in enumerate(records) if index not in swallowed]
+def _quotes_cells(records: Sequence[_Record], merged: set[int]) -> bool:
+    """Say whether a TSV file uses quoting: a cell needs it, or no quotation mark occurs in an unquoted cell."""
+    others = [record for index, record in enumerate(records) if index not in merged]
     if any(len(record.lines) > 1 or "\t" in "".join(record.cells) for record in others):
         return True
     cells = (cell for record in others for cell in record.lines[0].split("\t"))
-    return not swallowed and not any('"' in cell and not cell.lstrip(" ").startswith('"') for cell in cells)
+    return not merged and not any('"' in cell and not cell.lstrip(" ").startswith('"') for cell in cells)
 
 
-def _swallowed(records: Sequence[_Record], separator: str) -> set[int]:
+def _merged_rows(records: Sequence[_Record], separator: str) -> set[int]:
     """Return the indices of the records that are really several rows, between two stray quotation marks."""
     suspects = [
         index
@@ -129,7 +129,7 @@ def _swallowed(records: Sequence[_Record], separator: str) -> set[int]:
 
 
 def _column_tests(rows: Sequence[list[str]]) -> dict[int, Callable[[str], bool]]:
-    """Return a test of a cell for each column that holds whole numbers, or a few values again and again."""
+    """Return, for each column of integers or of a few repeated values, a test of whether a cell fits it."""
     tests: dict[int, Callable[[str], bool]] = {}
     for index in range(max(map(len, rows), default=0)):
         values = [cells[index].strip() for cells in rows if index < len(cells)]

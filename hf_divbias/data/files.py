@@ -1,9 +1,8 @@
-"""Users' tables and image folders as checked data sets."""
+"""Read users' tables and image folders into checked data sets."""
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -12,14 +11,12 @@ from uuid import uuid4
 import pyarrow as pa
 from datasets import ClassLabel, Dataset, DatasetInfo, Features, Image, Value
 from pandas import DataFrame
-from tqdm.auto import tqdm
 
 from hf_divbias.data.columns import NO_COLUMN, require_column
 from hf_divbias.data.folders import read_folder
 from hf_divbias.data.formats import read_table
 from hf_divbias.data.grid import Header
-from hf_divbias.data.image_files import ImageFinder, is_file
-from hf_divbias.data.images import Stored, fault_of
+from hf_divbias.data.image_files import ImageFinder
 from hf_divbias.data.label_columns import single_labels, with_one_label_column
 from hf_divbias.data.labels import (
     DEFAULT_RULES,
@@ -42,10 +39,10 @@ from hf_divbias.data.layout import (
 )
 from hf_divbias.data.nesting import flattened, withdrawn_rows
 from hf_divbias.data.spelling import cell_text, usual_spellings, value_key
-from hf_divbias.data.spill import mend_spills
+from hf_divbias.data.spill import mend_overflow
 from hf_divbias.data.splits import SplitRules, UnclearSplitsError
 from hf_divbias.data.spreadsheets import conversion_hint, restored_labels
-from hf_divbias.data.table import Cells, Table, is_embedded
+from hf_divbias.data.table import Cells, Table
 from hf_divbias.data.writing import unguarded
 from hf_divbias.errors import UserError, suggestion
 
@@ -67,7 +64,7 @@ class UnknownLabelError(UserError):
 
 
 class _UnknownLabel(str):
-    """The fault of such a row."""
+    """The fault of a row with such a label. Its type selects the error to raise."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ class FileRows:
 
 @dataclass
 class FileReader:
-    """Reads files that belong together. The first one settles the column names, classes and spellings for the rest.
+    """Reads related files. The first one sets the column names, classes and spellings for the others.
 
     Attributes:
         given: The columns that the user named, by role.
@@ -137,7 +134,7 @@ class FileReader:
         own = find_layout(table, self.given, self.modality, self.layout, finder)
         if needs_environment and "environment" not in own.columns:
             require_column("environment", list(table.columns), self.given.get("environment"))
-        table = mend_spills(table, own, self.unnamed_columns)
+        table = mend_overflow(table, own, self.unnamed_columns)
         names = {**own.columns, **(self.layout.columns if self.layout else {})}
         self.layout = Layout(names)
         faults = dict(table.faults)
@@ -150,18 +147,18 @@ class FileReader:
                 check_lone_text(table, own, columns["label"], bool(self.given.get("text")))
         for role, column in own.columns.items():
             if role == "image":
-                columns[role] = self._images(table, column, finder, faults)
+                columns[role] = finder.checked(column, faults, self.quiet)
             elif role != "label" and names[role] not in map(names.get, columns):
                 needed = role != "group" and (role != "environment" or needs_environment)
                 columns[role] = self._column(table, role, column, needed, faults)
-        self._judge(table, {index: fault for index, fault in faults.items() if index not in unlabelled})
+        self._report_faults(table, {index: fault for index, fault in faults.items() if index not in unlabelled})
         kept = [index for index in range(len(table)) if index not in faults and index not in unlabelled]
         if not kept:
             raise UserError(f"{table.path} has no row to use{': none has a label' if unlabelled else ''}.")
         return FileRows(self._dataset(columns, names, kept), table, kept, own)
 
     def open(self, data: Source, labelled: bool = True, name: str = "rows") -> Table:
-        """Return the rows as they stand. `labelled` says whether a folder of images is to give labels too."""
+        """Return the unchecked table. `labelled` says whether a folder of images must give labels too."""
         table = self._open(data, labelled, Path(f"<{name}>"))
         if not len(table):
             raise UserError(f"{table.path} has no rows below its header.")
@@ -243,29 +240,15 @@ class FileReader:
 
     def _column(self, table: Table, role: str, column: str, needed: bool, faults: dict[int, str]) -> Cells:
         texts = _texts(table, column, table.columns[column], faults)
-        for index in (index for index, text in enumerate(texts) if needed and not text):
-            faults.setdefault(index, f"the column {column!r} is empty")
+        for index, text in enumerate(texts):
+            if needed and not text:
+                faults.setdefault(index, f"the column {column!r} is empty")
         if role.startswith("text"):
             return texts
         if self.label_rules.exact:
             return [text or None for text in texts]
         self._spellings = usual_spellings(texts) | self._spellings
         return [self._spellings.get(value_key(text)) for text in texts]
-
-    def _images(self, table: Table, column: str, finder: ImageFinder, faults: dict[int, str]) -> list[Stored]:
-        cells, images = table.columns[column], finder.find(column, faults)
-        if not table.path.is_dir() and any(cells) and not any(map(_is_there, images)):
-            raise UserError(
-                f"{table.path}: the column {column!r} names images, such as {cell_text(next(filter(None, cells)))}, "
-                f"but there is no such file in {finder.root} or below it. Name their folder with --image_folder."
-            )
-        with ThreadPoolExecutor(4) as pool:
-            checks = pool.map(fault_of, images)
-            for index, fault in enumerate(tqdm(checks, "Checking images", len(cells), disable=self.quiet, delay=2)):
-                name = "the image" if is_embedded(cells[index]) else cell_text(cells[index])
-                if fault:
-                    faults.setdefault(index, f"{name}: {fault}" if name else f"the column {column!r} is empty")
-        return images
 
     def _labels(self, table: Table, own: Layout, optional: bool, faults: dict[int, str]) -> tuple[list[int], set[int]]:
         """Return each row's class index, and the indices of the rows that have no label and need none."""
@@ -292,14 +275,8 @@ class FileReader:
             self.classes = self._find_classes(table, column, texts, faults)
         ids = {"": UNLABELLED} | match_labels({*texts} - {""}, self.classes, rules)
         unlabelled = {index for index, text in enumerate(texts) if ids.get(text) == UNLABELLED} - faults.keys()
-        self._tell_of_labels(table, ids, [texts[index] for index in unlabelled])
-        unknown = [text for text in dict.fromkeys(texts) if text not in ids]
-        hints = {
-            text: conversion_hint(text, self.classes) or suggestion(text, self.classes) for text in unknown[:_LISTED]
-        }
-        for index in (index for index, text in enumerate(texts) if text not in ids):
-            lacking = f"the label {texts[index]!r} is not among the training classes ({', '.join(self.classes[:20])})"
-            faults.setdefault(index, _UnknownLabel(f"{lacking}.{hints.get(texts[index], '')}"))
+        self._log_labels(table, ids, [texts[index] for index in unlabelled])
+        _mark_unknown(texts, ids, self.classes, faults)
         return [ids.get(text, UNLABELLED) for text in texts], unlabelled
 
     def _find_classes(self, table: Table, column: str, texts: Sequence[str], faults: dict[int, str]) -> list[str]:
@@ -312,10 +289,10 @@ class FileReader:
             faults.setdefault(index, f"the label {texts[index]!r} joins several, but {ONE_CLASS}")
         usable = [text for index, text in enumerate(texts) if index not in faults]
         if len({*usable}) < 2 and not self.skip_bad_rows:
-            self._judge(table, faults)
+            self._report_faults(table, faults)
         return find_classes(usable, column, table.path, rules)
 
-    def _tell_of_labels(self, table: Table, ids: Mapping[str, int], missing: Sequence[str]) -> None:
+    def _log_labels(self, table: Table, ids: Mapping[str, int], missing: Sequence[str]) -> None:
         classes = self.classes or ()
         if respelled := [f"{text!r} as {classes[n]!r}" for text, n in ids.items() if n >= 0 and text != classes[n]]:
             logger.info(f"{table.path}: read the label {', '.join(sorted(respelled)[:_LISTED])}.")
@@ -325,7 +302,7 @@ class FileReader:
                 f"{table.path}: {len(missing):,} of {len(table):,} rows have no label{marks}, and are left out."
             )
 
-    def _judge(self, table: Table, faults: Mapping[int, str]) -> None:
+    def _report_faults(self, table: Table, faults: Mapping[int, str]) -> None:
         lines = [f"{table.where(index)}: {faults[index]}" for index in sorted(faults)]
         count = f"{len(lines):,} of the {len(table):,} rows of {table.path}"
         if lines and not self.skip_bad_rows:
@@ -338,6 +315,17 @@ class FileReader:
             self.left_out += lines
 
 
+def _mark_unknown(
+    labels: Sequence[str], known: Collection[str], classes: Sequence[str], faults: dict[int, str]
+) -> None:
+    unknown = [label for label in dict.fromkeys(labels) if label not in known]
+    hints = {label: conversion_hint(label, classes) or suggestion(label, classes) for label in unknown[:_LISTED]}
+    for index, label in enumerate(labels):
+        if label not in known:
+            fault = f"the label {label!r} is not among the training classes ({', '.join(classes[:20])})."
+            faults.setdefault(index, _UnknownLabel(fault + hints.get(label, "")))
+
+
 def _texts(table: Table, column: str, cells: Cells, faults: dict[int, str]) -> list[str]:
     texts = []
     for index, cell in enumerate(cells):
@@ -348,7 +336,3 @@ def _texts(table: Table, column: str, cells: Cells, faults: dict[int, str]) -> l
             faults.setdefault(index, f"the column {column!r} holds half of a character, such as an emoji cut in two")
         texts.append(unguarded(text).strip() if ASKED in table.columns else text)
     return texts
-
-
-def _is_there(image: Stored) -> bool:
-    return image["bytes"] is not None or is_file(Path(image["path"]))

@@ -56,7 +56,7 @@ def read_folder(root: Path, labelled: bool, label: str | None, open_table: Calla
 
 
 def _split_folders(images: Sequence[Path]) -> set[str]:
-    """Return the outermost folders, if they are splits. Beside `bus`, a `train` that holds images may be a class."""
+    """Return the top folders if they are splits. A folder `train` beside `bus` may be a class."""
     outer = {path.parts[0] for path in images if path.parts[1:]}
     splits = {split_in(name) for name in outer if not _SPARE.search(name)}
     nested = holds_out(outer) and any(split_in(path.parts[0]) and path.parts[2:] for path in images)
@@ -91,7 +91,7 @@ def _listings(root: Path, files: Sequence[Path], open_table: Callable[[Path], Ta
 
 
 def _located(root: Path, table: Table) -> Table | None:
-    """Return the table with its images first, as paths from `root`, or None if it lists none."""
+    """Return the table with its image column first, as paths from `root`, or None if it has no such column."""
     finder = ImageFinder(table)
     column = next(filter(finder.names_images, _usual_first(table.columns)), None)
     if column is None:
@@ -122,10 +122,10 @@ def _from_listing(root: Path, table: Table, images: Sequence[Path], label: str |
         table.columns.setdefault(FOLDER, [path.parent.name for path in listed])
     if (label and named(label, list(table.columns))) or table.label or find_column("label", names) or one_for_each:
         logger.info(f"{root}: the images are read as {source.name} lists them.")
-    elif rivals := [name for name in names[1:] if _may_be_labels(table, name, listed)]:
+    elif candidates := [name for name in names[1:] if _may_be_labels(table, name, listed)]:
         raise UserError(
-            f"{source} lists the images, and its column {rivals[0]!r} may hold their labels. If so, give "
-            f"--label_column {rivals[0]}. If the folders' names are the labels, give --label_column {FOLDER}."
+            f"{source} lists the images, and its column {candidates[0]!r} may hold their labels. If so, give "
+            f"--label_column {candidates[0]}. If the folders' names are the labels, give --label_column {FOLDER}."
         )
     else:
         _refuse_splits(root, listed)
@@ -134,7 +134,7 @@ def _from_listing(root: Path, table: Table, images: Sequence[Path], label: str |
 
 
 def _may_be_labels(table: Table, name: str, listed: Sequence[Path]) -> bool:
-    """Say whether a column without another role sorts the images otherwise than their folders do."""
+    """Say whether a categorical column with no other role groups the images differently from their folders."""
     if find_column("group", [name]) or may_mark_splits(name) or not is_categorical(table.columns[name]):
         return False
     pairs = set(zip(map(cell_text, table.columns[name]), (path.parent.name for path in listed), strict=True))

@@ -42,7 +42,7 @@ def table_ending(path: Path) -> str | None:
 
 
 def may_hold_rows(path: Path) -> bool:
-    """Say whether a file that lies in a folder of data is a table, and none of those that only accompany data."""
+    """Say whether a file in a data folder is a table, and not a README, a licence or the like."""
     return table_ending(path) is not None and not _NOT_DATA.fullmatch(path.name)
 
 
@@ -78,7 +78,7 @@ def _read_text(path: Path, header: Header, encodings: str) -> Table:
     text = _decoded(path, content, encoding)
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
     if not is_utf8 and not own:
-        _refuse_garbling(path, content, encoding)
+        _refuse_utf8(path, content, encoding)
     text = text.removeprefix("\ufeff").removesuffix("\x1a")
     text = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
     if table_ending(path) in _JSON:
@@ -121,8 +121,8 @@ def _decoded(path: Path, content: bytes, encoding: str) -> str:
     return text
 
 
-def _refuse_garbling(path: Path, content: bytes, encoding: str) -> None:
-    """Encodings such as latin-1 take any bytes, so one that was meant for another file would garble this one."""
+def _refuse_utf8(path: Path, content: bytes, encoding: str) -> None:
+    """Stop if the file is valid UTF-8. An encoding such as latin-1 would decode it without error, but wrongly."""
     if not content.isascii() and content.decode(errors="ignore").encode() == content and b"\0" not in content:
         both = shlex.quote(f"{encoding},{path.name}=utf-8")
         raise UserError(

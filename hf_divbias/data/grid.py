@@ -53,12 +53,12 @@ class Header:
         return index if index <= _MOST_TITLE_ROWS else 0
 
     def stands_in(self, cells: Row) -> bool:
-        """Say whether a row is a header although `names` are given, as it may be in one of several files."""
+        """Say whether a row is a header even though `names` are given, as in one of several files."""
         return self.count(cells) > 1 or {*map(column_key, cells)} <= {"", *map(column_key, self.names)}
 
 
 def read_grid(path: Path, grid: Iterable[NumberedRow], header: Header) -> Table:
-    """Find the header, and take the rows below it. Cells past its end stay in the table's original."""
+    """Find the header and take the rows below it. Cells beyond the header are kept in `Table.original`."""
     rows = [row for row in grid if filled(row[1])]
     if not rows:
         raise UserError(f"{path} is empty. Its first row must name the columns, as in: text,label")
@@ -87,7 +87,7 @@ def filled(cells: Row) -> int:
 
 
 def _below_titles(rows: Sequence[NumberedRow], index: int, counts: Sequence[int], widths: Sequence[int]) -> bool:
-    """Say whether what stands above a row cannot be data: comments, or narrower than the table, or set off."""
+    """Say whether the rows above this one are titles: comments, narrower rows, or set off by an empty row."""
     if not index:
         return True
     if index <= _MOST_TITLE_ROWS and all(_COMMENT.match(str(cells[0])) for _, cells in rows[:index]):
@@ -104,7 +104,7 @@ def _below_titles(rows: Sequence[NumberedRow], index: int, counts: Sequence[int]
 
 
 def _holds_units(cells: Row, below: Row) -> bool:
-    """Say whether a row has short marks above numbers, and nothing above the rest."""
+    """Say whether a row holds only units, such as `kg`, above numbers."""
     pairs = [(cell_text(cell), cell_text(next_one)) for cell, next_one in zip(cells, below, strict=False)]
     marks = [bool(_UNIT.fullmatch(text)) and is_number(next_one) for text, next_one in pairs if text]
     return 0 < len(marks) < filled(below) and all(marks)

@@ -1,15 +1,18 @@
-"""From a cell that names an image, by its path, its file name or its id, to the file."""
+"""Find the image file that a cell names by its path, its file name or its id."""
 
 import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from hf_divbias.data.images import ENDINGS, Stored
+from tqdm.auto import tqdm
+
+from hf_divbias.data.images import ENDINGS, Stored, fault_of
 from hf_divbias.data.spelling import cell_text, value_key
 from hf_divbias.data.splits import split_in
 from hf_divbias.data.table import Table, is_embedded, sample_texts
@@ -24,7 +27,7 @@ _UPLOADED = re.compile(r"^[0-9a-f]{8}-(?=.)")  # What Label Studio puts before t
 
 
 def visible_files(folder: Path, depth: int = -1, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the files in a fixed order, through links but not round in circles. A `depth` bounds a search."""
+    """Yield the files in a fixed order, following links but not cycles. `depth` limits the levels searched."""
     try:
         paths = sorted(folder.iterdir(), key=lambda path: (path.name.casefold(), path.name))
     except PermissionError as error:
@@ -52,7 +55,7 @@ class ImageFinder:
         self.root = table.path if table.path.is_dir() else self.folder or table.path.parent
 
     def names_images(self, column: str) -> bool:
-        """Say whether most cells of a column name an image that is there, each another one."""
+        """Say whether most cells of a column are distinct and name an image that exists."""
         names = sample_texts(self.table.columns[column], 50)
         if 2 * len({*names}) <= len(names) or any(len(name) > 300 for name in names):
             return False
@@ -72,8 +75,26 @@ class ImageFinder:
             for index, cell in enumerate(contents)
         ]
 
+    def checked(self, column: str, faults: dict[int, str], quiet: bool) -> list[Stored]:
+        """Like `find`, but also decode each image, and give a fault to each row whose image cannot be used."""
+        cells, images = self.table.columns[column], self.find(column, faults)
+        exists = any(image["bytes"] is not None or is_file(Path(image["path"])) for image in images)
+        if not self.table.path.is_dir() and any(cells) and not exists:
+            example = cell_text(next(filter(None, cells)))
+            raise UserError(
+                f"{self.table.path}: the column {column!r} names images, such as {example}, but there is no such "
+                f"file in {self.root} or below it. Name their folder with --image_folder."
+            )
+        with ThreadPoolExecutor(4) as pool:
+            checks = tqdm(pool.map(fault_of, images), "Checking images", len(cells), disable=quiet or None, delay=2)
+            for index, fault in enumerate(checks):
+                name = "the image" if is_embedded(cells[index]) else cell_text(cells[index])
+                if fault:
+                    faults.setdefault(index, f"{name}: {fault}" if name else f"the column {column!r} is empty")
+        return images
+
     def _direct(self, name: str) -> Path:
-        """A path counts from the folder, or the table's folder, or else from the working directory."""
+        """Resolve a path against the image folder or the table's folder, or else the working directory."""
         if self.table.path.is_dir():
             return self.root / name
         texts = name.strip().replace("\0", ""), cell_text(name).replace("\\", "/")
@@ -93,13 +114,13 @@ class ImageFinder:
                 )
             if best and best[0].resolve() not in claimed:
                 found[index] = best[0]
-        found = _without_namesakes(found, names)
+        found = _without_wrong_folders(found, names)
         if folders := sorted({str(path.parent) for path in found.values()}):
             logger.info(f"{self.table.path}: found the images in {', '.join(folders[:3])}{', …' * (len(folders) > 3)}.")
         return found
 
     def _likeliest(self, index: int, name: str, paths: list[Path], shares: Counter[Path]) -> list[Path]:
-        """Prefer the file whose folders the cell or its row names, or the table's name, or that lacks no image."""
+        """Rank files of one name by their folders: named in the cell, by the table's split, in the row, or complete."""
         if len(paths) < 2:
             return paths
         row = {key for cells in self.table.columns.values() for key in map(value_key, sample_texts([cells[index]]))}
@@ -146,8 +167,8 @@ def _shared_ending(name: str, path: Path) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _without_namesakes(found: dict[int, Path], names: dict[int, str]) -> dict[int, Path]:
-    """Do not let `dog/1.png` stand in for a `cat/1.png` that is missing."""
+def _without_wrong_folders(found: dict[int, Path], names: dict[int, str]) -> dict[int, Path]:
+    """Drop matches in the wrong folder, such as `dog/1.png` for a missing `cat/1.png`."""
     best: dict[Path, int] = {}
     shared = {index: _shared_ending(names[index], path) for index, path in found.items()}
     for index, path in found.items():

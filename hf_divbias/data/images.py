@@ -30,7 +30,7 @@ Stored = dict[str, Any]
 
 
 class LostPictureError(UserError):
-    """An image of which `pipeline` would not see the picture."""
+    """An image whose content `pipeline` would lose by dropping its transparency or clipping its pixels."""
 
 
 def is_plain(image: Image.Image) -> bool:
@@ -74,7 +74,7 @@ def encoded(image: Image.Image, kind: str = "PNG") -> bytes:
 
 
 def is_image(path: Path) -> bool:
-    """Go by the ending or, where that is none of an image's, by the first bytes."""
+    """Say whether a file is an image, by its ending or else by its first bytes."""
     return path.suffix.lower() in ENDINGS or fault_of({"bytes": None, "path": str(path)}, decode=False) != NOT_AN_IMAGE
 
 

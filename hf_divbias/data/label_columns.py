@@ -101,8 +101,10 @@ def _exclusive(table: Table, taken: Collection[str]) -> list[str]:
     if len(flags) < 2:
         return []
     sums = list(map(sum, zip(*flags.values(), strict=True)))
-    rivals = [name for name, cells in table.columns.items() if name not in (*flags, *taken) and is_categorical(cells)]
-    if sums.count(1) >= 0.9 * len(table) and not rivals:
+    candidates = [
+        name for name, cells in table.columns.items() if name not in (*flags, *taken) and is_categorical(cells)
+    ]
+    if sums.count(1) >= 0.9 * len(table) and not candidates:
         return list(flags)
     several = sum(count > 1 for count in sums)
     trouble = f"{several:,} rows have a 1 in several, but {ONE_CLASS}. " if several else ""

@@ -20,14 +20,14 @@ MOST_CLASSES = 25_000
 ONE_CLASS = "each row may have only one class"
 
 _MARK = re.compile(r"[-–—?_.…]+")  # What people type where they have no label.
-_DOUBTFUL = re.compile(r"n/a|nan|<na>|\\n|unlabell?ed|no[ _]label|-9{2,}|-100")
+_MAYBE_MISSING = re.compile(r"n/a|nan|<na>|\\n|unlabell?ed|no[ _]label|-9{2,}|-100")
 _NO_NUMBER = ("na", "n/a", "nan", "<na>", "\\n", "null", "none")
 _JOINERS, _PUNCTUATION = ("#", "|", ";"), (",", "/", "+", "&", " ")  # The latter may stand within a class's name.
 
 
 @dataclass(frozen=True)
 class LabelRules:
-    """What the user has settled about labels.
+    """The user's settings for reading labels.
 
     Attributes:
         missing: Those that stand for no label.
@@ -54,7 +54,7 @@ DEFAULT_RULES = LabelRules()
 
 
 def find_classes(labels: Iterable[str], column: str, where: object, rules: LabelRules = DEFAULT_RULES) -> list[str]:
-    """Return the classes of the training labels, or stop where the labels can be read in two ways."""
+    """Return the classes of the training labels, or stop if the labels are ambiguous."""
     every = Counter(filter(None, labels))
     counts = Counter({text: count for text, count in every.items() if not rules.names_missing(text)})
     heading = f"{where}: the column {column!r} holds"
@@ -68,7 +68,7 @@ def find_classes(labels: Iterable[str], column: str, where: object, rules: Label
         counts = _without_placeholders(counts, heading)
         _refuse_joined(counts, every.total(), where)
     if rules.exact is None:
-        _refuse_twins(counts, heading)
+        _refuse_ambiguous_spellings(counts, heading)
     classes = _exact_classes(counts) if rules.exact else list(usual_spellings(counts.elements()).values())
     if len(classes) < 2:
         held = f"a single class, {classes[0]!r}" if classes else "no label"
@@ -77,7 +77,7 @@ def find_classes(labels: Iterable[str], column: str, where: object, rules: Label
 
 
 def _without_placeholders(counts: Counter[str], heading: str) -> Counter[str]:
-    """Leave out what clearly stands for no label. -1 is a class beside 1 alone, or on a scale that goes lower."""
+    """Drop the labels that clearly mean no label. -1 is a class if the only other is 1, or if -2 occurs too."""
     keys = {value_key(text): text for text in counts}
     marks = set(filter(_MARK.fullmatch, keys))
     others = keys.keys() - marks
@@ -86,10 +86,12 @@ def _without_placeholders(counts: Counter[str], heading: str) -> Counter[str]:
     if len(numbers) > 1 and others - numbers <= {*_NO_NUMBER}:
         none |= others - numbers - ({"none"} if "0" not in numbers else set())  # As in: none, 1, 2.
     left = keys.keys() - none
-    scale = any(key.startswith("-") and key != "-1" and not _DOUBTFUL.fullmatch(key) for key in numbers)
-    doubtful = [key for key in left if _DOUBTFUL.fullmatch(key) and len(left) > 2 and not (scale and key in numbers)]
-    if left == {"-1", "0", "1"} or doubtful:
-        text = keys[min(doubtful, default="-1")]
+    scale = any(key.startswith("-") and key != "-1" and not _MAYBE_MISSING.fullmatch(key) for key in numbers)
+    unclear = [
+        key for key in left if _MAYBE_MISSING.fullmatch(key) and len(left) > 2 and not (scale and key in numbers)
+    ]
+    if left == {"-1", "0", "1"} or unclear:
+        text = keys[min(unclear, default="-1")]
         rows = sum(count for one, count in counts.items() if value_key(one) == value_key(text))
         raise UserError(
             f"{heading} {text} in {rows:,} rows, which may stand for no label or be a class. To leave those rows "
@@ -101,7 +103,7 @@ def _without_placeholders(counts: Counter[str], heading: str) -> Counter[str]:
 
 
 def joined_labels(labels: Iterable[str]) -> dict[str, str]:
-    """Return, for each label that joins other labels, the character by which it does."""
+    """Return each label that joins several others, such as `sport#politics`, with its joining character."""
     keys = {text: value_key(text) for text in labels}
     alone = set(keys.values())
     found: dict[str, str] = {}
@@ -125,19 +127,19 @@ def _refuse_joined(counts: Counter[str], rows: int, where: object) -> None:
         )
 
 
-def _refuse_twins(counts: Counter[str], heading: str) -> None:
-    """Stop at two spellings of one value that are both too common to be slips."""
+def _refuse_ambiguous_spellings(counts: Counter[str], heading: str) -> None:
+    """Stop if two spellings of one label are both too common to be typing errors."""
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for text, count in counts.items():
         groups[value_key(text)][written_key(text)] += count
-    typical, twins = median([group.total() for group in groups.values()] or [0]), {}
+    typical, ambiguous = median([group.total() for group in groups.values()] or [0]), {}
     for key, group in groups.items():
         (_, most), *rest = group.most_common(2)
         if rest and rest[0][1] >= max(2 if _is_code(key) else 3, min(most, typical) / 4):
-            twins[key] = group.most_common(2)
+            ambiguous[key] = group.most_common(2)
     # Where every class has a second spelling, and all are words, two people or programs wrote the same labels.
-    if twins and (len(twins) < max(2, len(groups)) or any(map(_is_code, twins))):
-        (first, many), (second, few) = next(iter(twins.values()))
+    if ambiguous and (len(ambiguous) < max(2, len(groups)) or any(map(_is_code, ambiguous))):
+        (first, many), (second, few) = next(iter(ambiguous.values()))
         raise UserError(
             f"{heading} {first!r} in {many:,} rows and {second!r} in {few:,}, which may be one class or two. "
             "To keep them apart, give --exact_labels. To merge them, give --exact_labels false."
@@ -173,7 +175,7 @@ def declared_classes(
 
 
 def match_labels(labels: Iterable[str], classes: Sequence[str], rules: LabelRules = DEFAULT_RULES) -> dict[str, int]:
-    """Return the class index of each label that spells one class alone, and -1 for each that stands for no label."""
+    """Return the class index of each label that matches exactly one class, and -1 for those that mean no label."""
     keys: list[Callable[[str], str]] = [str, written_key] if rules.exact else [str, written_key, value_key]
     lookups = [_by_key(list(map(key, classes))) for key in keys]
     lookups[-1] |= {str(index): index for index, name in enumerate(classes) if name == f"LABEL_{index}"}

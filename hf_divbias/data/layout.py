@@ -57,7 +57,7 @@ def expected_names(*chosen: Mapping[str, str | None]) -> set[str]:
 def find_layout(
     table: Table, given: Mapping[str, str | None], modality: str | None, like: Layout | None, finder: ImageFinder
 ) -> Layout:
-    """Take the columns that the user named, or else those called as in `like`, or else those with usual names.
+    """Find each role's column: the one that the user named, or that `like` has, or one with a usual name.
 
     An environment or group column may be missing although it is named: not every file needs one.
     """
@@ -92,7 +92,7 @@ def label_column(table: Table, given: Mapping[str, str | None], like: Layout | N
 
 
 def role_columns(table: Table, given: Mapping[str, str | None], like: Layout | None) -> set[str]:
-    """Return the columns that have a role, by the user's word or by their names."""
+    """Return the columns that have a role, given by the user or by a usual name."""
     names = list(table.columns)
     found = [named(name, names) for name in _chosen(table, given, like).values()]
     found += [label_column(table, given, like), *_find_extras(names, given, like).values()]
@@ -178,7 +178,7 @@ def _image_columns(table: Table, names: Sequence[str], worded: bool, finder: Ima
 
 
 def _is_picture(cell: object) -> bool:
-    """Bytes as short as a hash or a UUID are none."""
+    """Say whether a cell holds an image. Bytes as short as a hash or a UUID do not count."""
     return is_embedded(cell) and not (isinstance(cell, bytes) and len(cell) <= 32)
 
 
@@ -203,7 +203,7 @@ def _holds_ids(name: str, cells: Cells) -> bool:
 
 
 def _label_is_a_value(table: Table, layout: Layout) -> bool:
-    """A first row such as `Great film,review` has a usual name, but only because a class is called so."""
+    """Detect a headerless first row such as `Great film,review`, whose label is also a usual column name."""
     label = layout.columns.get("label")
     unnamed = not any(column_key(name) in expected_names() for name in layout.inputs)
     gridded = table.dialect.width is not None
@@ -238,15 +238,15 @@ def _is_value(name: str, cells: Cells) -> bool:
 
 
 def check_lone_text(table: Table, layout: Layout, labels: Sequence[int], named_text: bool) -> None:
-    """Stop where the text alone cannot tell the label, and another column of text beside it can."""
+    """Stop if identical texts often have different labels, and an unread text column explains the difference."""
     others = [name for name in table.columns if name not in layout.columns.values() and is_prose(table.columns[name])]
     if len(layout.inputs) > 1 or layout.modality != "text" or not others:
         return
     column = layout.inputs[0]
     texts = list(map(cell_text, table.columns[column]))
-    clashes = _clashes(texts, labels)
-    for other in others if clashes >= 0.2 * len(labels) else ():
-        if _clashes(zip(texts, map(cell_text, table.columns[other]), strict=True), labels) <= clashes / 4:
+    conflicts = _conflicts(texts, labels)
+    for other in others if conflicts >= 0.2 * len(labels) else ():
+        if _conflicts(zip(texts, map(cell_text, table.columns[other]), strict=True), labels) <= conflicts / 4:
             raise UserError(
                 f"{table.path}: the same {column!r} often stands under several labels, and the column {other!r} tells "
                 f"them apart. To read both, give {'' if named_text else f'--text_column {column} '}--text_pair_column "
@@ -255,7 +255,7 @@ def check_lone_text(table: Table, layout: Layout, labels: Sequence[int], named_t
     logger.info(f"{table.path}: {others[0]!r} holds text too, and is not read. To read it, give --text_pair_column.")
 
 
-def _clashes(inputs: Iterable[Hashable], labels: Sequence[int]) -> int:
+def _conflicts(inputs: Iterable[Hashable], labels: Sequence[int]) -> int:
     """Count the rows that no model of these inputs could get right."""
     groups: dict[Hashable, Counter[int]] = defaultdict(Counter)
     for key, label in zip(inputs, labels, strict=True):

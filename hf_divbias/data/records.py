@@ -71,7 +71,7 @@ def _records(whole: Any, known: Collection[str]) -> list[Any]:
 
 
 def _maps_rows(whole: Record, known: Collection[str]) -> bool:
-    """Tell pandas' orient `index` from `columns`: names are usual ones, or no numbers, or fewer than rows."""
+    """Tell pandas' orient `index` from `columns`. Column names are usual ones, or not numbers, or fewer."""
     if not all(isinstance(value, dict) for value in whole.values()):
         return False
     inner = {key for value in whole.values() for key in value}
@@ -83,7 +83,7 @@ def _maps_rows(whole: Record, known: Collection[str]) -> bool:
 
 
 def _with_keys(keys: Sequence[object], rows: list[Any]) -> list[Any]:
-    """Keep the rows' keys as the column `index`, unless they only count the rows."""
+    """Keep the rows' keys as the column `index`, unless they are just 0, 1, 2 and so on."""
     if list(map(str, keys)) == list(map(str, range(len(keys)))):
         return rows
     return [{"index": key, **row} if isinstance(row, dict) else row for key, row in zip(keys, rows, strict=True)]
@@ -108,5 +108,5 @@ def _from_records(path: Path, numbered: Iterable[tuple[int, Any]], known: Collec
 
 
 def _key(name: str, known: Collection[str]) -> str:
-    """Only a column that may be read is one column under all its spellings."""
+    """Merge the spellings of an expected column name, and keep any other name as it is."""
     return key if (key := column_key(name)) in known else name

@@ -1,4 +1,4 @@
-"""From the user's rows for each split, or from a data set that brings its own, to a checked task."""
+"""Read the rows of every split, from files or from a data set, into a checked task."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping
@@ -102,7 +102,7 @@ def _with_parts(splits: Mapping[str, Rows], parts: Mapping[str, Rows], where: ob
 
 
 def _usable(splits: Mapping[str, Rows], required: Collection[str], labelled: Callable[[Rows], bool]) -> dict[str, Rows]:
-    """Let a test split without labels serve as the target, and pass over any other such split."""
+    """Use an unlabelled test split as the target, and skip any other unlabelled split."""
     usable = {}
     for split, rows in splits.items():
         if split == "target" or split in required or labelled(rows):
@@ -121,7 +121,7 @@ def _label_of(reader: FileReader, rows: Dataset) -> str | None:
 
 
 def _stays_on_disk(reader: FileReader, sources: Mapping[str, Source]) -> bool:
-    """Data sets that declare their classes need no guessing, and large ones do not fit into a table."""
+    """Say whether to leave the data on disk: it declares its classes, or is too large for memory."""
     splits = {split: rows for split, rows in sources.items() if isinstance(rows, Dataset)}
     if len(splits) < len(sources):
         return False
@@ -131,7 +131,7 @@ def _stays_on_disk(reader: FileReader, sources: Mapping[str, Source]) -> bool:
 
 
 def _mapped_splits(reader: FileReader, splits: Mapping[str, Dataset]) -> dict[str, Dataset]:
-    """Treat a column of splits, and splits without labels, as in tables, with no copy of the rows."""
+    """Apply a split column and the rules for unlabelled splits to data on disk, without copying it."""
     train = splits["train"]
     reader.split_rules.require_in(train.column_names)
     if parts := _mapped_parts(reader, train):

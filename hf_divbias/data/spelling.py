@@ -1,4 +1,4 @@
-"""One name or value under the many ways that people and programs spell it."""
+"""Normalise the spelling of column names and values."""
 
 import re
 import unicodedata
@@ -22,12 +22,12 @@ def cell_text(value: Any) -> str:
 
 
 def column_key(name: Any) -> str:
-    """Return what `Review Text`, `review-text` and `review_text` have in common."""
+    """Return a key that is the same for `Review Text`, `review-text` and `review_text`."""
     return re.sub(r"[\s_-]+", "_", cell_text(name).casefold())
 
 
 def value_key(text: str) -> str:
-    """Return what `Positive` and `positive`, or `1.0` and `1`, have in common."""
+    """Return a key that is the same for `Positive` and `positive`, or for `1.0` and `1`."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-")
     number = _WHOLE_NUMBER.fullmatch(str(float(text)) if _EXPONENT.fullmatch(text) else text)
     return str(int(number[1])) if number else re.sub(r"(?<=\w)\.$", "", " ".join(text.casefold().split()))

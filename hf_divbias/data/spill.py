@@ -1,4 +1,4 @@
-"""Cells in columns with no name: the rest of a text that held the separator, or only notes."""
+"""Handle cells in unnamed columns: the overflow of a text that held the separator, or notes in the margin."""
 
 import logging
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 UNNAMED_COLUMNS = ("join", "ignore")
 
 
-def mend_spills(table: Table, layout: Layout, choice: str | None) -> Table:
-    """Return the table with texts made whole, and with a fault for each row whose cells were pushed aside.
+def mend_overflow(table: Table, layout: Layout, choice: str | None) -> Table:
+    """Rejoin texts that overflowed into unnamed columns, and give a fault to rows whose cells were shifted.
 
     Args:
         choice: One of `UNNAMED_COLUMNS`, for cells that follow a text and do not show what they are.
@@ -31,7 +31,7 @@ def mend_spills(table: Table, layout: Layout, choice: str | None) -> Table:
     if last in texts:
         _join(table, names[last], _unnamed_after(table, last), choice == "join")
     else:
-        _mark_pushed(table, layout, last, texts)
+        _mark_shifted(table, layout, last, texts)
     return table
 
 
@@ -43,7 +43,7 @@ def _unnamed_after(table: Table, index: int) -> dict[int, Cells]:
 
 
 def _join(table: Table, column: str, rests: dict[int, Cells], told: bool) -> None:
-    """A cell that opens with a space is the rest of a sentence, unless the whole file has a space after separators."""
+    """Append the overflow to the texts. Unless `told` to, do so only where it starts with a space, as words do."""
     spaced = any(str(name).startswith(" ") for name in table.original)
     running = [row for row, cells in rests.items() if not spaced and str(cells[0]).startswith(" ")]
     headed = table.dialect.ragged or table.dialect.width == table.original.shape[1]
@@ -64,8 +64,8 @@ def _join(table: Table, column: str, rests: dict[int, Cells], told: bool) -> Non
     logger.info(f"{table.path}: in {rows}, {column!r} runs on into columns with no name. The text is read whole.")
 
 
-def _mark_pushed(table: Table, layout: Layout, last: int, texts: Sequence[int]) -> None:
-    """Blame rows that are longer than the header, or in which the rest of a text stands under another name."""
+def _mark_shifted(table: Table, layout: Layout, last: int, texts: Sequence[int]) -> None:
+    """Give a fault to rows that are longer than the header, or whose text overflows into a named column."""
     rests, width = _unnamed_after(table, last), None if table.dialect.ragged else table.dialect.width
     labels = [value_key(cell_text(cell)) for cell in table.columns.get(layout.columns.get("label", ""), [])]
     usual = {label for row, label in enumerate(labels) if row not in rests} - {""}

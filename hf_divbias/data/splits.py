@@ -1,4 +1,4 @@
-"""Which split a file, a folder or a row says that it belongs to."""
+"""Recognise splits in the names of files and folders, and in a column."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ class UnclearSplitsError(UserError):
 
 
 def split_in(name: str) -> str | None:
-    """Return the split that a name such as `dev`, `TrainSet` or `reviews_test_2` speaks of, if it speaks of one."""
+    """Return the split that a name such as `dev`, `TrainSet` or `reviews_test_2` refers to, if any."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     found = [_SPLITS[word] for word in (re.sub(r"(?<=.)(set|data)$", "", word) for word in words) if word in _SPLITS]
     return found[0] if found and (len({*found}) == 1 or found[0] != "train") else None
@@ -47,7 +47,7 @@ def may_mark_splits(column: str) -> bool:
 
 @dataclass(frozen=True)
 class SplitRules:
-    """What the user has settled about a column of splits.
+    """The user's settings for a column that assigns rows to splits.
 
     Attributes:
         column: Its name, or `none`. None leaves it to the names and values.
@@ -131,13 +131,13 @@ def _holds_split_words(cells: Cells) -> bool:
 
 
 def holds_out(names: Iterable[str]) -> bool:
-    """Say whether these names speak of training, and of another split."""
+    """Say whether these names include the training split and another one."""
     splits = set(map(split_in, names)) - {None}
     return "train" in splits and len(splits) > 1
 
 
 def _coded(column: str, counts: Counter[str]) -> dict[str, str]:
-    """Return the splits of flags and numbers. Numbers of about equal share may be folds, and are not."""
+    """Return the splits that truth values or 0, 1 and 2 stand for. Equally common numbers may be folds."""
     marked = split_in(column) if column_key(column).startswith("is_") else None
     if marked:
         other = "test" if marked == "train" else "train"

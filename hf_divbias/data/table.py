@@ -1,4 +1,4 @@
-"""A user's rows as they stand in a file, a frame or a data set."""
+"""A user's rows, unchecked, from a file, a frame or a data set."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -137,7 +137,7 @@ class Table:
 
 
 def frame_of(names: Sequence[Any], cells: Iterable[Iterable[Any]]) -> DataFrame:
-    """Return a frame that holds the very objects, so that no whole number becomes a float. Names may repeat."""
+    """Return a frame of dtype object, so that no integer becomes a float. Column names may repeat."""
     frame = DataFrame({index: pd.Series(list(column), dtype=object) for index, column in enumerate(cells)})
     return frame.set_axis(pd.Index(["" if name is None else name for name in names], dtype=object), axis=1)
 
@@ -173,7 +173,7 @@ def distinct_names(names: Iterable[object], blank: bool = False) -> list[str]:
 
 
 def column_indices(path: Path, header: Sequence[object], known: Collection[str]) -> dict[str, int]:
-    """Leave out columns with no name, such as a data frame's index. Of unused ones with one name, the first stands."""
+    """Return the index of each named column. Of columns with one name, keep the first, or stop if it is needed."""
     indices: dict[str, int] = {}
     for index, key in enumerate(map(column_key, header)):
         if key in indices and key in known:

@@ -57,7 +57,7 @@ def write_table(
     choices: Sequence[str] = (),
     dialect: Dialect | None = None,
 ) -> None:
-    """Write whole or not at all.
+    """Write a table atomically, in the format that its ending names.
 
     Args:
         choices: In a workbook, they are offered in the cells of the column `label`.
@@ -117,7 +117,7 @@ def _write_json(path: Path, names: Sequence[str], cells: Sequence[Cells], lines:
 
 
 def _write_delimited(path: Path, names: Sequence[object], cells: Sequence[Cells], separator: str, mark: bool) -> int:
-    """Count the cells that were guarded. Only questions are read back, so only there is a user's own quote doubled."""
+    """Write CSV or TSV, and count the guarded cells. A leading quote is guarded only in questions, to be read back."""
     rows = [list(map(_flat_value, row)) for row in (names, *zip(*cells, strict=True))]
     reversible = ASKED in names
     safe = [[cell if not reversible and str(cell).startswith("'") else guarded(cell) for cell in row] for row in rows]

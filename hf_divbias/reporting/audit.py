@@ -1,4 +1,4 @@
-"""An audit in words: what is wrong, what to do next, and the page. It has no script, and loads nothing."""
+"""Describe an audit: what is wrong, what to do next, and the HTML page."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ _NAMED, _MOST_WORDS = 3, 12
 
 @dataclass(frozen=True)
 class Subject:
-    """What was audited, as a command would name it.
+    """The model and the files that were audited, as a command names them.
 
     Attributes:
         weights: What `train` can start from: `model`, or the exported model if that is a run.
@@ -67,7 +67,7 @@ def headline(audit: Audit) -> str:
 
 
 def sentences(audit: Audit) -> list[str]:
-    """Return what the headline rests on."""
+    """Return the sentences that explain the headline."""
     leans = leanings(audit.shown or audit.suspected)
     if audit.shown:
         found = f"{leans} That works in the training rows, and fails where the model is used."
@@ -104,7 +104,7 @@ def audit_summary(audit: Audit) -> str:
     """Return the findings as text for a terminal."""
     lines = [
         f"  {found.status:<9}  {cue_name(found)} -> {found.class_name} "
-        f"(tie {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
+        f"(correlation {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
         for found in audit.shortcuts
     ]
     return "\n".join([f"{headline(audit)}.", *lines, _shift_sentence(audit)])

@@ -1,4 +1,4 @@
-"""How a run's rows are read, by every route."""
+"""The settings for reading rows, and the loading of a run's data."""
 
 import re
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class Reading:
 
     @staticmethod
     def of(keywords: Mapping[str, object]) -> "Reading":
-        """Check what a user gave."""
+        """Build it from a user's keywords, checking their names and types."""
         kinds = {found.name: found.type for found in fields(Reading)}
         for name in keywords.keys() - kinds.keys():
             raise UserError(f"There is no keyword {name!r}.{suggestion(name, kinds)}")
@@ -96,7 +96,7 @@ class Reading:
 
 
 def load_task(settings: "Settings", modality: str | None) -> tuple[Task, FileRows | None]:
-    """Build, open or read the data. The target's whole table comes too, if no file or data set holds it."""
+    """Load the data of a run. Also return the target's table if it came from memory, so that it can be stored."""
     run = settings.run
     needs_environment = settings.args.sampling == "environments" and not asks_to_infer(run.environment_column)
     reader = replace(run.reader(modality), quiet=settings.args.disable_tqdm)
