@@ -98,7 +98,7 @@ class Phrase(Cue):
         )
 
     def _grown(self, train: Sample) -> str:
-        """Extend it to the longest phrase that it nearly always occurs in, and return that in its commonest spelling."""
+        """Return the longest phrase that it nearly always occurs in, in the commonest spelling."""
         indices = np.flatnonzero(self.present(train))
         indices = indices[:: 1 + len(indices) // _READ_ROWS]
         rows = [train.tokens[self.column][index] for index in indices]
