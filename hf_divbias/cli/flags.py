@@ -19,9 +19,7 @@ _CHOICES = {"method": METHODS, "dataset": NAMES}
 def setting_flags() -> dict[str, Flag]:
     """Return the settings of a run, and of every method."""
     flags = declared("hf_divbias.settings.resolve", "RunSettings")
-    flags |= declared(
-        "hf_divbias.training.config", "BaseConfig"
-    )
+    flags |= declared("hf_divbias.training.config", "BaseConfig")
     for home in METHODS.values():
         flags |= {name: flag for name, flag in declared(home.partition(":")[0], "Config").items() if name not in flags}
     return flags

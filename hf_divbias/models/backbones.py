@@ -4,13 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-)
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.models.bank import Head
@@ -28,15 +23,9 @@ from hf_divbias.models.checkpoints import (
     pools_itself,
     timm_arguments,
 )
-from hf_divbias.models.encoder import (
-    EncoderConfig,
-    add_dense_layers,
-    bare_class,
-    features_of,
-    without_classifier,
-)
+from hf_divbias.models.encoder import EncoderConfig, add_dense_layers, bare_class, features_of, without_classifier
 from hf_divbias.models.sentence import is_sentence_transformer, prompt_tokens, read_modules
-from hf_divbias.models.stock import can_pool
+from hf_divbias.models.stock import can_pool, needs_pooling_layer, with_pooling_layer
 
 POOLINGS = ("auto", "classifier", "mean", "cls")
 
@@ -64,6 +53,8 @@ def load_backbone(
     if not settings:
         backbone = _bare_backbone(name)
         settings = {"pooling": _bare_pooling(name, backbone.config, pooling)}
+    if settings.keys() <= {"pooling", "normalisation"} and can_pool(backbone.config, settings["pooling"]):
+        backbone, settings = _pooled_like_stock_class(backbone, settings)
     without_classifier(backbone, settings.get("classifier_path"))
     with torch.no_grad():
         width = features_of(backbone, EncoderConfig(**settings), example).shape[1]
@@ -101,7 +92,16 @@ def _sentence_backbone(name: str, tokenizer: Processor) -> tuple[PreTrainedModel
         settings["dense_layers"] = modules.dense_layers
     if not modules.pools_prompt and (count := prompt_tokens(tokenizer, name)):
         settings["unpooled_tokens"] = count
-    if modules.normalised:  # A stock class can normalise only by a layer norm, which also centres.
-        stock = len(settings) == 1 and can_pool(backbone.config, modules.pooling)
-        settings["normalisation"] = "centred" if stock else "l2"
+    if modules.normalised:
+        settings["normalisation"] = "l2"
     return backbone, settings
+
+
+def _pooled_like_stock_class(
+    backbone: PreTrainedModel, settings: dict[str, Any]
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """Return the features that the export will compute. Its pooling layer ends in a layer norm, which also centres."""
+    if needs_pooling_layer(backbone.config, settings["pooling"]):
+        return with_pooling_layer(backbone), {"pooling": "cls"}
+    normalised = settings["pooling"] == "mean" or "normalisation" in settings
+    return backbone, settings | {"normalisation": "centred" if normalised else None}

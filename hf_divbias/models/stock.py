@@ -1,162 +1,182 @@
 """Write a linear head on mean or first-token pooling into the weights of a stock `...ForSequenceClassification`.
 
-Those classes read the first token, through a dense layer and an activation. One more encoder layer, which attends to
-all tokens alike and has no feed-forward part, leaves the layer norm of the tokens' mean there. The dense layer hands
-that on where its activation is linear. The constants are powers of two, so they cost no digits.
+Those classes read the first token, through a dense layer and an activation. One more encoder layer, with uniform
+attention and no feed-forward part, leaves the mean of the tokens there. The dense layer passes that on linearly.
+
+The result must survive float16 and further training. Adam moves every weight by about the learning rate, whatever its
+size, so no matrix here is small: only layer norms, which have few weights, scale values down. Large gains are spread
+over many weights. In return the logits are not exact: they differ from the head's by about one part in a thousand.
 """
 
 import copy
 from dataclasses import dataclass
 
 import torch
+from scipy.fft import dct
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from hf_divbias.models.encoder import EncoderConfig
 
-_FADE = 2.0**-14  # On the tokens that enter the added layer, so that its residual path counts for nothing.
-_GAIN = 2.0**8  # On their mean. The two are apart so that either stays within the range of float16.
-_BALLAST = 2.0**15  # A constant so large that a layer norm divides all rows by the same number.
-_TANH_GAIN = 2.0**-11
-_DROWNING = 2.0**20  # Its square is an attention score to which adding a position's bias changes no bit.
+_TOKEN_SIZE = 1 / 64  # The root mean square of the tokens that are averaged, and of the one that the dense layer reads.
+_GAIN = 128  # Of each of two projections of the mean, so that it outweighs the first token's residual connection.
+_OFFSET = 128  # In token sizes. Beside so large a constant, a layer norm divides every row by nearly the same number.
 
 
 @dataclass(frozen=True)
 class _Family:
-    """The names of a stock class's parts. Those from `query` on are within one encoder layer."""
+    """The names of a stock class's parts. `value` and `output` are within one encoder layer."""
 
-    dense: str
-    classifier: str
+    dense: str = "classifier.dense"
+    classifier: str = "classifier.out_proj"
     tanh: bool = True
-    relative_bias: bool = False
     layers: str = "encoder.layer"
-    query: str = "attention.self.query"
-    key: str = "attention.self.key"
     value: str = "attention.self.value"
     output: str = "attention.output.dense"
 
 
-_ROBERTA = _Family("classifier.dense", "classifier.out_proj")
 _FAMILIES = {
     "bert": _Family("bert.pooler.dense", "classifier"),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "camembert": _ROBERTA,
-    "electra": _Family("classifier.dense", "classifier.out_proj", tanh=False),
-    "mpnet": _Family(
-        *("classifier.dense", "classifier.out_proj", True, True, "encoder.layer"),
-        *(f"attention.attn.{part}" for part in "qkvo"),
-    ),
+    "roberta": _Family(),
+    "xlm-roberta": _Family(),
+    "camembert": _Family(),
+    "electra": _Family(tanh=False),
+    "mpnet": _Family(value="attention.attn.v", output="attention.attn.o"),
     "distilbert": _Family(
-        *("pre_classifier", "classifier", False, False, "transformer.layer"),
-        *(f"attention.{part}_lin" for part in ("q", "k", "v", "out")),
+        "pre_classifier", "classifier", False, "transformer.layer", "attention.v_lin", "attention.out_lin"
     ),
 }
 
 
 def can_pool(backbone: PreTrainedConfig, pooling: str) -> bool:
-    """Say whether the backbone's stock classifier can be made to pool so."""
+    """Say whether the backbone's stock classifier can be made to pool in this way."""
     return (
         backbone.model_type in _FAMILIES and pooling in ("mean", "cls") and not getattr(backbone, "is_decoder", False)
     )
 
 
+def needs_pooling_layer(backbone: PreTrainedConfig, pooling: str) -> bool:
+    """Say whether the features must come from `with_pooling_layer` if a head on them is to fit the stock class.
+
+    All layers of MPNet share a bias for relative positions, so none can attend uniformly: its mean is a weighted one.
+    """
+    return backbone.model_type == "mpnet" and pooling == "mean"
+
+
 def fits_stock_class(config: EncoderConfig) -> bool:
     """Say whether `stock_classifier` can hold a linear head on these features."""
-    if config.backbone_config is None or not can_pool(config.backbone_config, config.pooling):
+    backbone = config.backbone_config
+    if backbone is None or not can_pool(backbone, config.pooling) or needs_pooling_layer(backbone, config.pooling):
         return False
     if config.dense_layers or config.unpooled_tokens or config.normalisation == "l2":
         return False
-    return config.pooling == "cls" or bool(config.normalisation) or config.num_labels + 3 <= config.num_features
+    any_size = _FAMILIES[backbone.model_type].tanh and (config.pooling == "cls" or bool(config.normalisation))
+    return any_size or 2 * (config.num_labels + 1) <= config.num_features
+
+
+@torch.no_grad()
+def with_pooling_layer(backbone: PreTrainedModel) -> PreTrainedModel:
+    """Return a copy of the backbone with one more layer, whose first token is the layer norm of the tokens' mean."""
+    model, layers = _classifier_of(backbone, 1)
+    _average(layers, _FAMILIES[backbone.config.model_type])
+    return model.base_model.eval()
 
 
 @torch.no_grad()
 def stock_classifier(backbone: PreTrainedModel, config: EncoderConfig, weight: Tensor, bias: Tensor) -> PreTrainedModel:
     """Return a copy of the backbone that gives the logits of the head `weight`, (classes, features), and `bias`."""
-    family, width = _FAMILIES[backbone.config.model_type], config.num_features
-    grown = config.pooling == "mean" or bool(config.normalisation)
-    model = _with_more_layers(backbone, config, int(grown)).to(weight.device)
-    layers = model.base_model.get_submodule(family.layers)
-    if grown:
-        _pass_on(layers[-1])
-    if config.pooling == "mean" and config.normalisation:
-        _average(layers, family, _GAIN * torch.eye(width))
-    elif config.pooling == "mean":
-        weight = _average_logits(layers, family, weight)
-    if config.normalisation:
-        weight = weight / width**0.5  # A layer norm gives vectors of that length.
-    _read_linearly(model, family, width**0.5 if grown else _largest_length(layers[-1]), weight, bias)
-    return model
+    family, weight = _FAMILIES[backbone.config.model_type], weight.cpu().float()
+    model, layers = _classifier_of(backbone, int(config.pooling == "mean" or bool(config.normalisation)))
+    model.config.id2label, model.config.label2id = dict(config.id2label), dict(config.label2id)
+    model.config.problem_type, model.num_labels = "single_label_classification", len(bias)  # type: ignore[assignment]
+    if config.pooling == "mean" and not config.normalisation:
+        weight = _average_without_normalising(layers, family, weight)
+    else:
+        if config.pooling == "mean":
+            _average(layers, family)
+        if config.normalisation:
+            weight = weight / config.num_features**0.5  # A layer norm gives vectors of that length.
+        weight = weight / _shrink(layers[-1])
+    _read_first_token(model, family, weight, bias)
+    return model.to(backbone.device)
 
 
-def _with_more_layers(backbone: PreTrainedModel, config: EncoderConfig, count: int) -> PreTrainedModel:
+def _classifier_of(backbone: PreTrainedModel, more_layers: int) -> tuple[PreTrainedModel, nn.ModuleList]:
+    """Return a stock classifier with the backbone's weights, and its layers. An added layer is a plain layer norm."""
     settings = copy.deepcopy(backbone.config)
-    settings.num_hidden_layers += count
-    settings.id2label, settings.label2id = dict(config.id2label), dict(config.label2id)
-    settings.problem_type = "single_label_classification"
+    settings.num_hidden_layers += more_layers
     with torch.random.fork_rng(devices=[]), no_init_weights():  # Drawing them would be a third of a selection's time.
         model = AutoModelForSequenceClassification.from_config(settings, dtype=torch.float32)
     for values in model.parameters():
         values.zero_()
-    model.base_model.load_state_dict(backbone.state_dict(), strict=False)
-    return model
-
-
-def _pass_on(layer: nn.Module) -> None:
-    """Make an encoder layer give the plain layer norm of its input."""
-    for values in layer.parameters():
-        values.zero_()
-    for norm in _norms(layer):
+    for norm in _norms(model):
         norm.weight.fill_(1)
+    model.base_model.load_state_dict(backbone.state_dict(), strict=False)
+    return model, model.base_model.get_submodule(_FAMILIES[settings.model_type].layers)
 
 
-def _average(layers: nn.ModuleList, family: _Family, projection: Tensor) -> None:
-    """Make the last layer normalise `projection` of the tokens' mean, in place of each token."""
-    for values in _norms(layers[-2])[-1].parameters():
-        values.mul_(_FADE)
-    part = layers[-1].get_parameter
-    part(f"{family.value}.weight").copy_(torch.eye(len(projection)) / _FADE)
-    part(f"{family.output}.weight").copy_(projection)
-    if family.relative_bias:  # All layers share it, so it cannot be set to zero.
-        for name in (family.query, family.key):
-            part(f"{name}.bias").fill_(_DROWNING)
+def _average(layers: nn.ModuleList, family: _Family) -> None:
+    """Make the last layer give the layer norm of the tokens' mean. A rotation and its inverse carry the gain."""
+    _shrink(layers[-2])
+    value, output = layers[-1].get_submodule(family.value), layers[-1].get_submodule(family.output)
+    rotation = torch.from_numpy(dct(torch.eye(value.in_features).numpy(), norm="ortho"))
+    value.weight.copy_(_GAIN * rotation.T)
+    output.weight.copy_(_GAIN * rotation)
 
 
-def _average_logits(layers: nn.ModuleList, family: _Family, weight: Tensor) -> Tensor:
-    """Make the last layer hold the logits of the mean as it is, and return the weight that reads them out.
+def _average_without_normalising(layers: nn.ModuleList, family: _Family, weight: Tensor) -> Tensor:
+    """Make the last layer give the part of the tokens' mean that `weight` reads. Return the weight on that output.
 
-    The first coordinates hold the logits, the last two hold the ballast, and those between make the sum zero.
+    Runs of earlier releases have such features. The layer holds copies of that part, and of a constant
+    that keeps its layer norms linear.
     """
-    classes, width = weight.shape
-    spare = width - classes - 2
-    rows = torch.cat([weight, -weight.sum(0).expand(spare, -1) / spare])
-    gain = _GAIN / (torch.linalg.matrix_norm(rows.cpu(), 2).clamp_min(1e-12).item() * _largest_length(layers[-2]))
-    _average(layers, family, nn.functional.pad(gain * rows, (0, 0, 0, 2)))
-    layers[-1].get_parameter(f"{family.output}.bias")[-2:] = torch.tensor([_BALLAST, -_BALLAST])
-    norm = _norms(layers[-1])[-1]
-    norm.weight[:classes], norm.weight[classes:] = _BALLAST / _GAIN, 0
-    return torch.eye(classes, width, device=weight.device) * _GAIN * (2 / width) ** 0.5 / gain
+    weight = weight / _shrink(layers[-2])
+    value, output = layers[-1].get_submodule(family.value), layers[-1].get_submodule(family.output)
+    basis = _row_basis(weight)
+    copies = _signed_copies(len(basis) + 1, weight.shape[1], paired=True)
+    signal, constant, count = copies[:, :-1], copies[:, -1], float(copies[:, 0].abs().sum())
+    value.weight.copy_(_GAIN / 16 * signal @ basis)
+    value.bias.copy_(_GAIN / 16 * _OFFSET * _TOKEN_SIZE * constant)
+    output.weight.copy_(_GAIN * 4 * copies @ copies.T / count)
+    _norms(layers[-1])[-1].weight.copy_(signal.abs().sum(1) * _OFFSET * _TOKEN_SIZE * constant.square().mean().sqrt())
+    return weight @ basis.T @ signal.T / count
 
 
-def _read_linearly(model: PreTrainedModel, family: _Family, largest: float, weight: Tensor, bias: Tensor) -> None:
-    """Apply the head to the first token, whose values are at most `largest`.
+def _read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, bias: Tensor) -> None:
+    """Make the dense layer and the classifier apply the head to the first token.
 
-    tanh is linear near zero, and ReLU and GELU are linear well above it.
+    tanh is linear near zero. For ReLU and GELU, f(x) - f(-x) = x.
     """
-    dense, classifier = model.get_submodule(family.dense), model.get_submodule(family.classifier)
-    gain, shift = (_TANH_GAIN, 0.0) if family.tanh else (1.0, largest + 6)
-    dense.weight.copy_(gain * torch.eye(weight.shape[1]))
-    dense.bias.fill_(shift)
-    classifier.weight.copy_(weight / gain)
-    classifier.bias.copy_(bias - shift * weight.sum(1))
+    basis, dense = _row_basis(weight), model.get_submodule(family.dense)
+    copies = _signed_copies(len(basis), weight.shape[1], paired=not family.tanh)
+    gain, slope = (0.5, 1.0) if family.tanh else (4.0, 0.5)
+    dense.weight.copy_(gain * copies @ basis)
+    classifier = model.get_submodule(family.classifier)
+    classifier.weight = nn.Parameter(weight @ basis.T @ (copies / copies.abs().sum(0)).T / (gain * slope))
+    classifier.bias, classifier.out_features = nn.Parameter(bias.float()), len(bias)
 
 
-def _largest_length(layer: nn.Module) -> float:
-    """Return a bound on the length of any token that leaves this layer."""
+def _row_basis(weight: Tensor) -> Tensor:
+    """Return orthonormal rows that span those of `weight`, (at most classes, features)."""
+    return torch.linalg.qr(weight.T).Q.T
+
+
+def _signed_copies(size: int, width: int, paired: bool) -> Tensor:
+    """Return the matrix, (width, size), that repeats a vector with alternating signs, and pads it with zeros."""
+    count = 2 * (width // (2 * size)) if paired else width // size
+    copies = torch.cat([(-1) ** number * torch.eye(size) for number in range(count)])
+    return nn.functional.pad(copies, (0, 0, 0, width - len(copies)))
+
+
+def _shrink(layer: nn.Module) -> float:
+    """Scale the layer's output to `_TOKEN_SIZE`, and return the factor."""
     norm = _norms(layer)[-1]
-    return float(norm.weight.abs().max() * len(norm.weight) ** 0.5 + norm.bias.norm())
+    factor = _TOKEN_SIZE / float((norm.weight.square() + norm.bias.square()).mean().sqrt())
+    for values in norm.parameters():
+        values.mul_(factor)
+    return factor
 
 
-def _norms(layer: nn.Module) -> list[nn.LayerNorm]:
-    return [module for module in layer.modules() if isinstance(module, nn.LayerNorm)]
+def _norms(module: nn.Module) -> list[nn.LayerNorm]:
+    return [part for part in module.modules() if isinstance(part, nn.LayerNorm)]

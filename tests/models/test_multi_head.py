@@ -62,11 +62,11 @@ def test_padding_changes_nothing_whichever_model_shares_the_backbone(models, kin
         torch.testing.assert_close(sharer.encode(**padded)[1], model.encode(**alone)[0])
 
 
-def test_sentence_transformers_get_the_mean_of_their_real_tokens(models):
+def test_sentence_transformers_get_the_normalised_mean_of_their_real_tokens(models):
     inputs = example(models("sentence"))
     features = MultiHeadModel.from_backbone(models("sentence"), labels=CLASSES).encode(**inputs)
     states = AutoModel.from_pretrained(models("sentence"))(**inputs).last_hidden_state
-    torch.testing.assert_close(features[1], states[1, :3].mean(0))
+    torch.testing.assert_close(features[1], torch.layer_norm(states[1, :3].mean(0), [16], eps=0) / 4)
 
 
 def test_heads_missing_from_a_checkpoint_are_initialised(tmp_path):
