@@ -26,6 +26,8 @@ class Hub(Server):
         commit_refusals: The statuses with which the next commits are refused.
         lost_answers: So many of the next commits are made, and answered with 504.
         retry_after: What a failed commit gives as `Retry-After`: 0, so that tests do not wait, or None.
+        limited_path: The next request whose path holds this text gets 429, with `rate_limit` as its `RateLimit`.
+        descriptions: The description of each commit that was made.
         block_uploads: Set it, and commits hang and are never made. The event `blocked` is set once one hangs: kill
             the client then, and unset the switch.
     """

@@ -55,6 +55,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.strays = {}, {}, []
         self.commit_refusals, self.lost_answers, self.retry_after = [], 0, "0"
+        self.rate_limit, self.limited_path, self.descriptions = None, None, []
         self.down = self.fail_halfway = self.block_uploads = False
         self.blocked, self.released = threading.Event(), threading.Event()
 
@@ -97,6 +98,9 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "No such host")
         if self.server.down:
             raise Refusal(503, "Service unavailable")
+        if self.server.limited_path and self.server.limited_path in url.path:
+            self.server.limited_path, self.extra_headers["RateLimit"] = None, self.server.rate_limit
+            raise Refusal(429, "Too many requests")
         for method, pattern, action in ROUTES:
             if self.command in method.split() and (match := re.fullmatch(pattern, url.path)):
                 parts = {name: unquote(value or "") for name, value in match.groupdict().items()}
@@ -236,6 +240,7 @@ class Handler(BaseHTTPRequestHandler):
         for change in changes:
             self.apply(files, change["key"], change["value"])
         sha = repo.commit(revision, files)
+        self.server.descriptions.append(header["value"]["description"])
         if self.server.lost_answers:
             self.server.lost_answers -= 1
             raise Refusal(504, "Gateway timeout")

@@ -1,6 +1,7 @@
 """Upload a finished run's model."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from hf_divbias.errors import UserError
@@ -9,8 +10,13 @@ from hf_divbias.storage.folder import RunFolder
 
 
 def push(folder: RunFolder, destination: Destination, split: str | None = None, include_heads: bool = False) -> str:
-    """Upload `model/`, or `model_X/` for the split X, and return the commit's URL."""
+    """Upload `model/`, or `model_X/` for the split X, and return the commit's URL.
+
+    A run that was trained with `hub_private_repo` is uploaded privately, unless `destination` says otherwise.
+    """
     run = folder.path
+    if destination.private is None and folder.stored_settings().get("hub_private_repo"):
+        destination = replace(destination, private=True)
     folders = {"": _model_folder(run, split)}
     if include_heads:
         folders[HEADS_FOLDER] = run / HEADS_FOLDER
@@ -19,7 +25,7 @@ def push(folder: RunFolder, destination: Destination, split: str | None = None, 
     try:
         destination = check_access(destination)
         card = (folders[""] / CARD).read_text(encoding="utf-8").replace(UNPUBLISHED, destination.repo_id)
-        return upload(destination, folders, "Upload model", card=card)
+        return upload(destination, folders, "Upload model", card=card).commit_url
     except HubError as error:
         command = _command(run, destination, split, include_heads)
         raise HubError(f"{error}\nThe run in {run} is intact. To try again:\n  {command}") from None

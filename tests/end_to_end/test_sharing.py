@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import HfApi, ModelCard
 from PIL import Image
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_divbias import DiversityConfig, DiversityTrainer, IRMConfig, IRMTrainer, MultiHeadModel
+from hf_divbias import DiversityConfig, DiversityTrainer, IRMConfig, IRMTrainer, MultiHeadModel, Run
 from hf_divbias.cli import main
 from hf_divbias.models.checkpoints import load_processor, pixel_processor
 from tests import children
@@ -116,6 +116,17 @@ def test_only_the_model_is_uploaded_and_it_holds_no_row_path_or_token(hub, quick
     assert not any(str(tmp_path.parent).encode() in content for content in files.values())
     assert not any(hub.token.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
     assert hub.token not in "".join(capsys.readouterr())
+
+
+def test_a_run_that_was_meant_to_be_private_is_never_pushed_in_public(hub, quick, capsys):
+    run = Run.open(quick(hub_private_repo=True))
+    run.push_to_hub("user/later")
+    assert hub.repo("user/later").private
+    HfApi().create_repo("user/open")
+    assert main(["push", str(run.path), "--hub_model_id", "user/open"]) == 2
+    assert not quick(out="new", status=2, push_to_hub=True, hub_model_id="user/open", hub_private_repo=True).exists()
+    assert capsys.readouterr().err.count("exists and is public") == 2
+    assert not hub.files("user/open")
 
 
 def test_files_that_were_put_beside_the_model_stay_behind(hub, quick):

@@ -6,7 +6,7 @@ import traceback
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, RepoCard, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from hf_divbias.errors import UserError
@@ -41,17 +41,70 @@ def test_only_the_allowed_files_leave_and_in_one_commit(hub, model, tmp_path):
     assert url == f"{hub.url}/user/m/commit/{commit}"
 
 
-def test_files_of_an_earlier_model_go_in_the_same_commit(hub, model, tmp_path):
-    earlier = ["model-00001-of-00001.safetensors", "model.safetensors.index.json", "adapter_config.json", "vocab.txt"]
-    kept = ["LICENSE", "embeddings.safetensors", "other/vocab.txt"]
+EARLIER = """
+    model-00001-of-00002.safetensors model.safetensors.index.json model.fp16.safetensors
+    pytorch_model.bin pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json rust_model.ot
+    tf_model.h5 tf_model.h5.index.json flax_model.msgpack flax_model.msgpack.index.json 64.tflite model-q4.gguf
+    saved_model/1/saved_model.pb saved_model/1/variables/variables.index
+    model.onnx model.onnx_data ort_config.json onnx/model.onnx onnx/model_O4.onnx onnx/config.json onnx/tokenizer.json
+    openvino_model.xml openvino/openvino_model.bin openvino/openvino_model_qint8_quantized.xml
+    coreml/text-classification/float32_model.mlpackage/Manifest.json Model.mlpackage/Data/weights/weight.bin
+    adapter_config.json adapter_model.bin adapter_model.safetensors
+    modules.json sentence_bert_config.json config_sentence_transformers.json 1_Pooling/config.json
+    2_Dense/model.safetensors config_setfit.json model_head.pkl
+    vocab.txt merges.txt spiece.model special_tokens_map.json preprocessor_config.json
+    modeling_old.py net.py layers.py words.py
+""".split()  # noqa: SIM905
+OWNERS = """
+    LICENSE embeddings.safetensors train.py toy.py handler.py requirements.txt onnx/convert.py images/logo.png
+    other/vocab.txt other/model.onnx 2024_Results/config.json runs/events.out.tfevents.1
+""".split()  # noqa: SIM905
+
+
+def test_every_form_of_an_earlier_model_goes_in_the_same_commit_and_is_named(hub, model, tmp_path, caplog):
+    old = folder_of(tmp_path / "old", EARLIER + OWNERS)
+    (old / "config.json").write_text(json.dumps({"auto_map": {"AutoModel": "user/m--net.Net"}}))
+    (old / "tokenizer_config.json").write_text(json.dumps({"auto_map": {"AutoTokenizer": ["words.Words", None]}}))
+    (old / "net.py").write_text("from .layers import Block")
     check_access(HERE)
-    HfApi().upload_folder(repo_id="user/m", folder_path=folder_of(tmp_path / "old", earlier + kept))
+    HfApi().upload_folder(repo_id="user/m", folder_path=old)
     commits = len(hub.repo("user/m").commits)
 
     upload(HERE, {"": model}, "Replace")
 
-    assert set(hub.files("user/m")) == {*MODEL, *kept}
+    assert set(hub.files("user/m")) == {*MODEL, *OWNERS}
     assert len(hub.repo("user/m").commits) == commits + 1
+    deleted, kept = (record.message for record in caplog.records if record.name.startswith("hf_divbias"))
+    assert all(name in deleted and name in hub.descriptions[-1] for name in EARLIER)
+    assert kept.endswith(": other/model.onnx.")
+
+
+def card_after(hub, model, old, new):
+    check_access(HERE)
+    repo = hub.repo("user/m")
+    repo.commit("main", repo.at("main")[1] | {"README.md": f"---\n{old}\n---\nOld text".encode()})
+    upload(HERE, {"": model}, "Replace", card=f"---\n{new}\n---\nNew text")
+    return RepoCard(hub.files("user/m")["README.md"].decode())
+
+
+def test_the_card_keeps_the_owners_metadata_and_drops_that_of_the_old_weights(hub, model):
+    owners = {"license": "other", "license_name": "ours", "language": ["no", "de"], "base_model": "org/bert"}
+    owners |= {"extra_gated_prompt": "Agree first", "extra_gated_fields": {"Company": "text"}, "inference": False}
+    stale = {"library_name": "setfit", "model-index": [{"name": "old"}], "tags": ["onnx", "medical", "setfit"]}
+
+    card = card_after(hub, model, json.dumps(owners | stale), "base_model: user/m\ntags: [hf-divbias, irm]")
+    assert (card.data.to_dict(), card.text) == (owners | {"tags": ["hf-divbias", "irm", "medical"]}, "New text")
+
+    upload(HERE, {"": model}, "Again", card="---\nlicense: mit\ntags: [hf-divbias, erm]\n---\n")
+    again = RepoCard(hub.files("user/m")["README.md"].decode()).data.to_dict()
+    assert (again["license"], again["tags"]) == ("mit", ["hf-divbias", "erm", "medical"])
+    assert not {"license_name", "base_model"} & set(again)
+
+
+def test_a_card_whose_licence_cannot_be_read_is_not_overwritten(hub, model):
+    with pytest.raises(UserError, match="licence would be lost"):
+        card_after(hub, model, "license: [mit", "tags: []")
+    assert set(hub.files("user/m")) == {"README.md"}
 
 
 def test_a_new_card_alone_deletes_nothing(hub, model, tmp_path):
@@ -142,7 +195,8 @@ def test_a_failure_halfway_commits_nothing_and_can_be_tried_again(hub, model):
 
 
 def test_a_second_push_leaves_no_heads_of_the_first(hub, model, tmp_path):
-    upload(HERE, {"": model, "heads": folder_of(tmp_path / "bank", MODEL[1:])}, "Add")
+    weights = ["config.json", "model.safetensors", "tokenizer.json"]
+    upload(HERE, {"": model, "heads": folder_of(tmp_path / "bank", weights)}, "Add")
     upload(HERE, {"": folder_of(tmp_path / "card", ["README.md"])}, "Reword")
     assert "heads/model.safetensors" in hub.files("user/m")
     upload(HERE, {"": model}, "Replace")
@@ -156,6 +210,16 @@ def test_a_busy_hub_is_tried_again(hub, model, monkeypatch, retry_after, waits):
     hub.commit_refusals, hub.retry_after = [429, 500, 503], retry_after
     upload(HERE, {"": model}, "Add")
     assert (set(hub.files("user/m")), len(hub.repo("user/m").commits), slept) == (set(MODEL), 2, waits)
+
+
+@pytest.mark.parametrize("path", ["/repos/create", "/auth-check", "/preupload/", "/commit/"])
+@pytest.mark.parametrize(("header", "wait"), [('"api";r=0;t=300', 301), ('"api";r=40;t=300', 1)])
+def test_a_rate_limit_is_waited_out(hub, model, monkeypatch, path, header, wait):
+    slept = []
+    monkeypatch.setattr("time.sleep", slept.append)
+    hub.limited_path, hub.rate_limit = path, header
+    upload(HERE, {"": model}, "Add")
+    assert (set(hub.files("user/m")), slept) == (set(MODEL), [wait])
 
 
 @pytest.mark.parametrize(("status", "retry_after"), [(400, "0"), (429, "3600")])
