@@ -4,8 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_model, save_model
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from hf_divbias.training.saving import StatefulCallback
@@ -14,11 +15,11 @@ _FILE = "average.safetensors"
 
 
 class WeightAverage(StatefulCallback):
-    """Averages a module over the last `share` of the updates, and gives it that mean when training ends."""
+    """Averages a module over the last `share` of the updates, and loads the mean into it when training ends."""
 
     def __init__(self, module: nn.Module, share: float) -> None:
         self.module, self.share = module, share
-        self.mean = AveragedModel(module, use_buffers=True)
+        self.mean = AveragedModel(module, avg_fn=_running_mean, use_buffers=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if state.max_steps - state.global_step < math.ceil(self.share * state.max_steps):
@@ -33,3 +34,10 @@ class WeightAverage(StatefulCallback):
 
     def load(self, checkpoint: Path) -> None:
         load_model(self.mean, checkpoint / _FILE)
+
+
+def _running_mean(mean: Tensor, latest: Tensor, count: Tensor | int) -> Tensor:
+    """Counters, positions and masks take their latest value. On CUDA, torch's own function fails on them."""
+    if not mean.is_floating_point():
+        return latest
+    return torch.where(latest == mean, mean, mean + (latest - mean) / (count + 1))  # A mask may hold -inf.

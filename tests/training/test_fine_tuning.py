@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import set_seed
+from torch import nn
+from transformers import TrainerState, set_seed
 
 from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
 from hf_divbias.data.augmentation import augmented
 from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import load_processor
+from hf_divbias.training.averaging import WeightAverage
 from hf_divbias.training.base import BaseTrainer
 from tests.tiny import CLASSES, image_rows, text_rows
 
@@ -88,6 +90,22 @@ def test_the_backbone_is_the_mean_of_the_last_updates_at_a_constant_rate_also_af
     for name, value in trained(resume=True, **settings).model.backbone.state_dict().items():
         if value.is_floating_point():
             torch.testing.assert_close(value, (ends[0][name] + ends[1][name]) / 2)
+
+
+def test_averaging_takes_counters_and_masks_on_the_branch_that_cuda_takes(monkeypatch):
+    monkeypatch.setattr("torch.optim.swa_utils._get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    module = nn.BatchNorm1d(1)
+    module.register_buffer("causal", torch.tensor([True, False]))
+    module.register_buffer("additive", torch.tensor([0, -torch.inf]))
+    average = WeightAverage(module, share=1)
+    for step in (1, 2, 3):
+        module(torch.randn(4, 1))
+        module.weight.data.fill_(step**2)
+        average.on_step_end(None, TrainerState(global_step=step, max_steps=3), None)
+    average.on_train_end(None, None, None)
+    assert module.weight.item() == pytest.approx(14 / 3)
+    assert module.num_batches_tracked == 3
+    assert (module.causal.tolist(), module.additive.tolist()) == ([True, False], [0, -torch.inf])
 
 
 def test_the_head_is_fitted_before_the_backbone_moves(trained, monkeypatch):
