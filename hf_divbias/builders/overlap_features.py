@@ -12,6 +12,7 @@ from hf_divbias.builders.pairs import LABELS, PARSE, TEXTS
 from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import load_backbone
 from hf_divbias.models.checkpoints import load_processor, modality_of
+from hf_divbias.threads import use_threads
 
 BATCH_SIZE = 64
 _MARKS = (".", "?", "!")
@@ -55,6 +56,7 @@ def _spans(tokens: list[str]) -> Iterator[list[str]]:
 
 
 @torch.inference_mode()
+@use_threads(parallel=True)
 def similarity_features(premises: np.ndarray, hypotheses: np.ndarray, encoder: str, device: torch.device) -> np.ndarray:
     """Return `best_matches` of each pair, (rows, 3), from the encoder's last layer with the sentences read apart."""
     if modality_of(encoder) != "text":
