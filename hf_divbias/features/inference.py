@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_divbias import processes
+from hf_divbias.threads import use_threads
 
 BATCH_SIZE = 32
 
@@ -66,6 +67,7 @@ class Inference:
                 yield self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
 
     @torch.no_grad()
+    @use_threads(parallel=True)
     def _block(self, source: Source, rows: range, progress: tqdm, known: Known | None) -> Tensor:
         lengths = source.lengths(rows)
         order = (

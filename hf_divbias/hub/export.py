@@ -5,6 +5,7 @@ import inspect
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class ExportedModel:
     _source: nn.Module
     _example: dict[str, Tensor]
     _logits: Tensor
+    private: bool | None = None  # The default of `push_to_hub`: the trainer's `hub_private_repo`.
 
     @classmethod
     def of(
@@ -80,16 +82,20 @@ class ExportedModel:
         token: str | None = None,
         commit_message: str | None = None,
         include_heads: bool = False,
+        edit_card: Callable[[Path], None] = lambda path: None,
     ) -> str:
         """Upload the model, processor and card in one commit, and return its URL.
 
         `include_heads` adds the whole `MultiHeadModel`, under `heads/`.
         """
 
+        private = self.private if private is None else private
+
         def push() -> str:
             with tempfile.TemporaryDirectory() as scratch:
                 folders = {"": Path(scratch, "model")}
                 self.write(folders[""], repo_id)
+                edit_card(folders[""] / CARD)
                 if include_heads and isinstance(self._source, MultiHeadModel):
                     folders[HEADS_FOLDER] = Path(scratch, HEADS_FOLDER)
                     save_model(self._source, self.processor, folders[HEADS_FOLDER])

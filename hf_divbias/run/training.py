@@ -16,6 +16,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.progress import library_bars
 from hf_divbias.reporting.cards import run_facts
 from hf_divbias.reporting.summary import understood
 from hf_divbias.reporting.tables import keep_table
@@ -31,6 +32,7 @@ from hf_divbias.settings.resolve import Settings, Values, merge, resolve
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import FORMAT_VERSION, Results
+from hf_divbias.threads import threads_for, use_threads
 from hf_divbias.training.base import BaseTrainer
 
 logger = logging.getLogger(__name__)
@@ -45,7 +47,6 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
     values = merge(folder.stored_settings() if resuming else {}, values, {"output_dir": str(folder.path)})
     settings = resolve(values, in_memory)
     processes.refuse_independent_copies(settings.args.world_size)
-    processes.use_the_machine(settings.run.num_threads)
     processes.on_main(lambda: folder.check(settings))
     destination = settings.args.destination() if settings.args.push_to_hub else None
     if destination:
@@ -54,7 +55,8 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
         processes.on_main(lambda: check_access(destination).repo_id)
         settings.args.push_to_hub = False  # The trainer would upload before a head is selected.
     if not processes.on_main(folder.results.exists):
-        _run(settings, folder)
+        with use_threads(parallel=False, limit=settings.run.num_threads), library_bars(settings.args.disable_tqdm):
+            _run(settings, folder)
     if destination:
         url = processes.on_main(lambda: push(folder, destination, include_heads=settings.run.push_heads))
         logger.info(f"Uploaded: {url}")
@@ -129,8 +131,9 @@ def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
 
 
 def _finish(run: RunState, audited: Task | None, began: float) -> None:
-    if audited and run.results.pooled and (found := audit_control(run, audited)):
-        run.audit, run.results.audit = found, found.summary()
+    with threads_for(run.pool.model):
+        if audited and run.results.pooled and (found := audit_control(run, audited)):
+            run.audit, run.results.audit = found, found.summary()
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
         run.choose(selections, run.results.selecting)
