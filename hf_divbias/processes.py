@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
@@ -28,6 +28,18 @@ def world_size() -> int:
 def rank() -> int:
     """Return this process's number. Process 0 is the one that writes."""
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def refuse_sharding(asked_by: Iterable[str]) -> None:
+    """Refuse to split a model over processes, whether some settings, `asked_by`, or `accelerate launch` ask for it."""
+    variables = [f"ACCELERATE_USE_{name}" for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")]
+    launcher = [f"accelerate launch ({name})" for name in variables if os.environ.get(name, "").lower() == "true"]
+    if causes := [*asked_by, *launcher]:
+        raise UserError(
+            f"FSDP, DeepSpeed and other sharded training are not supported, but {causes[0]} asks for it. Heads are "
+            "fitted and models exported by one process, which needs all the weights. Turn it off. To use several "
+            "GPUs, start with: accelerate launch --multi_gpu"
+        )
 
 
 def refuse_independent_copies(joined: int) -> None:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,8 @@ from hf_divbias.metrics.scores import score_model
 from hf_divbias.models.encoder import EncoderModel
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.irm import two_sided
+from hf_divbias.progress import ProgressLines, library_bars
+from hf_divbias.threads import threads_for, use_threads
 from hf_divbias.training import fine_tuning
 from hf_divbias.training.config import BaseConfig, head_updates
 from hf_divbias.training.data import Batches, TrainerData, as_it_is
@@ -39,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 STRATA = "strata"
 
+_FEWEST_PARALLEL_FEATURES = 2**24  # Rows × features, from which fitting a head on all rows gains from threads.
+
 
 class BaseTrainer(StrataTrainer):
     """Draws balanced batches, caches frozen features, and logs and checks each term of the loss.
@@ -50,18 +54,51 @@ class BaseTrainer(StrataTrainer):
     eval_dataset: Dataset
 
     def __init__(
-        self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: object, **named: object
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Callable | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | dict[str, Dataset] | None = None,
+        processing_class: Any = None,
+        model_init: Callable[..., nn.Module] | None = None,
+        compute_loss_func: Callable | None = None,
+        compute_metrics: Callable | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type, dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable | None = None,
     ) -> None:
         args = self.config_class("trainer_output") if args is None else args
         if not isinstance(args, self.config_class):
             raise UserError(f"args must be a {self.config_class.__name__}, which takes all of TrainingArguments too.")
+        args.refuse_unsupported()
         processes.refuse_independent_copies(args.world_size)
-        if isinstance(model, MultiHeadModel) and model.backbone is None:
-            args = args.for_pixels()
-        super().__init__(model, args, data_collator, *rest, **named)
-        processes.note_idle_gpus(args.visible_gpus)
-        if self.compute_loss_func is not None:
+        if getattr(model, "is_distributed_loading_by_transformers", False):
+            processes.refuse_sharding(["the model's distributed_config"])
+        if compute_loss_func is not None:
             raise UserError(f"{type(self).__name__} has a loss of its own, and cannot take compute_loss_func.")
+        if model_init is not None and args.backbone_training == "first":
+            raise UserError("model_init would discard the backbone that backbone_training='first' tunes. Pass model.")
+        rows = data_collator, train_dataset, eval_dataset, processing_class
+        optimisation = optimizers, optimizer_cls_and_kwargs
+        super().__init__(
+            model,
+            args,
+            *rows,
+            model_init,
+            None,
+            compute_metrics,
+            callbacks,
+            *optimisation,
+            preprocess_logits_for_metrics,
+        )
+        if isinstance(self.model, MultiHeadModel) and self.model.backbone is None:
+            self.args = args = args.for_pixels()
+            self._train_batch_size = args.train_batch_size
+        if args.disable_tqdm:
+            self.add_callback(ProgressLines)
+        processes.note_idle_gpus(args.visible_gpus)
         # Our losses are means, whatever the model's own signature suggests.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = False
         self.data = TrainerData(self, own_collator=data_collator is not None)
@@ -124,17 +161,31 @@ class BaseTrainer(StrataTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(self.terms.take_means() | logs if "loss" in logs else logs, start_time)
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *rest: object, **named: object) -> TrainOutput:
-        """Train. `resume_from_checkpoint=True` takes the newest whole checkpoint, or starts afresh if there is none."""
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Train the model, and upload it if `push_to_hub` is set.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder. True takes the newest complete checkpoint in `output_dir`,
+                or starts from the beginning if there is none.
+            trial: The trial of a hyperparameter search, as for `Trainer`.
+            ignore_keys_for_eval: Outputs of the model to leave out when evaluating, as for `Trainer`.
+        """
         folder = Path(self.args.output_dir)
         checkpoint = processes.on_main(lambda: find_checkpoint(resume_from_checkpoint, folder))
-        self.study_rows(checkpoint)
-        if checkpoint:
-            logger.info(f"Going on from {checkpoint}.")
-        elif self.args.backbone_training == "first":
-            self.fine_tuning_seconds = fine_tuning.fine_tune_backbone(self, BaseTrainer, bool(resume_from_checkpoint))
-        self.data.forget_features()
-        output = self.fit(checkpoint, *rest, **named)
+        with use_threads(parallel=self._has_many_features()), library_bars(self.args.disable_tqdm):
+            self.study_rows(checkpoint)
+            if checkpoint:
+                logger.info(f"Going on from {checkpoint}.")
+            elif self.args.backbone_training == "first":
+                resume = bool(resume_from_checkpoint)
+                self.fine_tuning_seconds = fine_tuning.fine_tune_backbone(self, BaseTrainer, resume)
+            self.data.forget_features()
+            output = self.fit(checkpoint, trial, ignore_keys_for_eval)
         if self.args.backbone_training == "first":
             processes.on_main(lambda: shutil.rmtree(folder / fine_tuning.FOLDER, ignore_errors=True))
         if self.args.push_to_hub:
@@ -193,7 +244,10 @@ class BaseTrainer(StrataTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Evaluate as `Trainer` does, and add the metrics that need the rows' groups or environments."""
-        output = super().evaluation_loop(dataloader, description, False, ignore_keys, metric_key_prefix)
+        # `evaluate` asks for the loss alone whenever there is no `compute_metrics`, unaware of our metrics.
+        loss_only = bool(prediction_loss_only) and not (description == "Evaluation" and self.compute_metrics is None)
+        with self._threads_for_steps():
+            output = super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)
         logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
         if output.label_ids is not None and self.preprocess_logits_for_metrics is None:
             labels = output.label_ids.reshape(-1).astype(np.int64)
@@ -233,7 +287,15 @@ class BaseTrainer(StrataTrainer):
         if self.is_finished():  # Trainer would make one more update when it resumes from the last checkpoint.
             self.control.should_training_stop = True
         else:
-            super()._run_epoch(*arguments, **named)
+            with self._threads_for_steps():
+                super()._run_epoch(*arguments, **named)
+
+    def _threads_for_steps(self) -> AbstractContextManager[None]:
+        return threads_for(self.data.model.bank if self.data.cached else self.model)
+
+    def _has_many_features(self) -> bool:
+        width = self.data.model.config.num_features if self.data.cached else 0
+        return self.train_dataset is not None and len(self.train_dataset) * width >= _FEWEST_PARALLEL_FEATURES
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | None:
         """Measure the gradient only on steps that log it: for small heads this is a good part of a step."""

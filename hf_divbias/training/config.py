@@ -12,13 +12,16 @@ from hf_divbias.coercion import require_range, require_ranges, setting
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.features.store import PRECISIONS
 from hf_divbias.hub.upload import Destination
+from hf_divbias.processes import refuse_sharding
+from hf_divbias.progress import can_show_bars
 
 BACKBONE_TRAINING = ("frozen", "first", "joint")
 SAMPLINGS = ("shuffled", "environments", "groups")
 FINE_TUNING_RATE = 5e-5
 _AVERAGED_SHARE = 0.5
+_SHARDING = ("fsdp", "deepspeed", "parallelism_config")
 
-# What heads on fixed features need, whatever the method: a real rate, and no clipping, which would tie them together.
+# Heads on fixed features need a higher learning rate, and no gradient clipping, which would couple their updates.
 HEAD_DEFAULTS = {"learning_rate": 3e-3, "per_device_train_batch_size": 64, "max_grad_norm": 0.0}
 WHOLE_MODEL_DEFAULTS = {name: TrainingArguments.__dataclass_fields__[name].default for name in HEAD_DEFAULTS}
 _LEAST = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1)
@@ -39,10 +42,11 @@ def new_default(name: str, default: object) -> Any:
 
 @dataclass
 class BaseConfig(TrainingArguments):
-    """`TrainingArguments`, and how rows are drawn and the backbone is trained.
+    """`TrainingArguments`, plus the settings for sampling rows and for training the backbone.
 
-    Settings that are left open take `Trainer`'s defaults for a whole model, and `HEAD_DEFAULTS` for heads on fixed
-    features. Those train for 20 epochs within 600 to 3,000 updates.
+    The learning rate, batch size, clipping and number of epochs default to `Trainer`'s values when a whole model is
+    trained. Heads on fixed features take `HEAD_DEFAULTS` instead, and train for 20 epochs, but for at least 600 and at
+    most 3,000 updates. Progress bars are off by default when the output is neither a terminal nor a notebook.
     """
 
     backbone_training: str = setting(
@@ -120,11 +124,22 @@ class BaseConfig(TrainingArguments):
         for name, least in _LEAST.items():
             if getattr(self, name) is not None:
                 require_range(name, getattr(self, name), least)
-        if self.train_sampling_strategy != "random":
-            raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")
+        self.refuse_unsupported()
+        if self.disable_tqdm is None and not can_show_bars():
+            self.disable_tqdm = True
         if self.bf16 and not torch.accelerator.is_available():
             self.use_cpu = True  # Or transformers refuses bfloat16, which a CPU can do.
         super().__post_init__()
+
+    def refuse_unsupported(self) -> None:
+        """Refuse the settings of `TrainingArguments` that our trainers cannot follow."""
+        refuse_sharding(f"the setting {name}" for name in _SHARDING if getattr(self, name))
+        if self.train_sampling_strategy != "random":
+            raise UserError("train_sampling_strategy has no effect here. The setting sampling orders the rows.")
+        if self.prediction_loss_only:
+            raise UserError("prediction_loss_only must be false, since every evaluation reports accuracy by group.")
+        if self.push_to_hub and self.hub_strategy in ("checkpoint", "all_checkpoints"):
+            raise UserError("hub_strategy asks to upload checkpoints, but only the final model is sent. Set it to end.")
 
     @property
     def n_gpu(self) -> int:
@@ -142,7 +157,7 @@ class BaseConfig(TrainingArguments):
 
     @classmethod
     def open_defaults(cls, fixed_features: bool) -> dict[str, float]:
-        """Return the values of the settings that are left open."""
+        """Return the defaults of the settings that depend on whether the features are fixed."""
         return HEAD_DEFAULTS if fixed_features else WHOLE_MODEL_DEFAULTS
 
     def for_pixels(self) -> Self:

@@ -6,13 +6,12 @@ import logging
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from datasets import Dataset
 from safetensors.torch import load_model, save_model
 from torch import nn
-from transformers import IntervalStrategy, set_seed
+from transformers import IntervalStrategy, PrinterCallback, set_seed
 from transformers.trainer_utils import SaveStrategy, SchedulerType
 
 from hf_divbias import processes
@@ -23,9 +22,7 @@ from hf_divbias.features.store import backbone_identity
 from hf_divbias.heads.control import fit_control, rare_classes_first
 from hf_divbias.training.averaging import WeightAverage
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig
-
-if TYPE_CHECKING:
-    from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.strata import StrataTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +30,7 @@ FOLDER = "finetuning"
 
 _FORMAT = 1
 _FEWEST_HEAD_ROWS, _HEAD_ROWS_PER_CLASS = 512, 32  # The head needs only a good start.
-# The beginnings of the names of settings that leave the weights as they are. Any other makes a new cache entry.
+# Prefixes of the settings that do not affect the weights. Changing any other setting makes a new cache entry.
 _IDLE = (
     *("output_dir", "run_name", "resume_", "save_", "log", "report_to", "disable_tqdm", "hub_", "push_to_hub"),
     *("backbone_", "eval_", "do_", "per_device_eval_", "feature_precision", "dataloader_num", "dataloader_p"),
@@ -41,7 +38,7 @@ _IDLE = (
 )
 
 
-def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool) -> float:
+def fine_tune_backbone(trainer: StrataTrainer, plain_trainer: type, resume: bool) -> float:
     """Train the backbone under a linear head that is then thrown away, and return the seconds that this took."""
     args, model, seconds = _plain_arguments(trainer.args), trainer.data.model, 0.0
     validation = _validation(trainer) if args.backbone_checkpoints else None
@@ -49,6 +46,7 @@ def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool
     set_seed(args.seed)
     probe = model.with_plain_head().requires_grad_()
     plain = plain_trainer(probe, args, collator, trainer.train_dataset, validation, trainer.processing_class)
+    plain.remove_callback(PrinterCallback)  # Without a bar, it would print every point of the loss curve.
     plain.inferred, plain.held_out = trainer.inferred, trainer.held_out
     path = processes.on_main(lambda: cache_folder("backbones") / f"{_key(plain)}.safetensors")
     with ExitStack() as held:
@@ -71,8 +69,8 @@ def fine_tune_backbone(trainer: "BaseTrainer", plain_trainer: type, resume: bool
     return seconds
 
 
-def _fit_head(trainer: "BaseTrainer", layer: nn.Linear) -> None:
-    """A random head would bend the features to suit itself (Kumar et al., ICLR 2022)."""
+def _fit_head(trainer: StrataTrainer, layer: nn.Linear) -> None:
+    """Fit the head on frozen features, since a random one would distort them (Kumar et al., ICLR 2022)."""
     data, classes = trainer.data, layer.out_features
     labels = data.labels(trainer.train_dataset, "train")
     usable = np.flatnonzero(trainer.drawn_strata() >= 0)
@@ -108,7 +106,7 @@ def _plain_arguments(given: BaseConfig) -> BaseConfig:
     return args
 
 
-def _validation(trainer: "BaseTrainer") -> Dataset:
+def _validation(trainer: StrataTrainer) -> Dataset:
     rows = trainer.eval_dataset
     rows = rows.get("validation") if isinstance(rows, dict) else rows
     if rows is None:
@@ -119,7 +117,7 @@ def _validation(trainer: "BaseTrainer") -> Dataset:
     return rows
 
 
-def _key(plain: "BaseTrainer") -> str:
+def _key(plain: StrataTrainer) -> str:
     data, args = plain.data, plain.args
     numbers = hashlib.sha256(plain.drawn_strata().astype("int64").tobytes())
     splits = {"train": plain.train_dataset} | ({"validation": plain.eval_dataset} if args.backbone_checkpoints else {})

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
+from huggingface_hub import CommitInfo
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
@@ -16,6 +19,7 @@ from hf_divbias.disk import follow_umask
 from hf_divbias.errors import UserError, WriteError, first_line
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.trained import Plain
+from hf_divbias.hub.card_arguments import CardArguments
 from hf_divbias.hub.export import ExportedModel, merged, save_processor
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.hub.upload import check_access
@@ -91,34 +95,56 @@ class SavingTrainer(Trainer):
         """Return the trained classifier in the form that is shared."""
         rows = self.data.rows(self.train_dataset if self.train_dataset is not None else self._scored_rows)
         example = rows.inputs(range(min(_CHECKED_ROWS, len(rows))))
-        return ExportedModel.of(self.bare_model(), self.processing_class, with_method_text(self.card_facts()), example)
+        facts = with_method_text(self.card_facts())
+        exported = ExportedModel.of(self.bare_model(), self.processing_class, facts, example)
+        return replace(exported, private=self.args.hub_private_repo)
 
     def push_to_hub(
         self,
-        commit_message: str | None = None,
+        commit_message: str | None = "End of training",
         blocking: bool = True,
         token: str | None = None,
         revision: str | None = None,
+        private: bool | None = None,
+        *,
         include_heads: bool = False,
-        **card_arguments: object,
-    ) -> str:
+        **kwargs: Any,
+    ) -> CommitInfo:
         """Upload the model, its processor and its card to `hub_model_id`, and nothing else of the output folder.
 
-        The upload is always blocking. `include_heads` adds all heads of a `MultiHeadModel`, under `heads/`.
+        Args:
+            commit_message: The title of the commit.
+            blocking: Must be true: the call returns when the upload is complete.
+            token: A token that may write. Default: `hub_token`, `HF_TOKEN` or your login.
+            revision: The branch, which is created if it is missing. Default: `hub_revision`, or else main.
+            private: True creates a private repository, and refuses to upload to a public one.
+                Default: `hub_private_repo`.
+            include_heads: Also upload all heads of a `MultiHeadModel`, under `heads/`.
+            kwargs: The arguments of `Trainer.create_model_card`, such as `license`, `language` and `tags`.
+
+        Returns:
+            The commit, which as a string is its URL.
         """
+        if not blocking:
+            raise UserError("push_to_hub cannot upload in the background. Leave out blocking=False.")
+        card = CardArguments.of(kwargs, getattr(self.model, "model_tags", None) or [])
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
         hub = self.args.destination()
         return self.export().push_to_hub(
-            hub.repo_id,
-            private=hub.private,
+            self.hub_model_id or hub.repo_id,
+            private=private,
             revision=revision or hub.revision,
             token=token or hub.token,
             commit_message=commit_message,
             include_heads=include_heads,
+            edit_card=card.apply,
         )
 
-    def init_hf_repo(self, token: str | None = None) -> None:
-        """Prove the token and the right to write before training starts."""
-        self.hub_model_id = processes.on_main(lambda: check_access(self.args.destination()).repo_id)
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Create the repository, and check the token and the right to write. The arguments are as for `push_to_hub`."""
+        hub = self.args.destination()
+        hub = replace(hub, token=token or hub.token, private=hub.private if private is None else private)
+        self.hub_model_id = processes.on_main(lambda: check_access(hub).repo_id)
         self.push_in_progress = None
 
     def save_method_state(self, checkpoint: Path) -> None:
