@@ -56,7 +56,7 @@ class Publication:
 
     @property
     def key(self) -> str:
-        """Stands for all that decides the rows."""
+        """A hash of all settings that affect the rows."""
         options, seed = parse_options(get_builder(self.name), self.options, self.seed)
         return cache_key(self.name, asdict(options), seed, self.data_root and self.data_root.resolve(), __version__)
 

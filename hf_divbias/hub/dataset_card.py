@@ -27,7 +27,7 @@ class Variant:
     """What the card says of one config, in JSON values.
 
     Attributes:
-        key: Stands for the settings that built it.
+        key: A hash of the settings that built it.
         files: For each split, its Parquet files, relative to the card.
         rows: For each split, its length.
         facts: For each split, the figures measured on it.

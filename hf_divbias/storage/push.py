@@ -1,5 +1,6 @@
 """Upload a finished run's model."""
 
+import logging
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import CARD, HEADS_FOLDER, UNPUBLISHED, Destination, HubError, check_access, upload
 from hf_divbias.storage.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def push(folder: RunFolder, destination: Destination, split: str | None = None, include_heads: bool = False) -> str:
@@ -16,6 +19,7 @@ def push(folder: RunFolder, destination: Destination, split: str | None = None, 
     """
     run = folder.path
     if destination.private is None and folder.stored_settings().get("hub_private_repo"):
+        logger.info("The run has hub_private_repo set. To publish it, call Run.push_to_hub with private=False.")
         destination = replace(destination, private=True)
     folders = {"": _model_folder(run, split)}
     if include_heads:

@@ -128,12 +128,12 @@ class BaseTrainer(StrataTrainer):
     def compute_terms(
         self, output: ModelOutput, labels: Tensor, strata: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss of a training batch, and the named scalars to log. `strata` are from `batch_strata`."""
+        """Return a batch's loss and the scalars to log. `labels` and `strata` (see `batch_strata`) are (batch,)."""
         risk = self.risk(output["logits"], labels)
         return risk, {"risk": risk}
 
     def risk(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Return the mean cross-entropy, in float32."""
+        """Return the mean cross-entropy of `logits`, (batch, classes), in float32."""
         smoothing = self.args.label_smoothing_factor
         return nn.functional.cross_entropy(two_sided(logits.float()), labels, label_smoothing=smoothing)
 
@@ -156,7 +156,7 @@ class BaseTrainer(StrataTrainer):
         return loss
 
     def note_terms(self, terms: Mapping[str, float]) -> None:
-        """Take one training batch's terms. They come late, but before the next log, evaluation or checkpoint."""
+        """Receive one batch's terms. They arrive with a delay, but before the next log, evaluation or checkpoint."""
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(self.terms.take_means() | logs if "loss" in logs else logs, start_time)
@@ -193,7 +193,7 @@ class BaseTrainer(StrataTrainer):
         return output
 
     def plain_twin(self) -> AbstractContextManager[object] | None:
-        """Return a context in which the model is its own plain control, if training gave that along the way."""
+        """Return a context in which the model has the plain control's weights, if training produced them too."""
         return None
 
     def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class Batches(torch.utils.data.Dataset):
-    """A data set that answers a list of indices with a finished batch, so that no time goes into single rows.
+    """A data set that returns a whole batch for a list of indices, which is faster than collating single rows.
 
     Args:
         rows: The source of the inputs, if they are not all in `arrays`.
@@ -52,13 +52,13 @@ class Batches(torch.utils.data.Dataset):
 
 
 def as_it_is(batch: Batch) -> Batch:
-    """The collator for `Batches`."""
+    """Return the batch unchanged. This is the collator for `Batches`, which collates by itself."""
     return batch
 
 
 @dataclass(frozen=True)
 class _Collator:
-    """Runs a trainer's collator, and keeps from it and from the model the columns that are only ours.
+    """Runs a trainer's collator, and keeps the environment and group columns (`ours`) from reaching the model.
 
     Workers that are spawned get a pickled copy, so it must not hold the trainer.
 
@@ -82,7 +82,7 @@ class _Collator:
 
 
 class TrainerData:
-    """Reads any data set the way that one trainer needs it."""
+    """Gives a trainer the labels, groups, features and batches of any data set."""
 
     def __init__(self, trainer: Trainer, own_collator: bool) -> None:
         self.trainer, self.own_collator = trainer, own_collator
@@ -113,7 +113,7 @@ class TrainerData:
         self.store, self._features = None, {}
 
     def rows(self, dataset: Dataset) -> Rows:
-        """Take rows that are prepared as for any `Trainer` as they are; process raw text or images on the way."""
+        """Wrap a data set. Raw text and images are processed batch by batch, and tokenized rows are only collated."""
         trainer = self.trainer
         if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
             raise UserError("The data set must have rows and a length: a stream cannot be balanced, cached or resumed.")
@@ -138,7 +138,7 @@ class TrainerData:
             )
 
     def labels(self, dataset: Dataset, name: str) -> np.ndarray:
-        """Return each row's class index."""
+        """Return each row's class index, (rows,)."""
         labels = self.rows(dataset).labels(self.classes, name)
         if (labels == UNLABELLED).any():
             raise UserError(f"{name} has rows labelled -1. Leave them out with filter(lambda row: row['label'] != -1).")
@@ -188,7 +188,7 @@ class TrainerData:
         return Batches(rows, arrays)
 
     def values(self, dataset: Dataset, name: str) -> np.ndarray:
-        """Return the features under a `MultiHeadModel`, or else the logits. Every process must call this."""
+        """Return a `MultiHeadModel`'s features, or else the logits: (rows, width). Every process must call this."""
         self.trainer.model.eval()
         if isinstance(self.model, MultiHeadModel):
             return self.features(dataset, name)
@@ -203,7 +203,7 @@ class TrainerData:
         return torch.cat(list(inference.blocks(rows, description))).numpy()
 
     def inference(self, function: Callable[..., torch.Tensor], width: int) -> Inference:
-        """Return a way to run `function`, which gives so many numbers for each row, as evaluation is run."""
+        """Return a runner for `function`, inputs -> (batch, width), with the evaluation's device and batch size."""
         args = self.trainer.args
         how = {"quiet": args.disable_tqdm, "workers": args.dataloader_num_workers}
         return Inference(function, (width,), args.device, args.eval_batch_size, **how)

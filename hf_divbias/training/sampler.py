@@ -10,12 +10,12 @@ from torch.utils.data import Sampler
 class StreamSampler(Sampler[int]):
     """Takes rows from each stratum in turn, so that any run of rows is balanced to within one row.
 
-    Each stratum is an endless stream of fresh shuffles, which epochs only cut into pieces. Every batch is therefore
-    full although no row is dropped or padded in, and the order depends on the seed and the epoch alone. The sampler
-    knows nothing of processes: Accelerate deals its batches out to them.
+    Each stratum is shuffled again whenever it runs out, and an epoch continues where the last one stopped. Every
+    batch is therefore full, without dropping or padding rows, and the order depends only on the seed and the epoch.
+    The sampler is the same in all processes, and Accelerate divides its batches among them.
 
     Args:
-        strata: For each row, its stratum. One stratum for all gives plain shuffling. Rows of -1 are never drawn.
+        strata: Each row's stratum, (rows,). One stratum for all gives plain shuffling. Rows of -1 are never drawn.
         rows_per_update: An epoch is the fewest whole updates that take in all of the largest stratum.
     """
 

@@ -30,7 +30,7 @@ _CHECKED_ROWS = 8
 
 
 def is_whole(checkpoint: Path) -> bool:
-    """Say whether the trainer's state, which is written after everything else and by one process, is complete."""
+    """Say whether a checkpoint is complete. The trainer's state shows this, since it is written last."""
     try:
         return "global_step" in json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -38,13 +38,13 @@ def is_whole(checkpoint: Path) -> bool:
 
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
-    """Return the checkpoint folders of a run, whole or not, from the oldest to the newest."""
+    """Return the checkpoint folders of a run, complete or not, from the oldest to the newest."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
     return sorted((path for path in steps if steps[path].isdigit()), key=lambda path: int(steps[path]))
 
 
 def find_checkpoint(asked: str | Path | bool | None, folder: Path) -> str | None:
-    """Return the checkpoint to go on from. `True` asks for the newest whole one, or a fresh start if there is none."""
+    """Return the checkpoint to resume from. `True` asks for the newest complete one, or None if there is none."""
     if not asked:
         return None
     if asked is True:
@@ -57,7 +57,7 @@ def find_checkpoint(asked: str | Path | bool | None, folder: Path) -> str | None
 
 
 class StatefulCallback(TrainerCallback):
-    """A callback with tensors of its own, which are part of a whole checkpoint."""
+    """A callback with tensors of its own, which are saved in each checkpoint."""
 
     def save(self, checkpoint: Path) -> None:
         """Write them. Only process 0 calls this."""
@@ -67,7 +67,7 @@ class StatefulCallback(TrainerCallback):
 
 
 class SavingTrainer(Trainer):
-    """The part of `BaseTrainer` that writes."""
+    """The part of `BaseTrainer` that saves checkpoints, exports the model and uploads it."""
 
     def card_facts(self) -> CardFacts:
         """Return what the model card is to say."""
@@ -148,7 +148,7 @@ class SavingTrainer(Trainer):
         self.push_in_progress = None
 
     def save_method_state(self, checkpoint: Path) -> None:
-        """Write whatever else a method needs to go on exactly. Only process 0 calls this."""
+        """Write any further state that the method needs to resume exactly. Only process 0 calls this."""
 
     def load_method_state(self, checkpoint: Path) -> None:
         """Read what `save_method_state` wrote."""
@@ -175,7 +175,7 @@ class SavingTrainer(Trainer):
             raise WriteError(f"{folder}: {first_line(error)}") from error
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Hold back the trainer's state, which marks a checkpoint as whole, until all processes have written."""
+        """Write our state too, and wait for all processes, before the trainer's state marks the checkpoint complete."""
         super()._save_rng_state(output_dir)
         processes.barrier()
         processes.on_main(lambda: self.save_method_state(Path(output_dir)))

@@ -15,7 +15,7 @@ _STATE, _WEIGHTS = "stopping.json", "last_good.safetensors"
 
 @dataclass
 class Progress:
-    """What the rule remembers between rounds.
+    """The state of early stopping. A round is one evaluation; it is bad if it does not improve on earlier ones.
 
     Attributes:
         switch_step: The step at which the warm-up was cut short, if it was.
@@ -44,7 +44,7 @@ class Stopper:
         self.progress.training_risk[1] += 1
 
     def out_of_patience(self, model: nn.Module, objective: float, risk: float, constrained: bool) -> bool:
-        """Judge a round by its validation objective and risk. If it is one bad round too many, restore the weights."""
+        """Record a round. After `patience` bad ones in a row, restore the last good weights and return True."""
         progress = self.progress
         total, batches = progress.training_risk
         values = [objective, risk, total / batches]

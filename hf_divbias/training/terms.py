@@ -1,4 +1,4 @@
-"""The named terms of the loss, on their way from the device to the log."""
+"""Log the named terms of the loss, and stop training when one of them is not finite."""
 
 import math
 from collections import Counter
