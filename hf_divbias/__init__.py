@@ -10,6 +10,7 @@ from typing import Any
 __version__ = "0.3.0"
 
 _HOMES = {
+    "Adapter": "adaptation.adapter",
     "DiversityConfig": "training.diversity_config",
     "DiversityTrainer": "training.diversity",
     "GroupDROConfig": "training.group_dro",

@@ -93,14 +93,8 @@ def select(parser: ArgumentParser, argv: list[str]) -> None:
     add("--forget_labels", action="store_true", help="Drop the earlier labels, rather than add to them.")
     add("--metric", help="balanced_accuracy, accuracy, macro_f1 or worst_group, from now on. Default: the run's.")
     add("--head", metavar="ID", help="Take this head, such as control or diverse-7.")
-    add(
-        "--rule",
-        "--selection_rule",
-        help="adapt, posterior, accuracy, likelihood, worst_group or worst_class. Default: the run's.",
-    )
-    switch: dict = {"nargs": "?", "const": True, "metavar": "BOOL"}
-    add("--label_heads", **switch, help="Add heads that are fitted with the labels. Default: the run's.")
-    add("--average_heads", **switch, help="Average the best few heads. Default: the run's.")
+    text = "adapt, accuracy, likelihood, worst_group or worst_class. Default: the run's."
+    add("--rule", "--selection_rule", help=text)
     flags = _with_reading(parser, argv)
     _summarise(_open(flags).select(*flags.pop("selection_file"), **flags))
 

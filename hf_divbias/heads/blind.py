@@ -7,16 +7,19 @@ before and after.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import softmax
 
 from hf_divbias.errors import UserError
-from hf_divbias.features.affine import softmax
+from hf_divbias.features.affine import Affine
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, LabelledRows, NamedCue
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import CONTROL
+
+BLIND = "blind"  # The head's id.
 
 _MOST_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 50_000, 8000, 1000, 100
 _KEPT_BACK = 5  # One in so many.
@@ -53,8 +56,9 @@ class Blind(HeadKind):
             features, train.labels[indices], train.classes, None if marks is None else marks[indices], cue
         )[0]
         sides = [np.vstack(side) for side in zip(*checked, strict=True)]
-        effects = {"before": _effect(lambda rows: _control(pool, rows), sides), "after": _effect(head, sides)}
-        return {"blind": Candidate(head.layers(), effects)}
+        control = Affine.of(pool.head(CONTROL), pool.model.config.negative_slope)
+        effects = {"before": _effect(control, sides), "after": _effect(head, sides)}
+        return {BLIND: Candidate(head.layers(), effects)}
 
 
 def check_cue(cue: NamedCue, labels: np.ndarray, has_texts: bool) -> None:
@@ -117,12 +121,8 @@ def _marked_pairs(train: LabelledRows, marks: np.ndarray, used: np.ndarray) -> P
     return np.reshape(usual, (-1, train.features.shape[1])), np.reshape(others, (-1, train.features.shape[1]))
 
 
-def _control(pool: Pool, rows: np.ndarray) -> np.ndarray:
-    return np.concatenate([block.numpy() for block in pool.logits_of(CONTROL, rows.astype(np.float32))])
-
-
-def _effect(head: Callable[[np.ndarray], np.ndarray], pairs: Sequence[np.ndarray]) -> float:
+def _effect(head: Affine, pairs: Sequence[np.ndarray]) -> float:
     """Return the share of the probability that moves to other classes when the cue changes."""
     if not len(pairs[0]):
         return float("nan")
-    return float(np.abs(softmax(head(pairs[0])) - softmax(head(pairs[1]))).sum(1).mean() / 2)
+    return float(np.abs(softmax(head(pairs[0]), 1) - softmax(head(pairs[1]), 1)).sum(1).mean() / 2)

@@ -1,17 +1,11 @@
-"""A control worth beating: class-balanced logistic regression, regularised by cross-validation."""
+"""Logistic regression, and the control: a class-balanced one whose L2 strength is chosen by cross-validation."""
 
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.features.affine import (
-    Affine,
-    Scaling,
-    label_log_probabilities,
-    log_softmax,
-    minimise,
-)
+from hf_divbias.features.affine import Affine, Scaling, cross_entropy, label_log_probabilities, minimise
 
 _STRENGTHS = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # Tried from strong to weak, each fit starting from the last.
 _LEAST_GAIN = 0.003  # In held-out log loss. Weaker regularisation must earn this, since it carries over worse.
@@ -22,6 +16,14 @@ _Block = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, labels and weights.
 _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves L-BFGS steps.
 
 
+def fit_logistic(features: np.ndarray, labels: np.ndarray, classes: int, strength: float) -> Affine:
+    """Minimise the summed cross-entropy plus `strength` / 2 times the squared weights on the scaled features."""
+    scaling = Scaling.of(features)
+    rows = [(scaling(features), labels, np.ones(len(labels)))]
+    fit = _fit(rows.copy, strength, np.zeros((features.shape[1] + 1, classes)))
+    return scaling.head(fit[:-1], fit[-1])
+
+
 def fit_control(
     features: np.ndarray,
     labels: np.ndarray,
@@ -29,7 +31,7 @@ def fit_control(
     marks: np.ndarray | None = None,
     cue: np.ndarray | None = None,
 ) -> tuple[Affine, float]:
-    """Return the head and its strength of regularisation. Its logits are calibrated for even classes.
+    """Return the head and its strength of regularisation. Its logits are calibrated for a uniform class prior.
 
     The features, (rows, features), are read in blocks, so they may be mapped from disk. With `marks`, a code
     for each row, all codes count alike within each class. With `cue`, (features, features), weights `w` cost a
@@ -61,7 +63,7 @@ def _shrinking(cost: np.ndarray) -> np.ndarray:
 
 
 def rare_classes_first(labels: np.ndarray) -> np.ndarray:
-    """Return an order of the rows whose every beginning is as even in its classes as can be."""
+    """Return indices that cycle through the classes, so that `indices[:n]` is a class-balanced sample."""
     order = np.random.default_rng(0).permutation(len(labels))
     by_class = order[np.argsort(labels[order], kind="stable")]
     ranks = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
@@ -114,11 +116,9 @@ def _fit(blocks: Callable[[], Iterable[_Block]], strength: float, start: np.ndar
         value, total = strength / 2 * float(np.square(fit[:-1]).sum()), 0.0
         slope = np.vstack([strength * fit[:-1], np.zeros_like(fit[-1])])
         for rows, labels, weights in blocks():
-            logs, own = log_softmax(rows @ fit[:-1] + fit[-1]), (np.arange(len(labels)), labels)
-            errors = np.exp(logs)
-            errors[own] -= 1
+            losses, errors = cross_entropy(rows @ fit[:-1] + fit[-1], labels)
             errors *= weights[:, None]
-            value, total = value - logs[own] @ weights, total + weights.sum()
+            value, total = value + losses @ weights, total + weights.sum()
             slope += np.vstack([rows.T @ errors, errors.sum(0)])
         return value / total, (slope * units).ravel() / total
 

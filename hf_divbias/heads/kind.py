@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
 from hf_divbias.disk import Record
 from hf_divbias.heads.linear import Moments
@@ -32,16 +31,10 @@ class Provenance(Record):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A freshly fitted head.
-
-    Attributes:
-        details: JSON values for its provenance.
-        held_out: If it was fitted on selection rows, its logits for each from a fit without that row, (rows, classes).
-    """
+    """A freshly fitted head, with JSON values for its provenance."""
 
     head: Head
     details: Mapping[str, object]
-    held_out: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -61,9 +54,9 @@ class LabelledRows:
 
 @dataclass(frozen=True)
 class Schedule:
-    """How the diverse heads were trained. `fellows` has the indices of each set of heads that were pushed apart."""
+    """How the diverse heads were trained. `head_sets` has the indices of each set of heads that were pushed apart."""
 
-    fellows: Sequence[range]
+    head_sets: Sequence[range]
     strata: np.ndarray
     steps: int
     learning_rate: float
@@ -81,17 +74,17 @@ class NamedCue:
 
 @dataclass(frozen=True)
 class FitData:
-    """What heads are fitted on. Kinds that use labels get `selection`, and the others all that follows it.
+    """What heads are fitted on.
 
     Attributes:
         target: The features of the unlabelled rows, (rows, features).
+        schedule: None unless diverse heads were trained.
         texts: Returns the training texts at some indices, by column. None unless the rows are raw text.
         encode: Returns the features of such texts.
     """
 
     train: LabelledRows
     target: np.ndarray | None = None
-    selection: LabelledRows | None = None
     schedule: Schedule | None = None
     texts: Callable[[np.ndarray], Texts] | None = None
     encode: Callable[[Texts], np.ndarray] | None = None
@@ -104,16 +97,12 @@ class HeadKind:
     Attributes:
         description: Ends the sentence "This head was ...". It may name the details, in braces.
         prior: Its weight before any label is seen, which its heads share. The control has 1.
-        family: The kind with whose heads it shares that weight, if not its own.
-        uses_labels: Whether it is fitted at each selection, under `label_heads`, rather than once after training.
-        switch: The setting that turns it on after training. With none, it is on if `diversity_weight` is auto.
+        switch: The setting that turns it on. With none, it is on unless `diversity_weight` is a number.
         replaces_control: Whether its head is taken with no label, and is what later labels correct.
     """
 
     description: str
     prior: float = 0.5
-    family: str | None = None
-    uses_labels: bool = False
     switch: str | None = None
     replaces_control: bool = False
 
@@ -125,6 +114,6 @@ class HeadKind:
         """Say how one of its heads was made."""
         return self.description.format(**provenance.details)
 
-    def doubts_control(self, provenance: Provenance) -> bool:
-        """Say whether fitting this head showed, with no label, that the control leans on a spurious correlation."""
-        return False
+    def prior_of(self, provenance: Provenance) -> float:
+        """Return `prior`, or more if fitting this head showed that the control leans on a spurious correlation."""
+        return self.prior

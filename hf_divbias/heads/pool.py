@@ -1,14 +1,14 @@
 """A run's heads, with their ids and provenance."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pkgutil import resolve_name
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_divbias.features.affine import Affine
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
 from hf_divbias.metrics.scores import Predictions
 from hf_divbias.models.bank import Head
@@ -22,13 +22,8 @@ KINDS = {
     "target": "hf_divbias.heads.target:Target",
     "words": "hf_divbias.heads.words:Words",
     "blind": "hf_divbias.heads.blind:Blind",
-    "labels": "hf_divbias.heads.labelled:LabelsAlone",
-    "blend": "hf_divbias.heads.labelled:Blend",
     "adapted": "hf_divbias.heads.adapted:Adapted",
-    "average": "hf_divbias.heads.average:Average",
 }
-
-_DOUBT = 4.0  # The factor on the prior of a head that speaks against the control.
 
 
 def get_kind(name: str) -> HeadKind:
@@ -76,6 +71,10 @@ class Pool:
         """Yield one head's, in blocks of (rows, classes)."""
         return (logits[:, self.ids.index(name)] for logits in self.logits(values))
 
+    def answers_of(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Return one head's class for each of a few rows."""
+        return Affine.of(self.head(name), self.model.config.negative_slope)(values).argmax(1)
+
     def predict(self, values: np.ndarray) -> Predictions:
         """Return each head's class for each row."""
         return Predictions.from_logits(self.logits(values), self.num_diverse)
@@ -95,17 +94,11 @@ class Pool:
         added = self.model.added_origins.items()
         self._hold({name: entry for name, entry in added if entry.get("fitted_on") != fitted_on}, {})
 
-    def doubts_control(self, name: str) -> bool:
-        """Say whether this head speaks against the control before any label is seen."""
-        return get_kind(self.provenance[name].kind).doubts_control(self.provenance[name])
-
-    def prior(self, ids: Sequence[str]) -> Tensor:
-        """Return these heads' weights before any label is seen, (heads,). A crowd of one kind counts as one head."""
-        families = [get_kind(kind).family or kind for kind in (self.provenance[name].kind for name in ids)]
-        sizes = Counter(families)
-        weights = torch.tensor([get_kind(family).prior / sizes[family] for family in families])
-        weights *= torch.tensor([_DOUBT if self.doubts_control(name) else 1.0 for name in ids])
-        return weights / weights.sum()
+    def candidate_priors(self) -> dict[str, float]:
+        """Return the weight, beside the control's 1, of each other head that saw no label. A kind's heads share it."""
+        heads = {name: own for name, own in list(self.provenance.items())[1:] if not own.fitted_on}
+        sizes = Counter(own.kind for own in heads.values())
+        return {name: get_kind(own.kind).prior_of(own) / sizes[own.kind] for name, own in heads.items()}
 
     def _hold(self, entries: Mapping[str, dict], new: Mapping[str, Head]) -> None:
         self.model.set_added_heads({name: new.get(name) or self.head(name) for name in entries}, entries)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Schedule
 from hf_divbias.heads.linear import Moments
 from hf_divbias.heads.pool import Pool
@@ -18,6 +19,7 @@ from hf_divbias.models.bank import HeadBank, apply_head
 
 BATCH = 128
 
+_SLOPE_ROWS = 512
 _STRONG, _CORRELATED = 0.3, 0.1
 _SAME = 0.85  # Claims that share this much of their union count as one.
 
@@ -31,8 +33,8 @@ class Refit(HeadKind):
     def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
         assert data.schedule is not None
         bank, train = pool.model.bank, data.train
-        fellows = [{pool.ids[index]: index for index in indices} for indices in data.schedule.fellows]
-        return refit_heads(bank, claims(bank, fellows, train.moments), train.features, train.labels, data.schedule)
+        head_sets = [{pool.ids[index]: index for index in indices} for indices in data.schedule.head_sets]
+        return refit_heads(bank, claims(bank, head_sets, train.moments), train.features, train.labels, data.schedule)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Claim:
     """The features, (features,), that one head is refitted on.
 
     Attributes:
-        kind: `strongest` for those on which its gradient is the largest among its fellows'; `related` for those on
+        kind: `strongest` for those on which its gradient is the largest in its set of heads; `related` for those on
             which its own is large, and all that correlate with them within a class.
     """
 
@@ -49,11 +51,11 @@ class Claim:
     mask: Tensor
 
 
-def claims(bank: HeadBank, fellows: Sequence[Mapping[str, int]], train: Moments) -> list[Claim]:
-    """Return the distinct claims. `fellows` holds, for each set of heads pushed apart, their indices by id."""
+def claims(bank: HeadBank, head_sets: Sequence[Mapping[str, int]], train: Moments) -> list[Claim]:
+    """Return the distinct claims. `head_sets` holds, for each set of heads pushed apart, their indices by id."""
     kept: list[Claim] = []
     masks = torch.ones(1, train.rows.shape[1], dtype=torch.bool)  # The control has claimed everything.
-    for claim in _all_claims(bank, fellows, train):
+    for claim in _all_claims(bank, head_sets, train):
         if claim.mask.any() and ((masks & claim.mask).sum(1) / (masks | claim.mask).sum(1)).max() < _SAME:
             kept.append(claim)
             masks = torch.cat([masks, claim.mask[None]])
@@ -100,10 +102,11 @@ def refit_heads(
     }
 
 
-def _all_claims(bank: HeadBank, fellows: Sequence[Mapping[str, int]], train: Moments) -> Iterator[Claim]:
-    rows, _ = train.few_rows()
-    names = [name for heads in fellows for name in heads]
-    slopes = [torch.stack([_mean_slopes(bank, index, rows) for index in heads.values()]) for heads in fellows]
+def _all_claims(bank: HeadBank, head_sets: Sequence[Mapping[str, int]], train: Moments) -> Iterator[Claim]:
+    rows = train.rows[sample_indices(len(train.rows), _SLOPE_ROWS)]
+    rows = rows * train.scaling.length + torch.from_numpy(train.scaling.centre)
+    names = [name for heads in head_sets for name in heads]
+    slopes = [torch.stack([_mean_slopes(bank, index, rows) for index in heads.values()]) for heads in head_sets]
     strongest = torch.cat([own.argmax(0) == torch.arange(len(own))[:, None] for own in slopes])
     related = _with_correlated(torch.cat([own > _STRONG * own.amax(1, keepdim=True) for own in slopes]), train)
     for name, first, second in zip(names, strongest, related, strict=True):

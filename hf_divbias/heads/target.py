@@ -14,9 +14,10 @@ from torch import Tensor
 
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
-from hf_divbias.heads.linear import Linear, Moments, Spectrum
+from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.split import Parts, splits
+from hf_divbias.models.multi_head import CONTROL
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ SHRINKAGE, _HEAD_SHRINKAGES = 0.4, (0.3, 0.9)
 # With no shortcut the gain is up to about twice that of chance, since classes have structure of their own. That part
 # does not shrink with more rows, so rows count only up to a number.
 _CLEAR_GAIN, _TRUSTED_ROWS = 3.0, 700
+_APART = 4.0  # The factor on these heads' prior if the gain is clear.
 
 
 class Target(HeadKind):
@@ -45,21 +47,21 @@ class Target(HeadKind):
             logger.warning(f"The target rows give no heads: that is limited to {MOST_CLASSES:,} classes.")
             return {}
         rows = data.target[sample_indices(len(data.target), MOST_ROWS)]
-        return target_heads(data.train.moments, rows, torch.tensor(pool.predict(rows).heads[0].astype(np.int64)))
+        return target_heads(data.train.moments, rows, torch.tensor(pool.answers_of(CONTROL, rows)))
 
     def describe(self, provenance: Provenance) -> str:
         if provenance.details["parts"] == 1:
             return "fitted on the training rows, and shifted to where the unlabelled target rows lie"
         return super().describe(provenance)
 
-    def doubts_control(self, provenance: Provenance) -> bool:
-        return provenance.details["apart"]
+    def prior_of(self, provenance: Provenance) -> float:
+        return self.prior * (_APART if provenance.details["apart"] else 1)
 
 
 def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[str, Candidate]:
     """Return up to ten heads, given the target's features and the class that the control gives each of those rows."""
     spectrum, shares, classes = Spectrum.of(train.residuals), train.shares.clamp_min(1e-9), len(train.means)
-    whole, rows = (spectrum.shrunk(values, SHRINKAGE) for values in (train.means, train.space(target)))
+    whole, rows = (spectrum.shrunk(values, SHRINKAGE) for values in (train.means, train.scaled(target)))
     noise = spectrum.shrunk(train.residuals, SHRINKAGE).square().sum(1).mean() * (classes - 1) / len(rows)
     found: dict[str, Candidate] = {}
     most = min(max(_MOST_PARTS_BY_CLASSES // classes, 2), _MOST_PARTS)
@@ -74,7 +76,7 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
             )
             others = means[torch.arange(len(means)) != index].flatten(0, 1)
             weight, bias = blind_discriminant(means[index], others, offset, shares)
-            head = train.space.head(spectrum.shrunk(weight, shrinkage), bias)
+            head = train.head(spectrum.shrunk(weight, shrinkage), bias)
             found[f"target-{len(found) + 1}"] = Candidate(head, details)
     return found
 
@@ -85,7 +87,7 @@ def _apart(found: list[Parts], rows: Tensor) -> bool:
     return bool(found[1].fit - found[0].fit > _CLEAR_GAIN * by_chance > 0)
 
 
-def blind_discriminant(means: Tensor, others: Tensor, offset: Tensor, shares: Tensor) -> Linear:
+def blind_discriminant(means: Tensor, others: Tensor, offset: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Return the best linear classifier for classes at `means` + `offset` under white noise that ignores `others`."""
     _, sizes, directions = torch.linalg.svd(others, full_matrices=False)
     directions = directions[sizes > 1e-3 * sizes[:1]]

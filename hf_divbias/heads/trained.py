@@ -26,7 +26,7 @@ class Plain(HeadKind):
 class Diverse(HeadKind):
     """Heads under the penalty on like input gradients."""
 
-    description = "trained to look at other features than its fellows (weight {weight:.3g})"
+    description = "trained to look at other features than the other heads of its set (weight {weight:.3g})"
 
     @staticmethod
     def provenance(details: Mapping[str, object]) -> Provenance:

@@ -1,12 +1,11 @@
 """A head that ignores give-away phrases."""
 
 import numpy as np
-import torch
 
 from hf_divbias.auditing.words import deal_out, find_giveaways
 from hf_divbias.data.rows import sample_indices
+from hf_divbias.heads.control import fit_logistic
 from hf_divbias.heads.kind import Candidate, FitData, HeadKind
-from hf_divbias.heads.linear import Space, fit_logistic
 from hf_divbias.heads.pool import Pool
 
 _ROWS, _STRENGTH = 4000, 0.3
@@ -30,6 +29,5 @@ class Words(HeadKind):
         features = data.encode(
             {c: deal_out(texts[c], own, donors) if own else texts[c] for c, own in giveaways.items()}
         )
-        space = Space.of(features)
-        head = space.head(*fit_logistic(space(features), torch.tensor(labels), data.train.classes, _STRENGTH))
+        head = fit_logistic(features, labels, data.train.classes, _STRENGTH).layers()
         return {"words": Candidate(head, {"phrases": sum(map(len, giveaways.values()))})}

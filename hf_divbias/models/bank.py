@@ -104,7 +104,7 @@ class HeadBank(nn.Module):
         bank = cls(len(heads), [first.shape[1], *(len(bias) for _, bias in heads[0])], negative_slope)
         for layer, values in enumerate(zip(*heads, strict=True)):
             bank.weights[layer], bank.biases[layer] = (
-                nn.Parameter(torch.stack([part.to(device).float() for part in parts]))
+                nn.Parameter(torch.stack([torch.as_tensor(part).to(device).float() for part in parts]))
                 for parts in zip(*values, strict=True)
             )
         bank.centre, bank.scale, bank.batches_seen = torch.zeros(first.shape[1]), torch.ones(()), torch.zeros(())

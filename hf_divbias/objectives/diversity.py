@@ -17,7 +17,6 @@ def diversity_penalty(
     score: str = "margin",
     similarity: str = "overlap",
     negative_slope: float = NEGATIVE_SLOPE,
-    basis: Tensor | None = None,
 ) -> Tensor:
     """Return the similarity of the heads' input gradients, averaged over rows and ordered pairs of heads.
 
@@ -31,7 +30,6 @@ def diversity_penalty(
         score: What is differentiated: the top `logit`, its `margin` over the mean of the others, or its `probability`.
         similarity: `overlap`, `dot`, `absolute`, `squared` or `cosine`.
         negative_slope: That of the leaky ReLUs; 0 for plain ones.
-        basis: A, (features, rank). The gradients u are then compared as u·A: `dot` becomes uᵢᵀ Σ uⱼ, with Σ = A·Aᵀ.
     """
     if score not in SCORES or similarity not in SIMILARITIES:
         raise ValueError(f"score must be one of {SCORES}, and similarity one of {tuple(SIMILARITIES)}.")
@@ -42,8 +40,6 @@ def diversity_penalty(
     count, function = heads * (heads - 1) * rows, SIMILARITIES[similarity]
     by_feature = function in FEATURE_BY_FEATURE
     with torch.autocast(logits.device.type, enabled=False):
-        if basis is not None:
-            weights = [weights[0].float() @ basis, *weights[1:]]
         if by_feature and gradients.has_gradient_table(weights, score):
             table, chosen = gradients.gradient_table(weights[0], logits, score)
             return _PairSum.apply(table, chosen, similarity == "overlap") / count

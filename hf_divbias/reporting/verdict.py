@@ -4,11 +4,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from hf_divbias.adaptation.adapter import enough_labels
+from hf_divbias.adaptation.estimate import LEAST_LABELS
 from hf_divbias.metrics.functions import accuracy_interval, gain_interval
 from hf_divbias.metrics.scores import METRICS, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.audit import leanings
-from hf_divbias.selection.outlook import LEAST_JUDGED, enough_labels
 from hf_divbias.selection.rules import ADAPT, BY_ID, BY_NAME, NEEDED_PROBABILITY, Choice, main_selection
 from hf_divbias.storage.results import Results
 
@@ -157,8 +158,8 @@ def estimate_sentences(results: Results) -> list[str]:
     if choice is None or choice.rule != ADAPT or not choice.rows:
         return []
     if (found := choice.estimate) is None:
-        wait = f"The {name} in use is not known yet: an estimate needs {LEAST_JUDGED} labels."
-        return [wait] * (choice.rows < LEAST_JUDGED)
+        wait = f"The {name} in use is not known yet: an estimate needs {LEAST_LABELS} labels."
+        return [wait] * (choice.rows < LEAST_LABELS)
     text = (
         f"From the labels, the {name} in use is estimated at {found.value:.0%} (90% interval {100 * found.low:.0f} to "
         f"{100 * found.high:.0f}). Always answering the commonest class would give {found.baseline:.0%}."

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from hf_divbias import __version__
+from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import Batch
 from hf_divbias.hub.export import ExportedModel, save_model
 from hf_divbias.metrics import scores as scoring
@@ -68,11 +69,11 @@ def _score(run: RunState) -> None:
         if name == "target":
             agreement = scoring.agreement_with_control(run.pool.predict(rows.values), run.pool.ids)
             results.target = TargetScores(rows=len(rows.values), agreement_with_control=agreement)
-            if results.selecting and results.selecting.adapts(run.pool) and run.background.graph:
-                results.target.shifted = run.background.graph.shift.found
+            if results.selecting and results.selecting.adapts(run.pool) and run.selector.adapter:
+                results.target.shifted = run.selector.adapter.shift_.found
             continue
         selected_on = selection_for(name, results.selections)
-        rows = _without_seen_rows(run, rows, results.fitted_on or selected_on) if name.startswith("test") else rows
+        rows = _without_seen_rows(run, rows, results.fitted_on or selected_on) if Role.TEST.has(name) else rows
         if len(rows.keys):
             results.splits[name] = _score_split(run, name, rows, selected_on)
         else:

@@ -11,6 +11,7 @@ from datasets import Dataset
 from hf_divbias.auditing.words import strongest_words
 from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import Stored, encoded, thumbnail
+from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD
@@ -62,12 +63,8 @@ def environment_examples(task: Task, labels: np.ndarray, environments: Categorie
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:
     """Take a few rows at random, and then in turn one on which each head differs from the control."""
-    name = next(
-        name
-        for start in ("target", "test", "selection", "validation", "train")
-        for name in splits
-        if name.startswith(start)
-    )
+    roles = Role.TARGET, Role.TEST, Role.SELECTION, Role.VALIDATION, Role.TRAIN
+    name = next(name for role in roles for name in role.among(splits))
     values = splits[name].values
     order = np.random.default_rng(0).permutation(sample_indices(len(values), _SEARCHED_ROWS))
     predicted = pool.predict(values[order]).heads

@@ -7,7 +7,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from datasets import concatenate_datasets
 
 from hf_divbias.data.columns import Categories, read_categories
@@ -22,8 +21,6 @@ from hf_divbias.reporting.cards import with_select_command
 from hf_divbias.reporting.tables import keep_table
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.state import RunState
-from hf_divbias.selection.adapting import adaptation
-from hf_divbias.selection.queries import MOST_POOL_ROWS, query_by_disagreement, query_by_variance
 from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice, selections_among
 from hf_divbias.settings.reading import Reading, labels_and_groups, own_target
 from hf_divbias.settings.resolve import RunSettings
@@ -32,7 +29,7 @@ from hf_divbias.storage.rows import Split
 
 logger = logging.getLogger(__name__)
 
-_MOST_LOGITS, _MOST_ANSWERS = 2**26, 2000
+MOST_POOL_ROWS = 20_000
 
 
 class NothingToAskError(UserError):
@@ -62,7 +59,7 @@ def _adopt_target(run: RunState, read: FileRows, keys: np.ndarray) -> None:
     indices = sample_indices(len(keys), MOST_POOL_ROWS)
     values = run.features_of(read.rows.select(indices, keep_in_memory=True), keys[indices], "target")
     run.rows.splits["target"] = Split(values, keys[indices])
-    vars(run).pop("background", None)
+    vars(run).pop("selector", None)
     agreement = agreement_with_control(run.pool.predict(values), run.pool.ids)
     run.results.target = TargetScores(rows=len(indices), agreement_with_control=agreement)
     with run.folder.update() as new:
@@ -83,27 +80,21 @@ def query(run: RunState, target: FileRows, keys: np.ndarray, count: int, skipped
         )
     if len(indices) < count:
         logger.warning(f"{target.table.path} has only {len(indices)} different rows without a label, so all are asked.")
-    most = max(count, min(MOST_POOL_ROWS, _MOST_LOGITS // (len(run.pool.ids) * len(run.results.classes))))
-    indices = indices[sample_indices(len(indices), most)]
+    indices = indices[sample_indices(len(indices), MOST_POOL_ROWS)]
     values = run.features_of(target.rows.select(indices, keep_in_memory=True), keys[indices], "target")
-    if run.results.selecting and run.results.selecting.adapts(run.pool):
-        return indices[_by_variance(run, values, keys[indices], count)]
-    logits = torch.cat(list(run.pool.logits(values)))
-    if (logits.argmax(-1) == logits[:, :1].argmax(-1)).all():
-        logger.warning("All heads say the same on these rows, so labels can hardly tell them apart.")
-    return indices[query_by_disagreement(logits, run.pool.prior(run.pool.ids), count)]
+    return indices[_by_variance(run, values, keys[indices], count)]
 
 
 def _by_variance(run: RunState, values: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
     """Ask within the run's own graph, unless too few of its rows are among these."""
-    graph, own = run.background.graph, run.rows.splits["target"].keys
+    adapter, own = run.selector.adapter, run.rows.splits["target"].keys
     allowed = np.isin(own, keys)
-    if graph is None or allowed[graph.indices].sum() < min(len(keys), max(count, len(graph.indices) // 4)):
-        graph, own, allowed = run.background.graph_of(values), keys, np.ones(len(keys), dtype=bool)
+    sampled = allowed[adapter.graph_.indices] if adapter else allowed[:0]
+    if adapter is None or sampled.sum() < min(len(keys), max(count, len(sampled) // 4)):
+        adapter, own, allowed = run.selector.adapter_for(values), keys, np.ones(len(keys), dtype=bool)
     answers = run.labelled("selection") if "selection" in run.rows.splits else None
     features, labels = (answers.features, answers.labels) if answers else (values[:0], np.zeros(0, dtype=np.int64))
-    fitted = adaptation(run.pool, graph, features, labels)
-    asked = own[query_by_variance(graph, fitted, features[-_MOST_ANSWERS:], count, allowed)]
+    asked = own[adapter.update(features, labels, forget=True).query(count, allowed)]
     order = keys.argsort()
     chosen = order[np.searchsorted(keys, asked, sorter=order)]
     # Rows that differ, yet look the same to the backbone, come last.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from pandas import DataFrame
 
-from hf_divbias.coercion import coerce, require_range
+from hf_divbias.coercion import require_range
 from hf_divbias.data.files import Data
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
@@ -102,21 +102,15 @@ class Run:
         forget_labels: bool = False,
         metric: str | None = None,
         rule: str | None = None,
-        label_heads: bool | None = None,
-        average_heads: bool | None = None,
         **reading: object,
     ) -> Self:
         """Add labelled rows to the earlier ones and choose again, or take `head`. Then export, and renew the report.
 
         A later answer for a row replaces the older, and `forget_labels` drops all earlier ones. `metric` holds from
-        now on. The other keywords override the run's settings for this choice.
+        now on. `rule` overrides the run's `selection_rule` for this choice.
         """
-        names, switches = (
-            {"selection_rule": rule, "metric": metric},
-            {"label_heads": label_heads, "average_heads": average_heads},
-        )
+        names = {"selection_rule": rule, "metric": metric}
         changes = {name: value.replace("-", "_") for name, value in names.items() if value}
-        changes |= {name: coerce(name, value, bool) for name, value in switches.items() if value is not None}
         with self._working() as state:
             rounds.select(state, answers, head, forget_labels, changes, Reading.of(reading))
         return self

@@ -20,8 +20,7 @@ from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.views import ShownEnvironment
-from hf_divbias.selection.adapting import Background
-from hf_divbias.selection.choose import Selecting, choose
+from hf_divbias.selection.choose import Selecting, Selector
 from hf_divbias.selection.rules import BY_NAME, Choice
 from hf_divbias.settings.reading import Reading
 from hf_divbias.storage.folder import RunFolder
@@ -73,11 +72,11 @@ class RunState:
         return reading.reader(None, self.layout, self.results.classes)
 
     @cached_property
-    def background(self) -> Background:
-        """The training and target rows, with what has been computed of them."""
+    def selector(self) -> Selector:
+        """What chooses heads. It keeps the `Adapter` of the target rows between rounds."""
         target = self.rows.splits.get("target")
         groups = target.groups.codes if target and target.groups else None
-        return Background(lambda: self.labelled("train"), lambda: target.values if target else None, groups)
+        return Selector(self.pool, lambda: self.labelled("train"), lambda: target.values if target else None, groups)
 
     def features_of(self, rows: Dataset, keys: np.ndarray, name: str) -> np.ndarray:
         """Return the rows' features, (rows, features). The backbone runs unless they all stand in the run's target."""
@@ -96,7 +95,7 @@ class RunState:
     def choose(self, selections: Iterable[str], how: Selecting) -> None:
         """Choose a head on each of these splits, and on nothing else."""
         for name in selections:
-            choice = choose(self.pool, name, self.labelled(name), self.background, how)
+            choice = self.selector.choose(name, self.labelled(name), how)
             self.adopt(name, replace(choice, disputed=self.rows.splits[name].facts.get("disputed", False)))
 
     def choose_unaided(self, how: Selecting) -> None:
@@ -104,9 +103,9 @@ class RunState:
         if self.pool.base != CONTROL:
             self.adopt("selection", Choice(self.pool.base, BY_NAME))
         elif "target" in self.rows.splits and how.adapts(self.pool) and not self.results.has_own_control:
-            train = self.background.train
+            train = self.selector.train
             none = LabelledRows(train.features[:0], train.labels[:0], train.classes)
-            if (choice := choose(self.pool, "selection", none, self.background, how)).head != CONTROL:
+            if (choice := self.selector.choose("selection", none, how)).head != CONTROL:
                 self.adopt("selection", choice)
 
     def adopt(self, selection: str, choice: Choice) -> None:

@@ -1,24 +1,20 @@
-"""Selection over all of a pool's heads, and over those that the selection labels add."""
+"""Choosing the head of a pool: by adapting it to the labels, or by one of the papers' rules."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
+from scipy.special import betaincc
 
+from hf_divbias.adaptation.adapter import CANDIDATES_PRIOR, Adapter
+from hf_divbias.data.roles import suffix
 from hf_divbias.errors import require_choice
-from hf_divbias.heads.average import Average
-from hf_divbias.heads.kind import FitData, LabelledRows
+from hf_divbias.heads.kind import Candidate, LabelledRows
 from hf_divbias.heads.pool import Pool
-from hf_divbias.metrics.calibration import Blocks, fitting_sharpness
 from hf_divbias.metrics.scores import METRICS
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.selection.adapting import Background, choose_by_adapting, has_linear_heads, rebalance
-from hf_divbias.selection.posterior import MOST_AVERAGED, weigh_heads
-from hf_divbias.selection.rules import ADAPT, POSTERIOR, RULES, Choice, choose_head, compare_with_control
-
-_LEAST_PROBABILITY = 0.25  # That the likeliest heads beat the control, judged on rows left out of their choice.
+from hf_divbias.selection.rules import ADAPT, RULES, Choice, choose_head
 
 
 @dataclass(frozen=True)
@@ -26,70 +22,81 @@ class Selecting:
     """How a head is chosen. The fields are the settings of the same names."""
 
     selection_rule: str
-    label_heads: bool
-    average_heads: bool
     metric: str = "accuracy"
 
     def __post_init__(self) -> None:
-        require_choice("selection_rule", self.selection_rule, (ADAPT, POSTERIOR, *RULES))
+        require_choice("selection_rule", self.selection_rule, (ADAPT, *RULES))
         require_choice("metric", self.metric, METRICS)
 
     def adapts(self, pool: Pool) -> bool:
-        """Say whether the rule is `adapt`, and the heads suit it. If they do not, `posterior` stands in."""
-        return self.selection_rule == ADAPT and has_linear_heads(pool)
+        """Say whether the `Adapter` is used. After a repair by name it always is, since other heads use the cue."""
+        return self.selection_rule == ADAPT or pool.base != CONTROL
 
 
-def choose(pool: Pool, split: str, rows: LabelledRows, background: Background, how: Selecting) -> Choice:
-    """Choose on one selection split, and leave the heads that were fitted on it in the pool.
+@dataclass
+class Selector:
+    """A pool with its training and target rows. Those are read, and the `Adapter` is fitted, when first needed.
 
-    Such a head competes with its leave-one-out logits. Heads that were fitted on another split do not compete.
+    Attributes:
+        read_target: Returns the unlabelled rows' features, (rows, features), if there are any.
+        target_groups: A code for each of those rows, if they have a group column.
     """
-    suffix = split.removeprefix("selection")
-    held_out: dict[str, Tensor] = {}
-    pool.drop(split)
-    if how.adapts(pool):
-        return choose_by_adapting(pool, split, rows, background, how.metric)
-    if how.label_heads and np.ptp(rows.labels):
-        for kind, fitted in pool.fit(FitData(background.train, selection=rows), lambda kind: kind.uses_labels).items():
-            pool.add(kind, {name + suffix: one for name, one in fitted.items()}, split)
-            held_out |= {name + suffix: one.held_out for name, one in fitted.items() if one.held_out is not None}
-    ids = [name for name, provenance in pool.provenance.items() if provenance.fitted_on in (None, split)]
-    indices = [pool.ids.index(name) for name in ids]
 
-    def blocks() -> Iterator[Tensor]:
-        start = 0
-        for logits in pool.logits(rows.features):
-            logits = logits[:, indices]
-            for name, own in held_out.items():
-                logits[:, ids.index(name)] = own[start : start + len(logits)]
-            start += len(logits)
-            yield logits
+    pool: Pool
+    read_train: Callable[[], LabelledRows]
+    read_target: Callable[[], np.ndarray | None] = lambda: None
+    target_groups: np.ndarray | None = None
 
-    if how.selection_rule in RULES:
-        return choose_head(blocks(), rows.labels, ids, how.selection_rule, rows.groups)
-    features, labels = background.train.moments.few_rows()
-    expected = fitting_sharpness(lambda: pool.logits(features.numpy()), labels.numpy())[indices]
-    expected[[ids.index(name) for name in held_out]] = torch.nan
-    choice = _by_posterior(pool, split, ids, blocks, rows.labels, expected, MOST_AVERAGED if how.average_heads else 1)
-    return choice if how.metric == "accuracy" else rebalance(pool, split, choice, rows, background)
+    @cached_property
+    def train(self) -> LabelledRows:
+        """The training rows."""
+        return self.read_train()
 
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """The adapter for the target rows, if there are any."""
+        return None if (target := self.read_target()) is None else self.adapter_for(target, self.target_groups)
 
-def _by_posterior(
-    pool: Pool, split: str, ids: list[str], blocks: Blocks, labels: np.ndarray, expected: Tensor, most: int
-) -> Choice:
-    """Take the likeliest heads if the labels or the target rows speak against the control, unless they do worse."""
-    prior = pool.prior(ids)
-    found = weigh_heads(blocks, labels, prior, expected, [len(pool.head(name)) for name in ids], most)
-    members = found.shares.argsort(descending=True)[: found.shares.count_nonzero()]
-    best = ids[members[0]] if len(members) == 1 else "average" + split.removeprefix("selection")
-    control = torch.cat([logits[:, 0] for logits in blocks()])
-    right = (torch.cat([logits.argmax(-1) for logits in blocks()]) == torch.tensor(labels)[:, None]).sum(0)
-    choice = compare_with_control(best, found.held_out, control, labels)
-    apart = any(map(pool.doubts_control, ids))
-    doubted = right[0] < len(labels) if apart else found.weights[0] < prior[0] and right[0] < right.max()
-    if not doubted or best == CONTROL or choice.chance_better < _LEAST_PROBABILITY:
-        return replace(compare_with_control(CONTROL, control, control, labels), chance_best=float(found.weights[0]))
-    if len(members) > 1:
-        shares = {ids[n]: round(float(found.shares[n]), 4) for n in members}
-        Average.add_to(pool, best, shares, (found.shares * found.scales)[members].tolist(), split)
-    return replace(choice, chance_best=float(found.weights[members].sum()), apart=apart)
+    def adapter_for(self, target: np.ndarray, groups: np.ndarray | None = None) -> Adapter:
+        """Fit an adapter to other rows. Heads that saw no label are its candidates, unless a cue is to be ignored."""
+        pool = self.pool
+        priors = pool.candidate_priors() if pool.base == CONTROL else {}
+        return Adapter(negative_slope=pool.model.config.negative_slope).fit(
+            self.train.features,
+            self.train.labels,
+            target,
+            control=pool.head(pool.base),
+            candidates={name: pool.head(name) for name in priors},
+            priors={name: CANDIDATES_PRIOR * prior for name, prior in priors.items()},
+            groups=groups,
+        )
+
+    def choose(self, split: str, rows: LabelledRows, how: Selecting) -> Choice:
+        """Choose on one selection split. Heads that were fitted on another split do not compete."""
+        pool = self.pool
+        pool.drop(split)
+        if how.adapts(pool):
+            return self._adapt(split, rows, how.metric)
+        ids = [name for name, provenance in pool.provenance.items() if not provenance.fitted_on]
+        blocks = (logits[:, [*map(pool.ids.index, ids)]] for logits in pool.logits(rows.features))
+        return choose_head(blocks, rows.labels, ids, how.selection_rule, rows.groups)
+
+    def _adapt(self, split: str, rows: LabelledRows, metric: str) -> Choice:
+        """Add the adapted head to the pool and take it, unless it would only repeat the head that it starts from."""
+        pool, adapter = self.pool, self.adapter or self.adapter_for(rows.features)
+        adapter.set_params(metric=metric).update(rows.features, rows.labels, forget=True)
+        head, sample = pool.base, adapter.graph_.rows
+        changed = len(rows.labels) and (adapter.predict(sample) != pool.answers_of(head, sample)).any()
+        if changed or adapter.weights_.keys() != {CONTROL}:
+            shares = {name: round(share, 4) for name, share in sorted(adapter.weights_.items(), key=lambda s: -s[1])}
+            details = {"of": shares} | ({} if head == CONTROL else {"base": head})
+            head = "adapted" + suffix(split)
+            pool.add("adapted", {head: Candidate(adapter.layers_, details)}, split)
+        own, control = (
+            adapter.held_out_.argmax(1) == rows.labels,
+            pool.answers_of(CONTROL, rows.features) == rows.labels,
+        )
+        better = betaincc(1 + (own & ~control).sum(), 1 + (control & ~own).sum(), 0.5) if head != CONTROL else 0.0
+        counts = len(rows.labels), head, int(own.sum()), int(control.sum()), float(better)
+        shifted, more = adapter.shift_.found, adapter.needs_more_labels()
+        return Choice(head, ADAPT, *counts, shifted=shifted, estimate=adapter.estimate(), label_more=more)

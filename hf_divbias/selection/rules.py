@@ -1,19 +1,20 @@
 """The choice of a head."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import betaincc
 from torch import Tensor
 
+from hf_divbias.adaptation.estimate import Estimate
+from hf_divbias.data.roles import Role, suffix
 from hf_divbias.errors import require_choice
-from hf_divbias.selection.outlook import Estimate
+from hf_divbias.heads.blind import BLIND
+from hf_divbias.models.multi_head import CONTROL
 
 RULES = ("accuracy", "likelihood", "worst_group", "worst_class")
-ADAPT, POSTERIOR, BY_ID, BY_NAME = "adapt", "posterior", "id", "name"
+ADAPT, BY_ID, BY_NAME = "adapt", "id", "name"
 NEEDED_PROBABILITY = 0.8
 
 _DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
@@ -26,12 +27,11 @@ class Choice:
 
     Attributes:
         best: The head that scored highest. `head` is the control instead if the evidence for it is too weak.
-        right: The number of rows that `best` has right. They chose it, so this flatters it. Under the rule `posterior`,
-            each row is judged by the choice that the other rows give.
+        right: The number of rows that `best` has right. They chose it, so this flatters it. Under `adapt`, each row
+            is judged by its leave-one-out logits.
         chance_better: The probability that `best` beats the control on further rows like these.
-        chance_best: The probability that no other head beats it there; under `posterior`, the weight of its members.
+        chance_best: The probability that no other head beats it there.
         disputed: Whether the rows are those that `ask` picked, and so no fair sample.
-        apart: Whether the training signal clearly comes apart on the target rows, which counted against the control.
         shifted: Whether the target rows can be told from the training rows. This and the rest are known under `adapt`.
         estimate: Of the metric in use, once there are enough labels.
         label_more: Whether the head is still learning from further labels.
@@ -46,7 +46,6 @@ class Choice:
     chance_better: float = 0.0
     chance_best: float = 0.0
     disputed: bool = False
-    apart: bool = False
     shifted: bool | None = None
     estimate: Estimate | None = None
     label_more: bool | None = None
@@ -62,19 +61,7 @@ class Choice:
         rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
         counts = f"It has {self.right} of them right and the control {self.control_right}"
         probability = f"the chance that it beats the control on such rows is {_percent(self.chance_better)}"
-        if self.rule == POSTERIOR and self.head == "control":
-            text = f"The control was kept: {rows} favour no other head. It has {self.right} of them right."
-        elif self.rule == POSTERIOR:
-            text = (
-                f"The head '{self.head}' was the likeliest on {rows}. With each row left out of the choice "
-                f"in turn, {counts.lower()}; {probability}."
-            )
-            if self.chance_better < NEEDED_PROBABILITY:
-                reason = "the unlabelled target rows favour it" if self.apart else "its likelihood is higher"
-                text += f" These labels are too few to settle it. It was taken because {reason}."
-            elif self.apart:
-                text += " The unlabelled target rows also favour it."
-        elif self.best == self.head == "control":
+        if self.best == self.head == CONTROL:
             text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
         elif self.best != self.head:
             text = (
@@ -86,14 +73,14 @@ class Choice:
                 f"{self.head} was chosen by {rule} on {rows}. {counts}; {probability}, and that no other head beats it "
                 f"{_percent(self.chance_best)}."
             )
-        why = "were picked because the heads dispute them" if self.disputed else "made the choice"
+        why = "were picked as the hardest" if self.disputed else "made the choice"
         return f"{text} These rows {why}, so they do not show accuracy in use."
 
     def _adaptation(self, rows: str) -> str:
         if not self.rows:
             return "With no label yet, the head was moved towards the clusters that the target rows form."
-        if not self.head.startswith("adapted"):
-            return f"The {self.head}{' head' * (self.head != 'control')} was kept: {rows} give no reason to change it."
+        if self.head in (CONTROL, BLIND):
+            return f"The {self.head}{' head' * (self.head != CONTROL)} was kept: {rows} give no reason to change it."
         hard = "Asked rows are harder than most, so these counts" if self.disputed else "These counts"
         return (
             f"The head was adapted with {rows}. Before it sees a row's label, it has {self.right} of them right, "
@@ -142,26 +129,16 @@ def choose_head(
     )
 
 
-def compare_with_control(
-    head: str, logits: Tensor, control: Tensor, labels: np.ndarray, rule: str = POSTERIOR
-) -> Choice:
-    """Describe a choice, given held-out logits and the control's, (rows, classes) each."""
-    own, other = (values.argmax(-1).numpy() == labels for values in (logits, control))
-    probability = betaincc(1 + (own & ~other).sum(), 1 + (other & ~own).sum(), 0.5) if head != "control" else 0.0
-    return Choice(head, rule, len(labels), head, int(own.sum()), int(other.sum()), float(probability))
-
-
 def selections_among(splits: Iterable[str]) -> list[str]:
     """Return the splits that choose heads."""
-    return [name for name in splits if re.fullmatch(r"selection(_.+)?", name)]
+    return Role.SELECTION.among(splits)
 
 
 def selection_for(split: str, selections: Collection[str]) -> str | None:
     """Return the selection split that chooses the head for `split`, or None if the control stands."""
     if split in selections:
         return split
-    own = "selection" + split.removeprefix("test")
-    if split.startswith("test_") and own in selections:
+    if Role.TEST.has(split) and (own := Role.SELECTION + suffix(split)) in selections:
         return own
     return "selection" if "selection" in selections else None
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from hf_divbias.auditing.records import Summary
 from hf_divbias.auditing.survey import Survey
+from hf_divbias.data.roles import Role
 from hf_divbias.disk import Record, write_text
 from hf_divbias.errors import UserError
 from hf_divbias.heads.kind import Provenance
@@ -109,12 +110,12 @@ class Results(Record):
     @property
     def tests(self) -> dict[str, SplitScores]:
         """The scores on the test splits."""
-        return {name: scores for name, scores in self.splits.items() if name.startswith("test")}
+        return {name: scores for name, scores in self.splits.items() if Role.TEST.has(name)}
 
     @property
     def fair_splits(self) -> dict[str, SplitScores]:
         """The scores on all but the selection splits, which flatter the head that they chose."""
-        return {name: scores for name, scores in self.splits.items() if not name.startswith("selection")}
+        return {name: scores for name, scores in self.splits.items() if not Role.SELECTION.has(name)}
 
     def describe(self, head: str) -> str:
         """Say how a head, or a method's one model, was made."""

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from datasets import Dataset
 from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
 from hf_divbias.data.columns import Categories
+from hf_divbias.data.roles import Role
 from hf_divbias.errors import UserError, require_choice
-from hf_divbias.heads.linear import Space, fit_logistic
+from hf_divbias.features.affine import weighted_sum
+from hf_divbias.heads.control import fit_logistic
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.selection.rules import main_selection, selections_among
@@ -69,7 +70,7 @@ class DFRTrainer(BaseTrainer):
         unseen = "validation" if args.backbone_training == "first" and "validation" in splits else "train"
         args.dfr_split = args.dfr_split or main_selection(selections_among(splits)) or unseen
         require_choice(
-            "dfr_split", args.dfr_split, [name for name in splits if not name.startswith(("test", "target"))]
+            "dfr_split", args.dfr_split, [name for name in splits if not Role.TEST.has(name) and name != Role.TARGET]
         )
         return {"balancing_dataset": splits[args.dfr_split]}
 
@@ -83,7 +84,7 @@ class DFRTrainer(BaseTrainer):
         )
         features, began = self.data.features(self.rows, args.dfr_split), time.perf_counter()
         data = features, self.labels, self.groups.codes, len(self.data.classes)
-        head = processes.on_main(lambda: fit_dfr(Space.of(features), *data, args.dfr_strength, args.seed))
+        head = processes.on_main(lambda: fit_dfr(*data, args.dfr_strength, args.seed))
         model.bank = HeadBank.of([head], model.config.negative_slope, args.device)
         return TrainOutput(0, 0.0, {"train_runtime": time.perf_counter() - began})
 
@@ -92,7 +93,7 @@ class DFRTrainer(BaseTrainer):
 
 
 def fit_dfr(
-    space: Space, features: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int, strength: float, seed: int
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int, strength: float, seed: int
 ) -> Head:
     """Return the mean of the heads fitted on several balanced subsets, each as large as the smallest group allows."""
     rng, members = np.random.default_rng(seed), [np.flatnonzero(groups == group) for group in np.unique(groups)]
@@ -100,8 +101,8 @@ def fit_dfr(
     fits = []
     for _ in range(1 if size * len(members) == len(labels) else _SUBSETS):
         indices = np.sort(np.concatenate([rng.choice(rows, size, replace=False) for rows in members]))
-        fits.append(fit_logistic(space(features[indices]), torch.tensor(labels[indices]), classes, strength))
-    return space.head(*(torch.stack(parts).mean(0) for parts in zip(*fits, strict=True)))
+        fits.append(fit_logistic(features[indices], labels[indices], classes, strength))
+    return weighted_sum(fits, [1 / len(fits)] * len(fits)).layers()
 
 
 DFR = Method(

@@ -28,8 +28,7 @@ from hf_divbias.metrics.scores import agreement_with_control, only_class
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty
-from hf_divbias.selection.adapting import Background, has_linear_heads
-from hf_divbias.selection.choose import choose
+from hf_divbias.selection.choose import Selector
 from hf_divbias.selection.rules import Choice
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import (
@@ -37,7 +36,7 @@ from hf_divbias.training.config import (
     BaseConfig,
     head_updates,
 )
-from hf_divbias.training.diversity_config import AUTO, COVARIANCE, NONE, PARTS, DiversityConfig
+from hf_divbias.training.diversity_config import AUTO, NONE, PARTS, DiversityConfig
 from hf_divbias.training.methods import Method
 
 logger = logging.getLogger(__name__)
@@ -67,13 +66,8 @@ class DiversityTrainer(BaseTrainer):
             self.args.refit = self.args.diversity_weight == AUTO and self.data.model.backbone is None
         self.target_dataset = target_dataset
         self._control_details: dict[str, object] = {}
-        self.rungs = self.args.rungs(self.data.model.config.num_heads)
+        self.head_sets = self.args.head_sets(self.data.model.config.num_heads)
         self.choice: Choice | None = None
-        self._basis: Tensor | None = None
-        if self.args.diversity_space == COVARIANCE and not self.data.cached:
-            raise UserError(
-                "diversity_space covariance needs fixed features. Set backbone_training to frozen or first."
-            )
         if self.args.ignores and self.train_dataset is not None:
             check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), bool(self._text_columns()))
 
@@ -100,18 +94,18 @@ class DiversityTrainer(BaseTrainer):
         loss = risks.sum() / (heads - 1)
         terms = {"risk": risks.detach()[1:].mean(), "control_risk": risks.detach()[0]}
         if args.diversity_weight:
-            sizes = [1, *(len(indices) for _, indices in self.rungs)]
+            sizes = [1, *(len(indices) for _, indices in self.head_sets)]
             weights, values = (
                 zip(*(one.split(sizes)[1:] for one in layers), strict=True) for layers in (bank.weights, outputs)
             )
-            how = args.diversity_score, args.diversity_similarity, bank.negative_slope, self._basis
-            # Each rung counts by its share of the heads, as its risk does, and so trains as it would alone.
+            how = args.diversity_score, args.diversity_similarity, bank.negative_slope
+            # Each set counts by its share of the heads, as its risk does, and so trains as it would alone.
             penalties = [
                 diversity_penalty(own_weights, own_values, *how) * (size / (heads - 1))
                 for own_weights, own_values, size in zip(weights, values, sizes[1:], strict=True)
             ]
             terms["penalty"] = torch.stack(penalties).detach().sum()
-            loss = sum((weight * penalty for (weight, _), penalty in zip(self.rungs, penalties, strict=True)), loss)
+            loss = sum((weight * penalty for (weight, _), penalty in zip(self.head_sets, penalties, strict=True)), loss)
         if args.regulariser != NONE:
             diverse = [one[1:] for one in bank.weights], [one[1:] for one in outputs]
             alone = args.regulariser, args.diversity_score, bank.negative_slope
@@ -122,9 +116,6 @@ class DiversityTrainer(BaseTrainer):
     def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Train the bank, and then add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
-        if self.args.diversity_space == COVARIANCE:
-            train = self._with_features(self.train_dataset, "train")
-            self._basis = processes.on_main(lambda: train.moments.noise_basis()).to(self.args.device)
         output, began = super().fit(checkpoint, *rest, **named), time.perf_counter()
         if own := self._own_head():
             self.data.model.bank.set_head(0, own)
@@ -149,8 +140,8 @@ class DiversityTrainer(BaseTrainer):
         """
         pool, self._scored_rows = self.pool, self.data.labelled(selection_dataset, "selection")
         rows = self._with_features(self._scored_rows, "selection")
-        background = Background(lambda: self._with_features(self.train_dataset, "train"), self._target_features)
-        self.choice = choose(pool, "selection", rows, background, self.args.selecting(rule))
+        selector = Selector(pool, lambda: self._with_features(self.train_dataset, "train"), self._target_features)
+        self.choice = selector.choose("selection", rows, self.args.selecting(rule))
         if only_class(pool.predict(rows.features).heads[pool.ids.index(self.choice.head)], rows.labels) is not None:
             logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
         pool.model.config.selected_head = self.choice.head
@@ -165,8 +156,7 @@ class DiversityTrainer(BaseTrainer):
     def provenance(self) -> dict[str, Provenance]:
         args, ids = self.args, self.data.model.head_ids
         how = {"score": args.diversity_score, "similarity": args.diversity_similarity, **args.regularising()}
-        how |= {"space": COVARIANCE} if args.diversity_space == COVARIANCE else {}
-        diverse = {ids[n]: Diverse.provenance(how | {"weight": weight}) for weight, own in self.rungs for n in own}
+        diverse = {ids[n]: Diverse.provenance(how | {"weight": weight}) for weight, own in self.head_sets for n in own}
         return {
             ids[0]: Plain.provenance(self._control_details | ({} if self.data.cached else {"shares_backbone": True}))
         } | diverse
@@ -196,7 +186,7 @@ class DiversityTrainer(BaseTrainer):
     def _strengthen_control(self) -> None:
         """Fit a linear control anew, by cross-validation. Take the classes' shares out of any other."""
         train, bank = self._with_features(self.train_dataset, "train"), self.data.model.bank
-        if has_linear_heads(self.pool):
+        if len(bank.weights) == 1:
             head, strength = processes.on_main(lambda: fit_control(train.features, train.labels, train.classes))
             bank.set_head(0, head.layers())
             self._control_details = {"strength": strength}
@@ -219,7 +209,7 @@ class DiversityTrainer(BaseTrainer):
     def _fit_data(self) -> FitData:
         args, data, rows = self.args, self.data, self.train_dataset
         steps = min(self.state.max_steps if data.cached else head_updates(len(rows), BATCH), MOST_HEAD_UPDATES)
-        quiet, fellows = args.disable_tqdm or processes.rank() > 0, [indices for _, indices in self.rungs]
+        quiet, head_sets = args.disable_tqdm or processes.rank() > 0, [indices for _, indices in self.head_sets]
         columns = self._text_columns()
 
         def texts(indices: np.ndarray) -> Texts:
@@ -228,7 +218,7 @@ class DiversityTrainer(BaseTrainer):
         return FitData(
             self._with_features(rows, "train"),
             self._target_features(),
-            schedule=Schedule(fellows, self.strata(), steps, args.learning_rate, args.seed, quiet),
+            schedule=Schedule(head_sets, self.strata(), steps, args.learning_rate, args.seed, quiet),
             texts=texts if columns else None,
             cue=self._cue(),
             encode=lambda changed: data.values(Dataset.from_dict(changed), "changed training texts"),

@@ -20,11 +20,11 @@ from hf_divbias.training.config import (
     setting,
 )
 
-AUTO, NONE, COVARIANCE = "auto", "none", "covariance"
-PARTS = ("refit", "target_heads", "word_head", "label_heads", "average_heads")
+AUTO, NONE = "auto", "none"
+PARTS = ("refit", "target_heads", "word_head")
 
 _LADDERS = ((1.0,), (1.0, 5.0), (0.5, 2.0, 8.0), (0.3, 1.0, 3.0, 10.0))
-_FEWEST_FELLOWS = 8
+_SMALLEST_SET = 8
 
 
 @dataclass
@@ -40,9 +40,6 @@ class DiversityConfig(BaseConfig):
     )
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
-    diversity_space: str = setting(
-        "features", "Where gradients are compared: features, or covariance (that of the features within classes)."
-    )
     refit: bool | None = setting(
         None, "Train each head again on the features that it claimed. Default: on under auto, for raw pixels."
     )
@@ -52,16 +49,9 @@ class DiversityConfig(BaseConfig):
     word_head: bool | None = setting(
         None, "For text, add a head that ignores give-away phrases. Default: on under auto."
     )
-    label_heads: bool | None = setting(
-        None, "Under rules but adapt, add heads that are fitted with the labels. Default: on under auto."
-    )
-    average_heads: bool | None = setting(
-        None, "Under the rule posterior, average the best few heads. Default: on under auto."
-    )
     selection_rule: str | None = setting(
         None,
-        "adapt, posterior, accuracy, likelihood, worst_group or worst_class. "
-        "Default: adapt under auto, or else accuracy.",
+        "adapt, accuracy, likelihood, worst_group or worst_class. Default: adapt under auto, or else accuracy.",
     )
     metric: str = setting(
         "balanced_accuracy", "What the head is chosen for: balanced_accuracy, accuracy, macro_f1 or worst_group."
@@ -87,7 +77,6 @@ class DiversityConfig(BaseConfig):
     def __post_init__(self) -> None:
         require_choice("diversity_score", self.diversity_score, SCORES)
         require_choice("diversity_similarity", self.diversity_similarity, SIMILARITIES)
-        require_choice("diversity_space", self.diversity_space, ("features", COVARIANCE))
         self.regulariser = self.regulariser or NONE
         require_choice("regulariser", self.regulariser, (NONE, *REGULARISERS))
         if not 0 <= self.head_dropout < 1:
@@ -109,9 +98,7 @@ class DiversityConfig(BaseConfig):
 
     def selecting(self, rule: str | None = None) -> Selecting:
         """Return how a head is chosen."""
-        return Selecting(
-            str(rule or self.selection_rule), bool(self.label_heads), bool(self.average_heads), self.metric
-        )
+        return Selecting(str(rule or self.selection_rule), self.metric)
 
     @property
     def ignores(self) -> bool:
@@ -120,16 +107,16 @@ class DiversityConfig(BaseConfig):
 
     def wants(self, kind: HeadKind) -> bool:
         """Say whether heads of this kind are fitted after training."""
-        return not kind.uses_labels and (getattr(self, kind.switch) if kind.switch else self.diversity_weight == AUTO)
+        return getattr(self, kind.switch) if kind.switch else self.diversity_weight == AUTO
 
     def regularising(self) -> dict[str, str | float]:
         """Return the settings of the baseline regularisers that are in use."""
         names = ["regulariser", "regulariser_weight"] * (self.regulariser != NONE)
         return {name: getattr(self, name) for name in names + ["head_dropout"] * bool(self.head_dropout)}
 
-    def rungs(self, num_heads: int) -> list[tuple[float, range]]:
+    def head_sets(self, num_heads: int) -> list[tuple[float, range]]:
         """Return each weight, with the indices in the bank of the heads that it pushes apart. The control has 0."""
-        ladder = _LADDERS[min(max(num_heads // _FEWEST_FELLOWS, 1), len(_LADDERS)) - 1]
+        ladder = _LADDERS[min(max(num_heads // _SMALLEST_SET, 1), len(_LADDERS)) - 1]
         weights = ladder if self.diversity_weight == AUTO else (float(self.diversity_weight or 0),)
         edges = np.linspace(1, 1 + num_heads, len(weights) + 1).round().astype(int).tolist()
         return [(weight, range(*edges[index : index + 2])) for index, weight in enumerate(weights)]

@@ -1,0 +1,205 @@
+"""Bayesian model averaging over hypotheses about the target rows.
+
+The control may be right as it is, need a small or a large correction, or gain from self-training; or a candidate head
+may be the better start. In shapes, `labelled` counts the labelled rows, and `sample` the target rows in the graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import softmax
+
+from hf_divbias.adaptation.graph import TargetGraph
+from hf_divbias.adaptation.laplace import fit_laplace
+from hf_divbias.features.affine import TINY, Affine, Scaling, centred, label_log_probabilities, weighted_sum
+from hf_divbias.heads.adapted import CORRECTED, SELF_TRAINED
+from hf_divbias.models.multi_head import CONTROL
+
+# Normal priors, each a mean and a deviation.
+_TRUST, _TRUST_DEVIATION = 0.7, 0.4  # The factor by which a head's logits carry over to shifted rows.
+_OFFSET, _OFFSET_DEVIATION = 0.35, 0.5  # The same for their mean, which may be real class shares or the shift's doing.
+_SLOPE, _SLOPE_DEVIATION = 0.9, 0.1  # The first of these, where no shift is seen.
+BIAS_VARIANCE = 3.0  # Lets a class be as rare as 1 in 20 without the weights having to explain it.
+# The variance of the correction to a logit, and its prior. The large one learns fast under a real shift; without the
+# small one, noisy labels of a rare class cost 7 points.
+_VARIANCES = {5.0: 0.25, 80.0: 0.75}
+# If no shift is found, the prior that the control needs no repair, at these p-values. Labels can shift while features
+# hardly do, so a hint of a shift is enough to lower it.
+_KEPT_AT, _KEPT = (0.01, 0.2), (0.6, 0.9)
+_MOST_CANDIDATES = 3  # So many candidates get a correction fitted, which bounds the time.
+_CANDIDATE_SPREADS = np.array([0.4, 0.6, 0.9, 1.35, 2.0, 3.0, 4.5, 7.0])  # Of their logits, whose own scale is unknown.
+_SHARE_ROUNDS = 30  # Of expectation maximisation. The control's answers do not depend on its convergence.
+_SELF_SHARE = 0.5  # The self-trained head only ever gets a share: alone, it lets a large class swallow a small one.
+_LEAST_UNLABELLED_CLASSES = 5  # With two classes, one of them rare, self-training with no label lost up to 10 points.
+_LEAST_WEIGHT = 0.05  # Beside the likeliest hypothesis. Dropping the rest keeps a clear winner exactly as it is.
+
+
+@dataclass(frozen=True)
+class Start:
+    """A head that saw none of the labels. `prior` is its weight beside the corrected control's 1."""
+
+    name: str
+    head: Affine
+    prior: float
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """One hypothesis, fitted to the labels.
+
+    Attributes:
+        head: Its logits include the target's class prior.
+        to_uniform: The bias that replaces that prior by a uniform one, (classes,).
+        held_out: Leave-one-out logits, (labelled, classes).
+        log_weight: The log of its prior times the labels' marginal likelihood.
+    """
+
+    name: str
+    head: Affine
+    to_uniform: np.ndarray
+    held_out: np.ndarray
+    log_weight: float
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The average of the hypotheses. `head`, `to_uniform` and `held_out` are as in `Hypothesis`.
+
+    Attributes:
+        weights: Each hypothesis's share, by name.
+        logits: Of the target sample, (sample, classes).
+        labels: (labelled,).
+    """
+
+    head: Affine
+    to_uniform: np.ndarray
+    weights: dict[str, float]
+    logits: np.ndarray
+    held_out: np.ndarray
+    labels: np.ndarray
+
+
+def fit_posterior(
+    control: Affine, candidates: Sequence[Start], target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+) -> Posterior:
+    """Average the hypotheses by the marginal likelihood of the labels of these rows, (labelled, features)."""
+    found = _hypotheses(control, candidates, target, labelled, labels) if len(labels) else [_prior(control, target)]
+    weights = softmax([one.log_weight for one in found])
+    weights *= weights >= _LEAST_WEIGHT * weights.max()
+    weights /= weights.sum()
+    head = weighted_sum([one.head for one in found], weights)
+    to_uniform = weights @ np.array([one.to_uniform for one in found])
+    held_out = np.tensordot(weights, [one.held_out for one in found], 1)
+    named: dict[str, float] = {}
+    for index in np.flatnonzero(weights):
+        named[found[index].name] = named.get(found[index].name, 0.0) + float(weights[index])
+    share = _SELF_SHARE * (named.get(CORRECTED, 0) + named.get(SELF_TRAINED, 0))  # Other winners are left as they are.
+    if len(labels) and target.self_trains and share:
+        trained = target.self_trained(head, diffuse=False)  # With labels, the graph adds nothing.
+        head = weighted_sum([head, trained], [1 - share, share])
+        held_out = (1 - share) * held_out + share * trained(labelled)
+        to_uniform = _uniform_prior_bias(head(target.rows))
+    return Posterior(head, to_uniform, named, head(target.rows), held_out, labels)
+
+
+def _hypotheses(
+    control: Affine, candidates: Sequence[Start], target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+) -> list[Hypothesis]:
+    """Take the control and the likeliest candidates as they are, and each with a small and a large correction."""
+    shift, data = target.shift, (target, labelled, labels)
+    kept = max(1 - shift.auc, TINY) if shift.found else float(np.interp(shift.p_value, _KEPT_AT, _KEPT))
+    likeliest = _shortlist(candidates, labelled, labels)
+    starts = [Start(CORRECTED, control, 1.0), *likeliest]
+    if target.self_trains:
+        starts.append(Start(SELF_TRAINED, _with_self_training(control, target), 1.0))
+    own = (_unchanged if shift.found else _recalibrated)(Start(CONTROL, control, kept / (1 - kept)), *data)
+    return [own, *(_unchanged(one, *data) for one in likeliest)] + [
+        _corrected(replace(one, prior=one.prior * share), variance, *data)
+        for one in starts
+        for variance, share in _VARIANCES.items()
+    ]
+
+
+def _prior(control: Affine, target: TargetGraph) -> Hypothesis:
+    """Return the hypothesis to use with no label. Under a shift it is less sure, and estimates no class prior."""
+    no_rows, classes = target.rows[:0], len(control.bias)
+    if not target.shift.found:
+        return _unchanged(Start(CONTROL, control, 1.0), target, no_rows, np.zeros(0, int))
+    if not target.self_trains or classes < _LEAST_UNLABELLED_CLASSES:
+        return Hypothesis(CONTROL, control.times(_TRUST), np.zeros(classes), control(no_rows), 0.0)
+    head = _with_self_training(control, target)
+    to_uniform = _TRUST * _uniform_prior_bias(head(target.rows))
+    return Hypothesis(SELF_TRAINED, head.times(_TRUST), to_uniform, head(no_rows), 0.0)
+
+
+def _unchanged(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
+    """Suppose that a head is right as it is, and estimate only the target's class prior (Saerens et al., 2002)."""
+    logits, log_shares = one.head(target.rows), np.zeros(len(one.head.bias))
+    for _ in range(_SHARE_ROUNDS):
+        log_shares = -_uniform_prior_bias(logits + log_shares)
+    head = one.head.plus(log_shares)
+    held_out = head(labelled)
+    evidence = label_log_probabilities(held_out, labels).sum()
+    return Hypothesis(one.name, head, -log_shares, held_out, np.log(one.prior) + evidence)
+
+
+def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
+    """Like `_unchanged`, with a temperature and class prior fitted to the labels.
+
+    Where no shift is seen, a correction must then win by its weights, and not by being better calibrated.
+    """
+    kept = _unchanged(one, target, labelled, labels)
+    logits, ones = centred(kept.held_out), np.ones((len(labels), 1))
+    steps, bias, held_out, evidence = fit_laplace(_SLOPE * logits, _SLOPE_DEVIATION * logits[None], ones, labels)
+    slope = max(_SLOPE + _SLOPE_DEVIATION * steps[0], 0.1)
+    head, to_uniform = kept.head.times(slope).plus(bias[0]), slope * kept.to_uniform - bias[0]
+    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence)
+
+
+def _corrected(
+    one: Start, variance: float, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+) -> Hypothesis:
+    """Fit logits = a · (head - its mean) + c · its mean + b + w · inputs, with normal priors on all four."""
+    mean = one.head(target.rows).mean(0)
+    parts = [one.head.plus(-mean), Affine(np.zeros_like(one.head.weight), mean)]
+    centres, deviations = np.array([_TRUST, _OFFSET]), np.array([_TRUST_DEVIATION, _OFFSET_DEVIATION])
+    logits = centred(np.array([part(labelled) for part in parts]))
+    mlp = next(iter(one.head.hidden), None) if HIDDEN[0] else None
+    scaling = mlp and Scaling.of(mlp(target.rows))
+    inputs = scaling(mlp(labelled)) if mlp else target.smoothed(labelled)
+    design = np.pad(variance**0.5 * inputs, ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
+    start, directions = np.tensordot(centres, logits, 1), deviations[:, None, None] * logits
+    steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels)
+    correction = (scaling or target).head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
+    if mlp:
+        correction = Affine(np.zeros_like(one.head.weight), correction.bias, {mlp: correction.weight})
+    head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
+    return Hypothesis(one.name, head, _uniform_prior_bias(head(target.rows)), held_out, np.log(one.prior) + evidence)
+
+
+HIDDEN = [True]
+
+
+def _shortlist(candidates: Sequence[Start], labelled: np.ndarray, labels: np.ndarray) -> list[Start]:
+    """Return the likeliest candidates, each at the scale that fits the labels, its prior charged for that choice."""
+    found = []
+    for one in candidates:
+        logits = one.head(labelled)
+        factors = _CANDIDATE_SPREADS / (centred(logits).std() + TINY)
+        fits = label_log_probabilities(factors[:, None, None] * logits, labels).sum(1)
+        prior = one.prior * np.exp(fits - fits.max()).mean()
+        found.append((np.log(prior) + fits.max(), one, factors[fits.argmax()], prior))
+    best = sorted(found, key=lambda entry: -entry[0])[:_MOST_CANDIDATES]
+    return [Start(one.name, one.head.times(factor), prior) for _, one, factor, prior in best]
+
+
+def _with_self_training(control: Affine, target: TargetGraph) -> Affine:
+    mean = control(target.rows).mean(0)
+    trained = target.self_trained(control.plus(-mean), diffuse=True)
+    return weighted_sum([control.plus(-mean / 2), trained], [1 - _SELF_SHARE, _SELF_SHARE])
+
+
+def _uniform_prior_bias(logits: np.ndarray) -> np.ndarray:
+    """Return minus the log of the class shares that these logits, (rows, classes), imply."""
+    return -np.log(softmax(logits, 1).mean(0) + 1 / logits.size)
