@@ -15,7 +15,6 @@ from runs import data_flags, print_table
 from torch import Tensor
 
 from hf_divbias.builders.build import build_dataset
-from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import HeadBank
 from hf_divbias.objectives import diversity_penalty
 
@@ -31,7 +30,6 @@ class Variant:
     weight: float
     similarity: str = "dot"
     score: str = "margin"
-    covariance: bool = False
     rotated: bool = False
 
 
@@ -39,7 +37,6 @@ VARIANTS = {
     "plain": Variant(0),
     "dot of logits, as published": Variant(0.01, score="logit"),
     "dot of margins": Variant(3),
-    "dot of margins, covariance": Variant(1, covariance=True),
     "dot of probabilities": Variant(30, score="probability"),
     "absolute": Variant(20, "absolute"),
     "overlap": Variant(0.6, "overlap"),
@@ -61,14 +58,13 @@ def measure(variant: Variant, train: Rows, judged: list[Rows]) -> dict[str, str]
     turn = torch.linalg.qr(torch.randn(width, width))[0] if variant.rotated else torch.eye(width)
     pixels = pixels @ turn
     bank.set_statistics(pixels.mean(0), 1.0)
-    basis = Moments.of(pixels.numpy(), labels.numpy(), 2).noise_basis() if variant.covariance else None
     optimizer, penalty = torch.optim.Adam(bank.parameters(), RATE, fused=True), torch.zeros(())
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     for rows in torch.randint(len(labels), (STEPS, BATCH)):
         outputs = bank(pixels[rows])
         risk = torch.nn.functional.cross_entropy(outputs[-1].mT, labels[rows].expand(HEADS, -1))
         if variant.weight:
-            penalty = diversity_penalty(list(bank.weights), outputs, variant.score, variant.similarity, basis=basis)
+            penalty = diversity_penalty(list(bank.weights), outputs, variant.score, variant.similarity)
         optimizer.zero_grad()
         (risk + variant.weight * penalty).backward()
         optimizer.step()

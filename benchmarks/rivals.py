@@ -12,17 +12,17 @@ from hf_divbias.models.bank import Head
 def closed_form(train: Moments, target: np.ndarray, control: Tensor) -> Head:
     """Return the discriminant that is blind to the differences between the control's classes on the target."""
     spectrum = Spectrum.of(train.residuals)
-    rows, members = spectrum.shrunk(train.space(target), SHRINKAGE), nn.functional.one_hot(control).float()
+    rows, members = spectrum.shrunk(train.scaled(target), SHRINKAGE), nn.functional.one_hot(control).float()
     shortcut = members.T @ (rows - rows.mean(0)) / members.sum(0).clamp_min(1)[:, None]
     weight, bias = blind_discriminant(spectrum.shrunk(train.means, SHRINKAGE), shortcut, 0 * rows[0], train.shares)
-    return train.space.head(spectrum.shrunk(weight, SHRINKAGE), bias)
+    return train.head(spectrum.shrunk(weight, SHRINKAGE), bias)
 
 
 def divdis(train: Moments, target: np.ndarray, strength: float, seed: int) -> list[Head]:
     """Return two linear heads with little mutual information on the target (Lee, Yao and Finn, ICLR 2023)."""
     torch.manual_seed(seed)
     classes, scale = len(train.means), target.shape[1] ** 0.5
-    layer, rows = nn.Linear(target.shape[1], 2 * classes), scale * train.space(target)
+    layer, rows = nn.Linear(target.shape[1], 2 * classes), scale * train.scaled(target)
     optimizer = torch.optim.Adam(layer.parameters(), 3e-3)
     for step in range(1000):
         indices = torch.randint(len(train.rows), (128,))
@@ -37,4 +37,4 @@ def divdis(train: Moments, target: np.ndarray, strength: float, seed: int) -> li
         optimizer.param_groups[0]["lr"] = 3e-3 * (1 - step / 1000)
         optimizer.step()
     weights, biases = layer.weight.detach().chunk(2), layer.bias.detach().chunk(2)
-    return [train.space.head(scale * weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return [train.head(scale * weight, bias) for weight, bias in zip(weights, biases, strict=True)]

@@ -2,8 +2,8 @@
 
     python benchmarks/shift_harm.py runs/shifts --data_root DATA
 
-It reads the features of the runs that shifts.py left, and calls the functions behind `train`, `ask` and `select` on
-them, without the pool's further heads. Each cell is the gain in balanced accuracy over the control, at 0, 32 and 128
+It reads the features of the runs that shifts.py left, and runs `Adapter` on them, with no candidate
+heads. Each cell is the gain in balanced accuracy over the control, at 0, 32 and 128
 asked labels, as the mean of five draws.
 """
 
@@ -13,12 +13,9 @@ import numpy as np
 from runs import data_flags, opened, print_table
 from shift_tasks import TASKS, load_task
 
-from hf_divbias.heads.adapted import adapt
+from hf_divbias import Adapter
 from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.neighbours import TargetGraph
 from hf_divbias.metrics.functions import balanced_accuracy
-from hf_divbias.selection.outlook import final_head
-from hf_divbias.selection.queries import query_by_variance
 
 Rows = tuple[np.ndarray, np.ndarray]
 RARE, DRAWS, ROUNDS = 0.05, 5, (8, 8, 8, 8, 96)
@@ -48,12 +45,11 @@ def variants(train: Rows, target: Rows, test: Rows, seed: int) -> dict[str, tupl
 
 def gains(train: Rows, target: Rows, test: Rows, classes: int) -> list[float]:
     """Return the gains at 0, 32 and 128 labels."""
-    control, graph = fit_control(*train, classes)[0], TargetGraph.of(*train, target[0])
-    known, found, allowed = np.zeros(0, dtype=int), [], np.ones(len(target[1]), dtype=bool)
-    for size in (*ROUNDS, 0):
-        fitted = adapt(control, graph, target[0][known], target[1][known])
-        found.append(balanced_accuracy(final_head(fitted, "balanced_accuracy")(test[0]).argmax(1), test[1]))
-        known = np.append(known, query_by_variance(graph, fitted, target[0][known], size, allowed))
+    control, found = fit_control(*train, classes)[0], []
+    adapter = Adapter().fit(*train, target[0], control=control.layers())
+    for size in (0, *ROUNDS):
+        asked = adapter.query(size)
+        found.append(balanced_accuracy(adapter.update(target[0][asked], target[1][asked]).predict(test[0]), test[1]))
     return [found[index] - balanced_accuracy(control(test[0]).argmax(1), test[1]) for index in (0, -2, -1)]
 
 

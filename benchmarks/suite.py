@@ -5,6 +5,7 @@ python benchmarks/suite.py --data_root DATA --output_dir runs/suite [--tasks dig
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,10 +17,10 @@ import torch
 from datasets import DatasetDict
 from runs import RESNET, SENTENCES, accuracy, bare_pool, finished, flags, opened, print_table, spread
 
+from hf_divbias.heads.control import fit_logistic
 from hf_divbias.heads.kind import Provenance
-from hf_divbias.heads.linear import fit_logistic
 from hf_divbias.run.state import RunState
-from hf_divbias.selection.choose import Selecting, choose
+from hf_divbias.selection.choose import Selecting
 from hf_divbias.training.dfr import DFRConfig
 
 Splits = Callable[[Path, int], DatasetDict]
@@ -44,38 +45,35 @@ TASKS: dict[str, tuple[Splits | None, dict[str, Any]]] = {
 
 
 def ablations(run: RunState) -> dict[str, tuple[Callable[[Provenance], bool], Selecting]]:
-    """Rungs of the ladder train independently, so leaving heads out gives the run that never had them."""
+    """The sets of heads train independently, so leaving heads out gives the run that never had them."""
 
     def at_weight_one(provenance: Provenance) -> bool:
         return run.results.candidates.get(provenance.details.get("of"), provenance).details.get("weight", 1) == 1
 
-    usual = Selecting("adapt", True, True, run.results.metric)
+    usual = Selecting("adapt", run.results.metric)
     return {
         "One weight": (at_weight_one, usual),
         "No refit": (lambda provenance: provenance.kind != "refit", usual),
         "No target heads": (lambda provenance: provenance.kind != "target", usual),
         "No word head": (lambda provenance: provenance.kind != "words", usual),
         "The control alone": (lambda provenance: provenance.kind == "control", usual),
-        "By posterior": (lambda provenance: True, Selecting("posterior", True, True)),
-        "By accuracy": (lambda provenance: True, Selecting("accuracy", True, False)),
+        "By accuracy": (lambda provenance: True, Selecting("accuracy")),
     }
 
 
 def measure(run: RunState) -> dict[str, float]:
     """Return every column for one run, as the mean over its test splits that have selection rows."""
     splits, found, classes = run.rows.splits, defaultdict(list), len(run.results.classes)
-    train = run.background.train.moments
+    train = run.selector.train.moments
     for name in run.results.selections:
         rows, test = splits[name], splits[name.replace("selection", "test")]
         scores = run.results.splits[name.replace("selection", "test")]
-        dfr = train.space.head(
-            *fit_logistic(train.space(rows.values), torch.tensor(rows.labels), classes, DFRConfig.dfr_strength)
-        )
+        dfr = fit_logistic(rows.values, rows.labels, classes, DFRConfig.dfr_strength).layers()
         own = {"Control": scores.heads.control, "DFR": accuracy(dfr, test), "Selected": scores.accuracy}
         own["Oracle"] = max(scores.heads.each.values())
         for title, (keep, how) in ablations(run).items():
             model = bare_pool(run, keep)
-            choice = choose(model, name, run.labelled(name), run.background, how)
+            choice = replace(run.selector, pool=model).choose(name, run.labelled(name), how)
             own[title] = accuracy(model.head(choice.head), test)
         if "target" in splits and "clean" not in run.folder.path.name:
             target, seed = splits["target"].values, run.results.seed
@@ -105,8 +103,8 @@ def main() -> None:
             seconds.append(run.results.seconds["total"] - run.results.seconds["features"])
         cells = [(title, spread(one[title] for one in found)) for title in found[0]]
         tables[0].append({"Task": task, **dict(cells[:4]), "Seconds": f"{fmean(seconds):.0f}"})
-        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:11])})
-        tables[2] += [{"Task": task, **dict(cells[11:])}] * bool(cells[11:])
+        tables[1].append({"Task": task, "All parts": cells[2][1], **dict(cells[4:10])})
+        tables[2] += [{"Task": task, **dict(cells[10:])}] * bool(cells[10:])
     for table in tables:
         print_table(table)
 

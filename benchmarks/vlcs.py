@@ -24,7 +24,6 @@ HEADS = {"num_heads": 64, "learning_rate": 1e-3, "max_steps": 1000, "dataset_opt
 PENALTIES = {
     "plain": {"diversity_weight": 0},
     "diverse, overlap": {"diversity_weight": 1},
-    "diverse, covariance": {"diversity_weight": 0.01, "diversity_similarity": "dot", "diversity_space": "covariance"},
 }
 ROWS, SHARED = 1500, ("dog", "person")
 

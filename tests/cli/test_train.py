@@ -46,24 +46,22 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
         ("refit", {"refit"}),
         ("word_head", {"words"}),
         ("target_heads", {"target"}),
-        ("label_heads", {"labels", "blend"}),
     ],
 )
 def test_each_part_of_the_default_pool_can_be_switched_off(quick, off, gone):
-    run = quick(selection_rule="posterior", average_heads=False, **{"refit": True, off: False})
+    run = quick(selection_rule="accuracy", **{"refit": True, off: False})
     kinds = {made["kind"] for made in results(run)["candidates"].values()}
-    assert kinds == {"plain", "diverse", "refit", "target", "words", "labels", "blend"} - gone
+    assert kinds == {"plain", "diverse", "refit", "target", "words"} - gone
 
 
-@pytest.mark.parametrize(("rule", "fitted"), [("adapt", "adapted"), ("posterior", "dfr")])
-def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path, rule, fitted):
+def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path):
     splits = text_splits()
     splits["selection"] = splits["selection"].map(lambda row: {"label": 1 - row["label"]})
-    first = results(quick(selection_rule=rule))
-    second = results(quick(out="flipped", dataset=saved(tmp_path / "data", **splits), selection_rule=rule))
+    first = results(quick())
+    second = results(quick(out="flipped", dataset=saved(tmp_path / "data", **splits)))
     each = [found["splits"]["test"]["heads"]["each"] for found in (first, second)]
     changed = {name for name in each[1] if each[1][name] != each[0].get(name)}
-    assert fitted in changed
+    assert "adapted" in changed
     assert all(second["candidates"][name].get("fitted_on") == "selection" for name in changed)
 
 
@@ -81,13 +79,13 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     rows = {
         name: text_rows(21, seed, True) for seed, name in enumerate(["selection_a", "selection_b", "test_a", "test"])
     }
-    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), **rows), selection_rule="posterior")
+    run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), **rows))
     splits = results(run)["splits"]
     assert sorted(path.name for path in run.glob("model*")) == ["model", "model_a", "model_b"]
     assert splits["test_a"]["heads"]["selected_on"] == "selection_a"
     assert (splits["test"]["heads"]["selected_on"], splits["test"]["heads"]["selected_head"]) == (None, "control")
-    assert [name for name in splits["test_a"]["heads"]["each"] if name.startswith("dfr")] == ["dfr_a"]
-    assert not any(name.startswith("dfr") for name in splits["test"]["heads"]["each"])
+    assert [name for name in splits["test_a"]["heads"]["each"] if name.startswith("adapted")] == ["adapted_a"]
+    assert not any(name.startswith("adapted") for name in splits["test"]["heads"]["each"])
     assert "holds the plain control" in capsys.readouterr().out
     assert "plain control" in (run / "model/README.md").read_text()
 
@@ -162,7 +160,7 @@ def test_a_folder_of_parquet_files_and_pairs_of_texts(quick, tmp_path):
         ({"num_head": 3}, "no flag --num_head. Did you mean '--num_heads'?"),
         ({"num_heads": "many"}, "num_heads"),
         ({"diversity_weight": "strong"}, "auto or a number"),
-        ({"selection_rule": "best"}, "posterior"),
+        ({"selection_rule": "best"}, "adapt"),
         ({"num_heads": 0}, "1 or more"),
         ({"method": "irn"}, "must be one of"),
         ({"diversity_similarity": "cos"}, "cosine"),

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from hf_divbias.features.affine import Scaling
 from hf_divbias.heads import control
-from hf_divbias.heads.control import fit_control
+from hf_divbias.heads.control import fit_control, fit_logistic
 
 
 def rows(count, shares, signal=1.5, width=20, seed=0):
@@ -26,6 +27,14 @@ def test_it_is_scikit_learns_balanced_regression_times_a_factor():
     )
     found = head(features) - head(features).mean(1, keepdims=True)
     np.testing.assert_allclose(found * np.linalg.norm(wanted) / np.linalg.norm(found), wanted, atol=0.03)
+
+
+@pytest.mark.parametrize("shape", [(60, 5), (12, 40)])
+def test_logistic_regression_agrees_with_scikit_learn(shape):
+    features = (3 + 2 * np.random.default_rng(0).normal(size=shape)).astype(np.float32)
+    labels, scaled = np.arange(len(features)) % 3, Scaling.of(features)(features)
+    wanted = LogisticRegression(C=2, tol=1e-8).fit(scaled, labels).predict_proba(scaled)
+    np.testing.assert_allclose(softmax(fit_logistic(features, labels, 3, 0.5)(features), 1), wanted, atol=3e-3)
 
 
 def test_a_rare_class_is_not_given_up():

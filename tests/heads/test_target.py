@@ -36,7 +36,7 @@ def test_one_head_reads_the_true_signal(classes, strengths, seed):
     train, (target, _), (test, labels) = Moments.of(*draw(600, True), classes), draw(600, False), draw(1000, False)
 
     def control(rows):
-        return torch.cdist(train.space(rows), train.means).argmin(1)
+        return torch.cdist(train.scaled(rows), train.means).argmin(1)
 
     heads = target_heads(train, target, control(target)).values()
     best = max((apply_head(one.head, torch.tensor(test), 0).argmax(1).numpy() == labels).mean() for one in heads)

@@ -95,17 +95,6 @@ def test_heads_on_separate_features_and_a_lone_head_cost_nothing():
     assert diversity_penalty([weight[:1]], [logits[:1]]) == 0
 
 
-@pytest.mark.parametrize("sizes", [[3], [5, 2]])
-def test_a_basis_compares_the_gradients_in_its_metric(sizes):
-    bank, features, basis = random_bank(2, [7, *sizes]), torch.randn(9, 7, requires_grad=True), torch.randn(7, 4)
-    scores = [reference.head_score(logits, "margin").sum() for logits in bank(features)[-1]]
-    first, second = (torch.autograd.grad(score, features, create_graph=True)[0] for score in scores)
-    expected = (first @ basis @ basis.T * second).sum(1).mean()
-    found = diversity_penalty(list(bank.weights), bank(features), similarity="dot", basis=basis)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(gradients(found, list(bank.weights)), gradients(expected, list(bank.weights)))
-
-
 def test_mixed_precision_leaves_it_in_float32():
     bank, features = random_bank(4, [7, 5, 3]), torch.randn(9, 7)
     with torch.autocast("cpu", torch.bfloat16):

@@ -20,7 +20,7 @@ def test_every_setting_of_a_recipe_takes_effect(path, tmp_path):
 @pytest.mark.parametrize("name", ["collages", "bar", "digits"])
 def test_the_papers_recipes_add_no_part_and_presets_no_setting_of_a_method(name, tmp_path):
     args = resolve({**read_recipe(RECIPES / f"{name}.yaml"), "output_dir": str(tmp_path)}).args
-    assert not (args.refit or args.target_heads or args.label_heads or args.average_heads)
+    assert not (args.refit or args.target_heads or args.word_head)
     assert list(get_builder(name).preset) == ["model_name_or_path"]
 
 

@@ -159,19 +159,3 @@ def test_transformers_own_parser_reads_the_config(monkeypatch):
     (usual,), (published,) = (parser.parse_args_into_dataclasses(words) for words in ([], ["--diversity_weight=2"]))
     assert (usual.diversity_weight, usual.refit, usual.selection_rule) == ("auto", None, "adapt")
     assert (published.diversity_weight, published.refit, published.selection_rule) == (2, None, "accuracy")
-
-
-def test_the_covariance_space_weighs_gradients_by_the_spread_within_classes(make):
-    terms = {"diversity_weight": 1, "diversity_similarity": "dot", "diversity_space": "covariance"}
-    trainer = make(rows=text_rows(40), heads=2, max_steps=1, learning_rate=0, per_device_train_batch_size=40, **terms)
-    trainer.train()
-    features = torch.tensor(trainer.data.features(trainer.train_dataset, "train")).requires_grad_()
-    labels, bank = torch.tensor(trainer.train_dataset["label"][:]), trainer.model.bank
-    residuals = features - torch.stack([features[labels == label].mean(0) for label in (0, 1)])[labels]
-    covariance = residuals.T @ residuals
-    margins = [reference.head_score(logits, "margin").sum() for logits in bank(features)[-1][1:]]
-    first, second = (torch.autograd.grad(one, features, retain_graph=True)[0] * bank.scale for one in margins)
-    expected = (first @ covariance * second).sum(1).mean() / covariance.diagonal().mean()
-    assert trainer.state.log_history[0]["penalty"] == pytest.approx(expected.item(), rel=1e-3)
-    with pytest.raises(UserError, match="fixed features"):
-        make(backbone_training="joint", **terms)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.linear import Space, fit_logistic
+from hf_divbias.heads.control import fit_control, fit_logistic
 from hf_divbias.training.afr_solver import error_weights, even_focus
 from hf_divbias.training.irm_solver import fit_invariant
 from hf_divbias.training.layer_fit import LayerFit
@@ -30,9 +29,9 @@ def answers(layer, features):
 
 def test_with_a_plain_loss_it_is_logistic_regression():
     features, labels, *_ = rows([0.8], 0, count=300)
-    fit, space, truth = LayerFit(features, LIKE, 2.0, anchored=False), Space.of(features), torch.tensor(labels)
+    fit, truth = LayerFit(features, LIKE, 2.0, anchored=False), torch.tensor(labels)
     fit.minimise(lambda logits: torch.nn.functional.cross_entropy(logits, truth))
-    ((weight, _),) = space.head(*fit_logistic(space(features), truth, 2, 2.0))
+    ((weight, _),) = fit_logistic(features, labels, 2, 2.0).layers()
     torch.testing.assert_close(fit.weights()["weight"], weight, atol=2e-3, rtol=0)
 
 

@@ -9,6 +9,5 @@ backbone_batch_size: 256
 backbone_learning_rate: 3.0e-4
 backbone_max_steps: 800
 per_device_eval_batch_size: 128
-selection_rule: posterior
 metric: accuracy
 refit: true
