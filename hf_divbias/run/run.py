@@ -16,8 +16,9 @@ from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.session import Labelling
 from hf_divbias.metrics.scores import SplitScores
 from hf_divbias.prediction.classifier import Classifier, Machine
+from hf_divbias.reporting import tables
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.run import outputs, rounds
+from hf_divbias.run import rounds
 from hf_divbias.run.state import RunState
 from hf_divbias.run.training import train_run
 from hf_divbias.settings.reading import Reading
@@ -88,12 +89,12 @@ class Run:
         output = _path(output_file)
         with self._working() as state:
             if output:
-                outputs.check_questions(output, state.layout, overwrite)
+                tables.check_questions(output, state.layout, overwrite)
                 if output.exists():
                     rounds.refuse_to_lose_answers(state, output)
             read, keys = rounds.read_target(state, target, reading)
             indices = rounds.query(state, read, keys, rows)
-        return outputs.questions(read, indices, state.layout, state.results.classes, output, self.path)
+        return tables.questions(read, indices, state.layout, state.results.classes, output, self.path)
 
     def select(
         self,
