@@ -71,7 +71,7 @@ class TargetGraph:
         kernel = smooth @ smooth.T
         return cls(indices, rows, scaling, graph, ridge, change, length, smooth, kernel, near, shift, self_trains)
 
-    def smoothed(self, rows: np.ndarray) -> np.ndarray:
+    def transform(self, rows: np.ndarray) -> np.ndarray:
         """Scale and smooth any rows, (rows, features)."""
         unit = self.scaling(rows)
         return (unit + multi_dot([unit, self.ridge, self.change])) / self.length

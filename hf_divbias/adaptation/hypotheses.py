@@ -12,7 +12,15 @@ from scipy.special import softmax
 
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.laplace import fit_laplace
-from hf_divbias.features.affine import TINY, Affine, Scaling, centred, label_log_probabilities, weighted_sum
+from hf_divbias.features.affine import (
+    TINY,
+    Affine,
+    HiddenLayers,
+    Scaling,
+    centred,
+    label_log_probabilities,
+    weighted_sum,
+)
 from hf_divbias.heads.adapted import CORRECTED, SELF_TRAINED
 from hf_divbias.models.multi_head import CONTROL
 
@@ -160,25 +168,38 @@ def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels:
 def _corrected(
     one: Start, variance: float, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
 ) -> Hypothesis:
-    """Fit logits = a · (head - its mean) + c · its mean + b + w · inputs, with normal priors on all four."""
+    """Fit logits = a · (head - its mean) + c · its mean + b + w · inputs, with normal priors on all four.
+
+    The inputs are the smoothed features for a linear head, and the last hidden layer for an MLP.
+    """
     mean = one.head(target.rows).mean(0)
     parts = [one.head.plus(-mean), Affine(np.zeros_like(one.head.weight), mean)]
     centres, deviations = np.array([_TRUST, _OFFSET]), np.array([_TRUST_DEVIATION, _OFFSET_DEVIATION])
     logits = centred(np.array([part(labelled) for part in parts]))
-    mlp = next(iter(one.head.hidden), None) if HIDDEN[0] else None
-    scaling = mlp and Scaling.of(mlp(target.rows))
-    inputs = scaling(mlp(labelled)) if mlp else target.smoothed(labelled)
-    design = np.pad(variance**0.5 * inputs, ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
+    mlp = next(iter(one.head.hidden), None)
+    space = _HiddenSpace(mlp, Scaling.of(mlp(target.rows)), len(one.head.weight)) if mlp else target
+    design = np.pad(variance**0.5 * space.transform(labelled), ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
     start, directions = np.tensordot(centres, logits, 1), deviations[:, None, None] * logits
     steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels)
-    correction = (scaling or target).head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
-    if mlp:
-        correction = Affine(np.zeros_like(one.head.weight), correction.bias, {mlp: correction.weight})
+    correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
     return Hypothesis(one.name, head, _uniform_prior_bias(head(target.rows)), held_out, np.log(one.prior) + evidence)
 
 
-HIDDEN = [True]
+@dataclass(frozen=True)
+class _HiddenSpace:
+    """An MLP's last hidden layer, scaled. It has the same two maps as a `TargetGraph`."""
+
+    mlp: HiddenLayers
+    scaling: Scaling
+    features: int
+
+    def transform(self, rows: np.ndarray) -> np.ndarray:
+        return self.scaling(self.mlp(rows))
+
+    def head(self, weight: np.ndarray, bias: np.ndarray) -> Affine:
+        last = self.scaling.head(weight, bias)
+        return Affine(np.zeros((self.features, len(bias))), last.bias, {self.mlp: last.weight})
 
 
 def _shortlist(candidates: Sequence[Start], labelled: np.ndarray, labels: np.ndarray) -> list[Start]:

@@ -26,7 +26,7 @@ def query_by_variance(
     shortcut and the evidence clash, and their labels alone would teach the shortcut's opposite.
     """
     allowed = allowed[target.indices]
-    known, unit = target.smoothed(labelled), target.scaling(target.rows)
+    known, unit = target.transform(labelled), target.scaling(target.rows)
     logits = np.vstack([fitted.logits, fitted.head(labelled)])
     noise = (1 / np.maximum(gini_impurity(softmax(logits, 1)), _LEAST_IMPURITY)).astype(np.float32)
     # Under a uniform prior, so that a rare class's border counts in full.

@@ -79,13 +79,13 @@ class Threshold(Record):
 
 
 class HeadScores(Record):
-    """Accuracies in a pool. The mean, the ensemble and the oracle cover the diverse heads alone."""
+    """Accuracies in a pool. The mean, the ensemble and the oracle cover the diverse heads alone, if there are any."""
 
     each: dict[str, float]
     control: float
-    mean: float
-    ensemble: float
-    oracle: float
+    mean: float | None = None
+    ensemble: float | None = None
+    oracle: float | None = None
     selected_head: str
     selected_on: str | None
 
@@ -221,15 +221,11 @@ def score_heads(
 ) -> HeadScores:
     """Score every head, given the one that is selected and the split that chose it."""
     each = [metrics.accuracy(own, labels) for own in predictions.heads]
-    return HeadScores(
-        each=dict(zip(ids, each, strict=True)),
-        control=each[0],
-        mean=float(np.mean(each[predictions.diverse])),
-        ensemble=metrics.accuracy(predictions.ensemble, labels),
-        oracle=max(each[predictions.diverse]),
-        selected_head=head,
-        selected_on=on,
-    )
+    scores = HeadScores(each=dict(zip(ids, each, strict=True)), control=each[0], selected_head=head, selected_on=on)
+    if diverse := each[predictions.diverse]:
+        scores.mean, scores.oracle = float(np.mean(diverse)), max(diverse)
+        scores.ensemble = metrics.accuracy(predictions.ensemble, labels)
+    return scores
 
 
 def against_control(predictions: np.ndarray, control: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Comparison:

@@ -151,7 +151,8 @@ def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
 def _heads(scores: SplitScores, metric: str, chosen: bool, paper: bool) -> dict[str, float]:
     assert scores.heads is not None and scores.control is not None
     own = {"Control": scores.control.value(metric)} | ({"Selected": scores.value(metric)} if chosen else {})
-    return own | ({"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle} if paper else {})
+    diverse = {"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle} if paper else {}
+    return own | {title: value for title, value in diverse.items() if value is not None}
 
 
 def _single(scores: SplitScores) -> dict[str, float]:

@@ -1,14 +1,21 @@
 """A small audit of a run's control, which says what was wrong before the repair."""
 
+import hashlib
 import logging
+from collections.abc import Callable
+
+from safetensors.torch import load_file, save, save_file
+from torch import Tensor
 
 from hf_divbias.auditing.model import RowFunction
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import LEAST_BUDGET, find_shortcuts
 from hf_divbias.data.task import LABELS, Task
+from hf_divbias.disk import cache_folder, cache_key, lock, staged
 from hf_divbias.errors import UserError
-from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.features.store import backbone_identity
+from hf_divbias.models.multi_head import CONTROL, MultiHeadModel
 from hf_divbias.run.state import RunState
 
 logger = logging.getLogger(__name__)
@@ -28,16 +35,36 @@ def audit_control(run: RunState, task: Task) -> Audit | None:
         return None
     model, most = run.pool.model.eval(), _MOST_READ[task.modality]
     labels, control = splits["train"].with_format("arrow")[LABELS].to_numpy(), model.head_index(CONTROL)
+    encode, batches = (
+        model.encode if model.backbone is None else _cached_encode(model),
+        (run.preprocessor, model.device),
+    )
     try:
         return find_shortcuts(
             Sample.of(splits["train"], task.inputs, labels, most),
             task.classes,
-            RowFunction(lambda **inputs: model(**inputs).head_logits[:, control], run.preprocessor, model.device),
+            RowFunction(lambda **inputs: model(features=encode(**inputs)).head_logits[:, control], *batches),
             target=Sample.of(splits["target"], task.inputs, most=most) if "target" in splits else None,
-            features=RowFunction(model.encode, run.preprocessor, model.device),
+            features=RowFunction(encode, *batches),
             budget=budget,
             seed=run.results.seed,
         )
     except (UserError, OSError) as error:  # The training is worth keeping without it.
         logger.warning(f"The control was not audited. {error}")
         return None
+
+
+def _cached_encode(model: MultiHeadModel) -> Callable[..., Tensor]:
+    """Return `model.encode`, with each batch's features cached. Runs on the same rows edit them in the same way."""
+    identity = backbone_identity(model)
+
+    def encode(**inputs: Tensor) -> Tensor:
+        digest = hashlib.sha256(save({name: value.cpu().contiguous() for name, value in inputs.items()})).hexdigest()
+        path = cache_folder("audit") / f"{cache_key(identity, digest)}.safetensors"
+        with lock(path):
+            if not path.exists():
+                with staged(path) as draft:
+                    save_file({"features": model.encode(**inputs).cpu().contiguous()}, draft)
+        return load_file(path)["features"].to(model.device)
+
+    return encode

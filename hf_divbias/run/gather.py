@@ -19,6 +19,7 @@ from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.pool import Pool
 from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.storage.rows import Examples, Split, StoredRows, WordProbes
+from hf_divbias.training.adapt import AdaptTrainer
 from hf_divbias.training.data import TrainerData
 
 _EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
@@ -32,7 +33,7 @@ def gather(
     """Return what is kept, and the rows of each split that it stands for. Every process must call this."""
     splits, scored = {}, {}
     for name, rows in task.splits.items():
-        if name == "target" and not pool.num_diverse:  # Unlabelled rows serve only to compare heads.
+        if name == "target" and not isinstance(data.trainer, AdaptTrainer):  # No other method reads unlabelled rows.
             continue
         facts: dict[str, Any] = {"left_out": task.left_out[name]} if name in task.left_out else {}
         facts |= {"disputed": True} if name in task.asked else {}
@@ -86,7 +87,7 @@ def _small(value: str | Stored) -> str | bytes:
 def _probes(data: TrainerData, task: Task, width: int) -> WordProbes:
     """Take the words that go most with a label in training, and strike each from a few short texts that have it."""
     train, none = task.splits["train"], WordProbes([], np.zeros((0, 2, width), dtype=np.float32))
-    if task.modality != "text":
+    if task.modality != "text" or type(data.trainer) is AdaptTrainer:  # There, the audit names the words.
         return none
     indices = sample_indices(len(train), _SEARCHED_ROWS)
     rows = stored_rows(train, task.inputs, indices)

@@ -32,6 +32,8 @@ Values = dict[str, Any]
 """Settings by name, as plain YAML values."""
 
 _CURVE_POINTS = 25
+# Beside those that only `DiversityConfig` has, the settings that ask for heads trained by gradient steps.
+_OF_TRAINED_HEADS = ("num_heads", "head_hidden_sizes", "head_figures", "learning_rate", "max_steps", "num_train_epochs")
 
 
 @dataclass
@@ -47,7 +49,9 @@ class RunSettings(Reading):
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
     dataset_options: dict = setting({}, "A built-in data set's options, as in '{stride: 2}' or stride=2.")
     data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
-    method: str = setting("diverse", "How the model is trained.")
+    method: str = setting(
+        "adapt", "How the model is trained. Raw pixels, built-in data sets and settings of diverse heads imply diverse."
+    )
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
     class_names: list[str] = setting(
         [], "Your names for the classes of a trained classifier, in the order of its outputs."
@@ -71,7 +75,7 @@ class RunSettings(Reading):
     head_figures: bool = setting(
         False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
     )
-    audit: bool = setting(True, "With diverse heads, look for the control's shortcuts and name them in the report.")
+    audit: bool = setting(True, "With adapt or diverse, look for the control's shortcuts and name them in the report.")
     control: bool = setting(True, "With a method that makes one model, show plain training beside it.")
     groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
     push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
@@ -138,12 +142,13 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
     given = _with_ignored(given)
     _check_source(given.get("dataset"), data)
     preset = _preset(given)
-    method_name = given.get("method") or preset.get("method", RunSettings.method)
+    method_name = given.get("method") or preset.get("method") or _implied_method(given)
     require_choice("method", method_name, METHODS)
     method = get_method(method_name)
     config_class = method.trainer.config_class
     known = _fields(RunSettings) | _fields(config_class)
     _warn_of_idle(given, known, method_name)
+    given["method"] = method_name
     defaults = {name: _default(found) for name, found in known.items()}
     if merge(defaults, given)["backbone_training"] == "joint":
         preset = merge(preset, preset.get("joint", {}))
@@ -167,6 +172,14 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
         )
     chosen = {name: value for name, value in resolved.items() if value != defaults[name]}
     return Settings(run, method, args, data, resolved, chosen)
+
+
+def _implied_method(given: Values) -> str:
+    """Diverse heads add nothing on a backbone's fixed features, so they are trained there only if asked for."""
+    diverse, adapt = (_fields(get_method(name).trainer.config_class) for name in ("diverse", "adapt"))
+    asked = any(name in given for name in (*_OF_TRAINED_HEADS, *(diverse.keys() - adapt.keys())))
+    unsuited = given.get("model_name_or_path") == "none" or given.get("backbone_training") == "joint"
+    return "diverse" if asked or unsuited else "adapt"
 
 
 def _fields(owner: type) -> dict[str, Field]:
@@ -200,7 +213,9 @@ def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
         logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
     # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
     changed = {name for name, value in given.items() if value != _default(all_fields()[name])}
-    if "num_heads" in changed and not get_method(method).pooled:
+    if method == "adapt" and (idle := [name for name in _OF_TRAINED_HEADS if name in changed]):
+        logger.warning(f"The method adapt trains no heads, and so does not use: {', '.join(idle)}.")
+    elif "num_heads" in changed and not get_method(method).pooled:
         logger.warning(f"The method {method} trains one head, whatever num_heads is.")
     if "regulariser_weight" in changed and "regulariser" not in changed and "regulariser" in known:
         logger.warning("regulariser_weight has no effect, since no regulariser is named.")
@@ -255,7 +270,7 @@ def _preset(given: Values) -> Values:
     if given.get("dataset_config_name"):
         raise UserError(f"The built-in data set {name} has no configs. Give dataset_options.")
     parse_options(builders.get_builder(name), given.get("dataset_options", {}), seed=0)
-    return dict(builders.get_builder(name).preset)
+    return {"method": "diverse", **builders.get_builder(name).preset}
 
 
 def _giving_way(preset: Values, given: Values) -> Values:

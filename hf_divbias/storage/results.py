@@ -78,8 +78,8 @@ class Results(Record):
 
     @property
     def pooled(self) -> bool:
-        """Whether there are several heads to select from."""
-        return len(self.candidates) > 1
+        """Whether the run keeps a pool of heads, which labels can adapt or choose from."""
+        return self.selecting is not None
 
     @property
     def controlled(self) -> bool:

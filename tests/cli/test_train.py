@@ -5,6 +5,7 @@ import torch
 import yaml
 from datasets import DatasetDict
 
+from hf_divbias import Run
 from hf_divbias.cli import main
 from hf_divbias.settings.resolve import resolve
 from tests.tiny import results, text_rows, text_splits, weights
@@ -54,6 +55,35 @@ def test_each_part_of_the_default_pool_can_be_switched_off(quick, off, gone):
     assert kinds == {"plain", "diverse", "refit", "target", "words"} - gone
 
 
+@pytest.mark.parametrize(
+    ("given", "method"),
+    [
+        ({}, "adapt"),
+        ({"backbone_training": "first", "metric": "accuracy", "ignore_words": ["north"]}, "adapt"),
+        ({"num_heads": 64}, "diverse"),
+        ({"diversity_weight": 1}, "diverse"),
+        ({"max_steps": 5}, "diverse"),
+        ({"backbone_training": "joint"}, "diverse"),
+        ({"model_name_or_path": "none"}, "diverse"),
+        ({"dataset": "bar"}, "diverse"),
+    ],
+)
+def test_diverse_heads_are_trained_on_a_backbone_only_if_asked_for(given, method, tmp_path):
+    settings = resolve({"dataset": "me/rows", "output_dir": str(tmp_path), **given})
+    assert settings.run.method == resolve(settings.values).run.method == method
+
+
+def test_by_default_no_step_is_taken_and_a_lone_control_can_be_adapted(train, models, tmp_path):
+    data = saved(tmp_path / "data", train=text_rows(60), test=text_rows(21, 4, True))
+    run = Run.open(train(dataset=data, model_name_or_path=models("bert"), word_head=False))
+    assert (run.results.method, run.results.steps, list(run.results.candidates)) == ("adapt", 0, ["control"])
+    assert "oracle" not in results(run.path)["splits"]["test"]["heads"]
+    asked = run.ask(16, target=text_rows(40, 2, True).remove_columns("label"))
+    opposite = ["bad" if text.endswith("great") else "good" for text in asked.text]
+    assert run.select(asked.assign(label=opposite)).results.head == "adapted"
+    assert run.select(rule="accuracy").results.head == "control"
+
+
 def test_selection_labels_bear_on_no_head_but_those_that_say_so(quick, tmp_path):
     splits = text_splits()
     splits["selection"] = splits["selection"].map(lambda row: {"label": 1 - row["label"]})
@@ -79,6 +109,7 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     rows = {
         name: text_rows(21, seed, True) for seed, name in enumerate(["selection_a", "selection_b", "test_a", "test"])
     }
+    rows["selection_a"] = rows["selection_a"].map(lambda row: {"label": 1 - row["label"]})  # The control must change.
     run = quick(dataset=saved(tmp_path / "data", train=text_rows(60), **rows))
     splits = results(run)["splits"]
     assert sorted(path.name for path in run.glob("model*")) == ["model", "model_a", "model_b"]
