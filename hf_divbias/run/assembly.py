@@ -112,7 +112,8 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
     labels = trained_classes(name) if run.class_names else task.classes  # Under its own names, a trained head is kept.
     if not own_head and settings.args.backbone_training == "joint":
         return _renamed(load_classifier(name, labels)[0], task.classes), processor
-    heads: dict[str, Any] = {"num_heads": run.num_heads if diverse else 0, "head_hidden_sizes": run.head_hidden_sizes}
+    count = run.num_heads if issubclass(settings.method.trainer, DiversityTrainer) else 0
+    heads: dict[str, Any] = {"num_heads": count, "head_hidden_sizes": run.head_hidden_sizes}
     model = MultiHeadModel.from_backbone(name, labels=labels, pooling=run.pooling, pixel_shape=shape, **heads)
     if not run.model_name_or_path:  # A default backbone's own classes are nobody's choice.
         model.own_head = None

@@ -51,7 +51,7 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
     destination = settings.args.destination() if settings.args.push_to_hub else None
     if destination:
         if settings.run.push_heads and not settings.method.pooled:
-            raise UserError("push_heads is set, but only the method diverse makes several heads.")
+            raise UserError("push_heads is set, but only the methods adapt and diverse make several heads.")
         processes.on_main(lambda: check_access(destination).repo_id)
         settings.args.push_to_hub = False  # The trainer would upload before a head is selected.
     if not processes.on_main(folder.results.exists):

@@ -25,7 +25,7 @@ def push(folder: RunFolder, destination: Destination, split: str | None = None, 
     if include_heads:
         folders[HEADS_FOLDER] = run / HEADS_FOLDER
         if not folders[HEADS_FOLDER].is_dir():
-            raise UserError(f"{run} has no heads/ to upload: only the method diverse makes them.")
+            raise UserError(f"{run} has no heads/ to upload: only the methods adapt and diverse make them.")
     try:
         destination = check_access(destination)
         card = (folders[""] / CARD).read_text(encoding="utf-8").replace(UNPUBLISHED, destination.repo_id)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hf_divbias.hub.model_card import CardFacts
 
 METHODS = {
+    "adapt": "hf_divbias.training.adapt:ADAPT",
     "diverse": "hf_divbias.training.diversity:DIVERSE",
     "irm": "hf_divbias.training.irm:IRM",
     "vrex": "hf_divbias.training.irm:VREX",
