@@ -1,4 +1,4 @@
-"""Train Hugging Face classifiers past their shortcuts, with diverse heads or the IRM penalty.
+"""Find a Hugging Face classifier's shortcuts, and repair them with a few labels, diverse heads or the IRM penalty.
 
 The names in `__all__`, here and in `hf_divbias.objectives`, are the public interface. They are imported on first use,
 so that importing the package needs no torch.

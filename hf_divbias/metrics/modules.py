@@ -69,10 +69,19 @@ _MODULES = {
 
 
 def load_metric(name: str, **arguments: object) -> evaluate.Metric:
-    """Return `accuracy`, `balanced_accuracy`, `macro_f1`, `group_accuracy` or `worst_group_accuracy`.
+    """Return a metric as an `evaluate` module, with no download.
 
-    `compute` takes class indices as `predictions` and `references`; the last two metrics also take `groups`, a word or
-    integer for each row. `arguments` go to `evaluate.Metric`.
+    Its `compute` takes class indices as `predictions` and `references`. The two group metrics also take `groups`, a
+    word or an integer for each row.
+
+    Args:
+        name: `accuracy`, `balanced_accuracy`, `macro_f1`, `group_accuracy` or `worst_group_accuracy`.
+        arguments: Passed on to `evaluate.Metric`.
+
+    Example:
+        >>> from hf_divbias import load_metric
+        >>> load_metric("balanced_accuracy").compute(predictions=[0, 0, 0], references=[0, 0, 1])
+        {'balanced_accuracy': 0.5}
     """
     require_choice("The metric", name, _MODULES)
     return _MODULES[name](**{"keep_in_memory": arguments.get("num_process", 1) == 1, **arguments})

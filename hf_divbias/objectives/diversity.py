@@ -30,6 +30,16 @@ def diversity_penalty(
         score: What is differentiated: the top `logit`, its `margin` over the mean of the others, or its `probability`.
         similarity: `overlap`, `dot`, `absolute`, `squared` or `cosine`.
         negative_slope: That of the leaky ReLUs; 0 for plain ones.
+
+    Example:
+        Two linear heads that read different features do not overlap. Two that read the same one do.
+
+        >>> import torch
+        >>> from hf_divbias.objectives import diversity_penalty
+        >>> weights = torch.tensor([[[1.0, 0.0], [-1.0, 0.0]], [[0.0, 1.0], [0.0, -1.0]]])
+        >>> logits = torch.ones(5, 2) @ weights.mT
+        >>> float(diversity_penalty([weights], [logits])), float(diversity_penalty([weights[[0, 0]]], [logits]))
+        (0.0, 4.0)
     """
     if score not in SCORES or similarity not in SIMILARITIES:
         raise ValueError(f"score must be one of {SCORES}, and similarity one of {tuple(SIMILARITIES)}.")

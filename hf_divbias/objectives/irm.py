@@ -21,6 +21,13 @@ def irm_penalty(logits: Tensor, labels: Tensor, environments: Tensor | None = No
             one in all. `unbiased` multiplies the scalar slopes of an environment's even and odd rows, as DomainBed
             does; it needs two rows from each environment, and can be negative. `variance` is V-REx (Krueger et
             al., ICML 2021): the variance of the environments' risks takes the place of the slopes.
+
+    Example:
+        >>> import torch
+        >>> from hf_divbias.objectives import irm_penalty
+        >>> logits, labels = torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])
+        >>> round(float(irm_penalty(logits, labels, environments=torch.tensor([0, 1]))), 2)
+        1.58
     """
     environments = torch.zeros_like(labels) if environments is None else environments
     members = environments.unique()[:, None] == environments

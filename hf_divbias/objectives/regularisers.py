@@ -37,12 +37,23 @@ def regulariser_penalty(
     score: str = "margin",
     negative_slope: float = gradients.NEGATIVE_SLOPE,
 ) -> Tensor:
-    """Return a regulariser's value, averaged over heads and rows. The other arguments are as for `diversity_penalty`.
+    """Return a regulariser's value, averaged over heads and rows. Below, u is a head's input gradient.
 
     Args:
+        weights: For each layer, the heads' weights, (heads, outputs, inputs).
+        outputs: For each layer, its output before any activation, (heads, rows, outputs). The last are the logits.
         features: What the first layer reads, h, (rows, features). As a factor it counts as a constant.
         regulariser: `gradient_l1` (Σ|u|), `jacobian` (Σu²), `rectified` (Σ max(u, 0)²), `feature_gradient_l1`
             (Σ|h·u|), `feature_gradient_l2` (Σ(h·u)²) or `spectral` (Σ logits², spectral decoupling).
+        score: What is differentiated: the top `logit`, its `margin` over the mean of the others, or its `probability`.
+        negative_slope: That of the leaky ReLUs; 0 for plain ones.
+
+    Example:
+        >>> import torch
+        >>> from hf_divbias.objectives import regulariser_penalty
+        >>> weights, features = torch.tensor([[[1.0, 2.0], [0.0, 0.0]]]), torch.ones(5, 2)
+        >>> float(regulariser_penalty([weights], [features @ weights.mT], features, "jacobian"))
+        5.0
     """
     if score not in gradients.SCORES or regulariser not in REGULARISERS:
         raise ValueError(f"score must be one of {gradients.SCORES}, and regulariser one of {REGULARISERS}.")

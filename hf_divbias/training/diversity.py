@@ -44,12 +44,13 @@ class DiversityTrainer(AdaptTrainer):
     Example:
         >>> from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
         >>> import torch
+        >>> from transformers import PrinterCallback
         >>> rows = [{"pixel_values": torch.full((1, 2, 2), n % 2.0), "labels": n % 2} for n in range(8)]
         >>> model = MultiHeadModel.from_backbone(None, labels=["dark", "light"], num_heads=2, pixel_shape=(1, 2, 2))
         >>> args = DiversityConfig("out", diversity_weight=1, max_steps=5, save_strategy="no", disable_tqdm=True)
         >>> trainer = DiversityTrainer(model, args, train_dataset=rows)
-        >>> trainer.train().global_step  # doctest: +ELLIPSIS
-        {...}
+        >>> trainer.remove_callback(PrinterCallback)
+        >>> trainer.train().global_step
         5
         >>> trainer.pool.ids
         ['control', 'diverse-1', 'diverse-2']
