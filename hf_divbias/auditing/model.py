@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_divbias.auditing.sample import Row
@@ -37,16 +37,3 @@ class RowFunction:
         if self.progress is not None:
             self.progress.update(len(rows))
         return results.float().cpu()
-
-
-def last_layer_input(model: nn.Module, **inputs: Tensor) -> Tensor:
-    """Return what a classifier's last linear layer reads, (rows, features), or its logits if it ends otherwise."""
-    latest: dict[str, Tensor] = {}
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-    hooks = [layer.register_forward_pre_hook(lambda _, given: latest.update(read=given[0])) for layer in layers]
-    try:
-        logits = model(**inputs).logits
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return latest["read"] if latest and latest["read"].ndim == 2 else logits

@@ -29,6 +29,7 @@ from hf_divbias.models.encoder import (
     STOCK_CLASSES,
 )
 from hf_divbias.models.labels import align_head, label_settings
+from hf_divbias.models.last_layer import find_last_layer
 from hf_divbias.models.sentence import is_sentence_transformer, trained_length, with_prompt
 
 DEFAULT_MAX_LENGTH = 512
@@ -121,7 +122,7 @@ def classifier_backbone(name: str, labels: Sequence[str]) -> tuple[PreTrainedMod
     Return None if its logits do not come from one linear layer.
     """
     backbone, missing = load_classifier(name, labels)
-    path = _find_classifier(backbone, example_inputs(load_processor(name), modality_of(name)))
+    path = find_last_layer(backbone, example_inputs(load_processor(name), modality_of(name)))
     if not path:
         return None
     _neutralise(backbone, missing)
@@ -157,18 +158,6 @@ def timm_arguments(name: str) -> dict[str, object]:
 def example_inputs(processor: Processor, modality: str) -> dict[str, Tensor]:
     inputs = ["a word"] if modality == "text" else [Image.new("RGB", (224, 224), "grey")]
     return dict(processor(inputs, return_tensors="pt"))
-
-
-def _find_classifier(model: PreTrainedModel, example: dict[str, Tensor]) -> str | None:
-    """Return the name of the last linear layer called, provided that its output is the logits."""
-    names = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    calls: list[tuple[nn.Linear, Tensor]] = []
-    hooks = [layer.register_forward_hook(lambda module, _, output: calls.append((module, output))) for layer in names]
-    with torch.no_grad():
-        logits = model(**example).logits
-    for hook in hooks:
-        hook.remove()
-    return names[calls[-1][0]] if calls and torch.equal(calls[-1][1], logits) else None
 
 
 @torch.no_grad()

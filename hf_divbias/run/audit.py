@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from hf_divbias.auditing.model import RowFunction, last_layer_input
+from hf_divbias.auditing.model import RowFunction
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import FEWEST_ROWS, find_shortcuts
@@ -17,6 +17,8 @@ from hf_divbias.data.files import Data, FileReader, UnknownLabelError
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError
+from hf_divbias.models.checkpoints import example_inputs
+from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.classifier import Classifier, Machine
 from hf_divbias.reporting.audit import Subject, audit_page
@@ -76,6 +78,9 @@ def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) ->
     model, layout = classifier.model, classifier.reader.layout
     assert layout is not None
     preprocessor = Preprocessor(classifier.processor, layout.inputs, layout.modality)
+    example = example_inputs(classifier.processor, layout.modality)
+    layer = find_last_layer(model, {name: value.to(model.device) for name, value in example.items()})
+    features = partial(last_layer_input, model, layer) if layer else lambda **inputs: model(**inputs).logits
     with tqdm(desc="Changing cues", unit="row", delay=2, disable=None) as progress:
         return find_shortcuts(
             samples["train"],
@@ -83,7 +88,7 @@ def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) ->
             RowFunction(lambda **inputs: two_sided(model(**inputs).logits), preprocessor, model.device, progress),
             target=samples.get("target"),
             test=samples.get("test"),
-            features=RowFunction(partial(last_layer_input, model), preprocessor, model.device, progress),
+            features=RowFunction(features, preprocessor, model.device, progress),
             seed=seed,
         )
 

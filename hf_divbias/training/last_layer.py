@@ -1,9 +1,7 @@
-"""The linear layer that gives a classifier's logits, and the features that it reads."""
+"""Read and replace the last layer of a model that is being trained, and compute the features that enter it."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,10 +10,9 @@ from torch import Tensor, nn
 
 from hf_divbias.data.rows import subset
 from hf_divbias.errors import UserError
+from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.models.multi_head import MultiHeadModel
-
-if TYPE_CHECKING:
-    from hf_divbias.training.data import TrainerData
+from hf_divbias.training.data import TrainerData
 
 Weights = Mapping[str, Tensor]
 """A `weight`, (outputs, features), and a `bias`, (outputs,), if the layer has one."""
@@ -25,9 +22,13 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class LastLayer:
-    """That of a trainer's model, by its `path` there. None stands for the first head of a `MultiHeadModel`."""
+    """The last linear layer of a trainer's model.
 
-    data: "TrainerData"
+    Attributes:
+        path: The layer's name in the model. None stands for the first head of a `MultiHeadModel`.
+    """
+
+    data: TrainerData
     path: str | None
 
     @property
@@ -36,33 +37,18 @@ class LastLayer:
         return self.data.trainer.model.get_submodule(self.path)
 
     @classmethod
-    @torch.no_grad()
-    def find(cls, data: "TrainerData", rows: Dataset) -> "LastLayer | None":
-        """Try the model on one row. There is no answer if its logits are not those of one trainable linear layer."""
+    def find(cls, data: TrainerData, rows: Dataset) -> "LastLayer | None":
+        """Try the model on one row. Return None unless its logits come from one trainable linear layer."""
         if isinstance(data.model, MultiHeadModel):
             return cls(data, None)
         model = data.trainer.model
-        device, training = next(model.parameters()).device, model.training
-        inputs = {name: value.to(device) for name, value in data.rows(rows).inputs([0]).items()}
-        paths = {module: name for name, module in model.named_modules() if type(module) is nn.Linear}
-        called: list[nn.Linear] = []
-        with ExitStack() as undo:
-            undo.callback(model.train, training)
-            for layer in paths:
-                undo.enter_context(layer.register_forward_hook(lambda layer, *_: called.append(layer)))
-            logits = model.eval()(**inputs)["logits"]
-            if not called or not called[-1].weight.requires_grad:
-                return None
-            last = called[-1]
-            try:
-                again = last(cls(data, paths[last])._inputs_of(**inputs).to(last.weight)).to(logits)
-            except (RuntimeError, ValueError, IndexError):  # What follows cannot take the layer's input for its output.
-                return None
-        return cls(data, paths[last]) if again.shape == logits.shape and again.allclose(logits, 0.02, 0.02) else None
+        device = next(model.parameters()).device
+        path = find_last_layer(model, {name: value.to(device) for name, value in data.rows(rows).inputs([0]).items()})
+        return cls(data, path) if path and model.get_submodule(path).weight.requires_grad else None
 
     @classmethod
-    def require(cls, data: "TrainerData", rows: Dataset, who: str) -> "LastLayer":
-        """Like `find`, for a setting or method that cannot do without."""
+    def require(cls, data: TrainerData, rows: Dataset, who: str) -> "LastLayer":
+        """Like `find`, but raise an error that names `who`, the setting or method that needs the layer."""
         if (found := cls.find(data, rows)) is None:
             raise UserError(f"{who} needs a model whose logits come straight from one linear layer, as is usual.")
         return found
@@ -102,8 +88,7 @@ class LastLayer:
         model = self.data.model
         if self.path is None:
             return self._under_head(model.encode(**inputs))
-        with self.linear.register_forward_hook(lambda _, given, output: given[0]):
-            return self.data.trainer.model(**inputs)["logits"]
+        return last_layer_input(self.data.trainer.model, self.path, **inputs)
 
     @torch.no_grad()
     def _under_head(self, features: Tensor) -> Tensor:

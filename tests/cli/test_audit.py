@@ -13,11 +13,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertForSequenceClassification
 
 from hf_divbias import Run, audit
-from hf_divbias.auditing.model import RowFunction, last_layer_input
+from hf_divbias.auditing.model import RowFunction
 from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import load_classifier, load_processor
+from hf_divbias.models.last_layer import last_layer_input
 from tests.tiny import CLASSES, image_rows, text_rows
 
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -116,7 +117,7 @@ def test_features_are_what_the_last_layer_reads(models):
     model = load_classifier(models("vit"), CLASSES)[0].eval()
     how = Preprocessor(load_processor(models("vit")), ("image",), "image"), model.device
     rows = [(row["image"],) for row in image_rows(20)]
-    features = RowFunction(partial(last_layer_input, model), *how)(rows)
+    features = RowFunction(partial(last_layer_input, model, "classifier"), *how)(rows)
     logits = RowFunction(lambda **inputs: model(**inputs).logits, *how)(rows)
     assert np.allclose(model.classifier(torch.tensor(features)).detach(), logits, atol=1e-5)
 
