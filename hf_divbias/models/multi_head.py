@@ -17,6 +17,7 @@ from hf_divbias.models.backbones import load_backbone
 from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel
 from hf_divbias.models.labels import label_settings
+from hf_divbias.models.no_bias import without_bias
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.models.stock import fits_stock_class, stock_classifier
 from hf_divbias.processes import pooled
@@ -24,6 +25,7 @@ from hf_divbias.processes import pooled
 CONTROL = "control"
 NUM_HEADS = 64
 MOST_HEAD_WEIGHTS = 500_000_000
+_NO_BIAS = 1e-4  # What rounding leaves of a bias of zero.
 
 
 class MultiHeadConfig(EncoderConfig):
@@ -34,6 +36,8 @@ class MultiHeadConfig(EncoderConfig):
         added_heads: Heads that were fitted after training: for each shape, their `hidden_sizes`, and in
             order their `ids` and `origins`.
         selected_head: The id of the head that gives `logits`.
+        classifier_bias: Under `classifier` pooling, whether the stock class's last layer has a bias.
+        constant_direction: If it has none, the vector by which the biases of added heads go into their weights.
     """
 
     model_type = "hf_divbias_multi_head"
@@ -42,6 +46,8 @@ class MultiHeadConfig(EncoderConfig):
     num_heads: int = NUM_HEADS
     added_heads: list[dict] | None = None
     selected_head: str = CONTROL
+    classifier_bias: bool = True
+    constant_direction: list[float] | None = None
 
 
 @dataclass
@@ -149,6 +155,7 @@ class MultiHeadModel(EncoderModel):
 
     def set_added_heads(self, heads: Mapping[str, Head], origins: Mapping[str, dict[str, Any]]) -> None:
         """Hold these heads beside the trained ones, in place of any that were added before."""
+        heads = {name: without_bias(layers, self.config.constant_direction) for name, layers in heads.items()}
         shapes: dict[tuple[int, ...], list[str]] = {}
         for name, layers in heads.items():
             shapes.setdefault(tuple(len(bias) for _, bias in layers[:-1]), []).append(name)
@@ -222,14 +229,16 @@ class MultiHeadModel(EncoderModel):
             return stock_classifier(self.backbone, self.config, *layers[0]).eval()
         backbone = copy.deepcopy(self.backbone)
         slots: list[nn.Module]
-        if backbone is not None and self.config.pooling == "classifier" and len(layers) == 1:
-            model, slots = backbone, [nn.Linear(self.config.num_features, self.config.num_labels)]
+        has_bias = self.config.classifier_bias
+        fits_layer = len(layers) == 1 and (has_bias or layers[0][1].abs().max() < _NO_BIAS)
+        if backbone is not None and self.config.pooling == "classifier" and fits_layer:
+            model, slots = backbone, [nn.Linear(self.config.num_features, self.config.num_labels, has_bias)]
             model.set_submodule(self.config.classifier_path, slots[0])
         else:
             model = OneHeadModel(self._one_head_config(head_hidden_sizes=[len(b) for _, b in layers[:-1]]), backbone)
             slots = list(model.layers)
         for slot, (weight, bias) in zip(slots, layers, strict=True):
-            slot.weight, slot.bias = nn.Parameter(weight), nn.Parameter(bias)
+            slot.weight, slot.bias = nn.Parameter(weight), None if slot.bias is None else nn.Parameter(bias)
         return model.requires_grad_().eval()
 
     def with_plain_head(self) -> OneHeadModel:
