@@ -53,10 +53,29 @@ def audit(
         target: Rows from where it will be used. Their labels are never read.
         test: Labelled rows from there.
         output_dir: Where to write `report.html` and `audit.json`, if anywhere.
+        overwrite: Whether to replace those files if they exist.
         class_names: Your names for the model's classes, in the model's order.
         max_rows: The most rows to read of each split. Default: 20,000 texts or 2,000 images.
         max_length: Tokens kept of each row, if not as many as the model's tokenizer keeps.
+        seed: Decides which rows are sampled and changed.
+        use_cpu: Whether to leave any GPU alone.
+        num_threads: The number of CPU threads.
         reading: The flags for reading rows, such as `encoding`.
+
+    Returns:
+        The findings, with the strongest of the `shortcuts` first.
+
+    Example:
+        A model that was trained on dark and bright squares relies on their brightness:
+
+        >>> from datasets import Dataset
+        >>> from PIL import Image
+        >>> from hf_divbias import Run, audit
+        >>> images = [Image.new("L", (8, 8), 40 + 120 * (n % 2) + n) for n in range(60)]
+        >>> rows = Dataset.from_dict({"image": images, "label": ["night", "day"] * 30})
+        >>> run = Run.train(train=rows, method="erm", model_name_or_path="none", output_dir="run", disable_tqdm=True)
+        >>> "brightness" in {found.kind for found in audit(run, rows).shortcuts}
+        True
     """
     name, how = _name_of(model), Reading.of(reading)
     max_rows, seed = coerce("max_rows", max_rows, int | None), coerce("seed", seed, int)
