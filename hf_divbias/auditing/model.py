@@ -1,4 +1,4 @@
-"""A torch model as the functions of raw rows that an audit takes."""
+"""Wrap a torch model as a function of raw texts or images, which is what an audit calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,9 +26,12 @@ class RowFunction:
     def __call__(self, rows: Sequence[Row]) -> np.ndarray:
         """Return the results in the rows' order. Texts of like length share a batch, so that little is padded."""
         order = np.argsort([sum(len(cell) for cell in row if isinstance(cell, str)) for row in rows], kind="stable")
-        batches = (order[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
+        alone = np.array([self.preprocessor.needs_own_batch(rows[index]) for index in order], dtype=bool)
+        shared = order[~alone]
+        batches = [shared[start : start + _BATCH_SIZE] for start in range(0, len(shared), _BATCH_SIZE)]
+        batches += list(order[alone, None])
         results = torch.cat([self._batch([rows[index] for index in batch]) for batch in batches])
-        return results.numpy()[np.argsort(order)]
+        return results.numpy()[np.argsort(np.concatenate(batches))]
 
     @torch.no_grad()
     def _batch(self, rows: Sequence[Row]) -> Tensor:

@@ -31,6 +31,7 @@ Processor: TypeAlias = PreTrainedTokenizerBase | BaseImageProcessor
 T = TypeVar("T")
 
 _STRIDE = 256
+_USUAL_TOKENS, _LONG_TEXT = 512, 4000  # The latter counts characters.
 _SMALL_FILE = 16_000  # Bytes. Smaller images take less time than handing them to a thread one by one.
 
 
@@ -54,6 +55,19 @@ class Preprocessor:
         tokens = self.processor(*inputs, padding=True, truncation=True)
         return {name: torch.from_numpy(np.array(ids, dtype=np.int64)) for name, ids in tokens.items()}
 
+    def needs_own_batch(self, row: Sequence[Any]) -> bool:
+        """Say whether a row, given as the values of its `columns`, must go through the model alone.
+
+        That is so if padding changes the model's answers, if a batch of such long texts might not fit in memory, or if
+        a text spells out the end token, of which BART and T5 need equally many in all rows of a batch.
+        """
+        if self.modality == "image":
+            return False
+        tokenizer, text = self.processor, "".join(row)
+        is_long = len(text) > _LONG_TEXT and tokenizer.model_max_length > _USUAL_TOKENS
+        end = tokenizer.eos_token
+        return getattr(tokenizer, "sees_padding", False) or is_long or (end is not None and end in text)
+
     def rgb(self, image: Image) -> Image:
         """Read an image as `pipeline` does, unless the model was trained on images that were laid on white."""
         if getattr(self.processor, "image_reading", None) != "on_white" or is_plain(image):
@@ -71,7 +85,8 @@ class Preprocessor:
         else:
             rules = [processor.get_vocab(), processor.init_kwargs]
         limits = ("model_max_length", "padding_side", "truncation_side", "pad_token_id", "model_input_names")
-        return [type(processor).__name__, rules, [getattr(processor, name) for name in limits]]
+        unpadded = ["unpadded"] if getattr(processor, "sees_padding", False) else []
+        return [type(processor).__name__, rules, [getattr(processor, name) for name in limits], *unpadded]
 
 
 class Rows:
@@ -104,6 +119,10 @@ class Rows:
         if isinstance(self.dataset, Dataset) and "input_ids" in self.dataset.column_names:
             return [len(ids) for ids in self.dataset[indices.start : indices.stop]["input_ids"]]
         return None
+
+    def unbatched(self, indices: range) -> list[int]:
+        """Return the positions, within `indices`, of the rows that each need a batch of their own."""
+        return []
 
     def labels(self, classes: Sequence[str], where: str) -> np.ndarray:
         """Return each row's class index."""
@@ -155,6 +174,12 @@ class RawRows(Rows):
         if self.preprocessor.modality == "image":
             return None
         return [sum(map(len, texts)) for texts in zip(*self.raw[indices.start : indices.stop].values(), strict=True)]
+
+    def unbatched(self, indices: range) -> list[int]:
+        if self.preprocessor.modality == "image":
+            return []
+        rows = zip(*self.raw[indices.start : indices.stop].values(), strict=True)
+        return [position for position, row in enumerate(rows) if self.preprocessor.needs_own_batch(row)]
 
     def labels(self, classes: Sequence[str], where: str) -> np.ndarray:
         columns = self.dataset.column_names

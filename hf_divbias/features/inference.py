@@ -27,6 +27,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
     def inputs(self, indices: Sequence[int]) -> dict[str, Tensor]: ...
     def lengths(self, indices: range) -> list[int] | None: ...
+    def unbatched(self, indices: range) -> list[int]: ...
     def digest(self) -> str: ...
     def reuse_keys(self) -> tuple[object, np.ndarray] | None: ...
 
@@ -61,7 +62,7 @@ class Inference:
 
         Each row is computed once, and in the same batch however many processes there are.
         """
-        hidden = self.quiet or processes.rank() != 0
+        hidden = self.quiet or processes.rank() != 0 or None  # With None, tqdm draws only on a terminal.
         with tqdm(desc=description, total=len(source), initial=start, unit="row", disable=hidden) as progress:
             for first in range(start, len(source), self.block_size):
                 yield self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
@@ -79,7 +80,9 @@ class Inference:
             results[done] = values.to(self.device) * (processes.rank() == 0)
             order = order[~torch.isin(order, done)]
             progress.update(len(done))
-        own = (order.split(self.batch_size) if len(order) else ())[processes.rank() :: processes.world_size()]
+        alone = torch.isin(order, torch.tensor(source.unbatched(rows), dtype=torch.long))
+        parts = [part for part in (*order[~alone].split(self.batch_size), *order[alone].split(1)) if len(part)]
+        own = parts[processes.rank() :: processes.world_size()]
         batches = self._inputs(source, [(indices + rows.start).tolist() for indices in own])
         with torch.autocast(self.device.type, enabled=False):  # Weights stay cast until the outermost one is left.
             for indices, inputs in zip(own, batches, strict=True):

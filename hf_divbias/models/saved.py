@@ -2,39 +2,47 @@
 
 import torch
 from huggingface_hub import metadata_load
-from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from yaml import YAMLError
 
 import hf_divbias.auto  # noqa: F401
 from hf_divbias.errors import UserError
-from hf_divbias.models.checkpoints import Processor, load_processor, loading, modality_of, timm_arguments
+from hf_divbias.models.checkpoints import config_of, load_processor, load_weights, loading, modality_of, unusable_head
 from hf_divbias.models.encoder import STOCK_CLASSES
+from hf_divbias.models.files import Processor, read_processor
+from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.models.sentence import optional_file
+from hf_divbias.models.tokenizer import sees_padding, set_max_length, share_pad_token
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def load_trained(name: str, use_cpu: bool = False) -> tuple[PreTrainedModel, Processor]:
+def load_trained(name: str, use_cpu: bool = False, max_length: int | None = None) -> tuple[PreTrainedModel, Processor]:
     """Return a stock or exported classifier, or a run's heads, ready to predict, and its processor."""
+    source = as_checkpoint(name)
+    if reason := unusable_head(source):
+        raise UserError(f"{name!r} cannot serve as a classifier. {reason}. `train` can use it as a backbone.")
+    config = config_of(source)
+    is_ours, backbone = config.model_type.startswith("hf_divbias"), getattr(config, "backbone_config", None) or config
+    modality = getattr(config, "modality", "text") if is_ours else modality_of(source)
     with loading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type.startswith("hf_divbias"):
-            modality = getattr(config, "modality", "text")
-            reader = AutoTokenizer if modality == "text" else AutoImageProcessor
-            processor = reader.from_pretrained(name, trust_remote_code=False)
-        else:
-            modality, processor = modality_of(name), load_processor(name)
-        loader = MultiHeadModel if isinstance(config, MultiHeadConfig) else STOCK_CLASSES[modality]
-        options = {"trust_remote_code": False, "output_loading_info": True, "dtype": torch.float32}
-        options["disable_mmap"] = (
-            loader is MultiHeadModel
-        )  # `select` replaces that file, and Windows refuses if mapped.
-        model, report = loader.from_pretrained(name, **options, **timm_arguments(name))
-    if report["missing_keys"]:
-        raise UserError(f"{name!r} is no trained classifier: it lacks {min(report['missing_keys'])}. Train it first.")
-    if getattr(model.config, "problem_type", None) not in (None, "single_label_classification"):
-        raise UserError(f"{name!r} is a model for {model.config.problem_type}, and does not give one class to a row.")
+        processor = read_processor(source, modality) if is_ours else load_processor(source)
+    if isinstance(config, MultiHeadConfig):  # `select` replaces that file, which Windows refuses while it is mapped.
+        model, missing = load_weights(source, MultiHeadModel, disable_mmap=True)
+    else:
+        model, missing = load_weights(source, STOCK_CLASSES[modality])
+    if missing:
+        raise UserError(
+            f"{name!r} is no trained classifier: it lacks {min(missing)} in the shape that its config.json gives. "
+            "Train it first."
+        )
+    if modality == "text":
+        processor.sees_padding = sees_padding(backbone)
+        if not is_ours:
+            share_pad_token(processor, model.config)
+        if max_length is not None:
+            set_max_length(processor, backbone, max_length)
     if modality == "image" and _image_reading(name, config) == "on_white":
         processor.image_reading = "on_white"
     return model.to("cpu" if use_cpu else DEVICE).eval(), processor

@@ -23,6 +23,7 @@ from hf_divbias.data.writing import check_destination
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.features.inference import BATCH_SIZE, Inference
 from hf_divbias.metrics.scores import Ranking, SplitScores, Transfer, find_threshold, log_odds, score_logits
+from hf_divbias.models.labels import labels_of
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.models.values import logit_blocks
@@ -75,15 +76,10 @@ class Classifier:
         self.run = RunFolder(path.parent) if in_run else None
         self.results = self.run.read_results() if self.run else None
         layout = Layout(self.results.data.columns) if self.results else None
-        self.model, self.processor = load_trained(str(path) if path.is_dir() else name, self.machine.use_cpu)
+        source = str(path) if path.is_dir() else name
+        self.model, self.processor = load_trained(source, self.machine.use_cpu, max_length)
         self._selection = "selection" + path.name.removeprefix("model")
-        if max_length is not None and hasattr(self.processor, "model_max_length"):
-            shortest = self.processor.num_special_tokens_to_add(pair=True) + 2
-            positions = getattr(self.model.config, "max_position_embeddings", 0)
-            require_range("max_length", max_length, shortest, max(self.processor.model_max_length, positions - 2))
-            self.processor.model_max_length = max_length
-        names = self.model.config.id2label
-        own = [names[index] for index in sorted(names)] if len(names) > 1 else ["LABEL_0", "LABEL_1"]
+        own = labels_of(self.model.config)
         if class_names and (len(class_names) != len(own) or len(set(class_names)) < len(own)):
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
         self.classes = list(class_names or own)

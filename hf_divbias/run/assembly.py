@@ -20,8 +20,10 @@ from hf_divbias.models.checkpoints import (
     pixel_processor,
     pools_itself,
     trained_classes,
+    unusable_head,
 )
 from hf_divbias.models.labels import label_settings
+from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
 from hf_divbias.settings.resolve import RunSettings, Settings
@@ -41,35 +43,68 @@ _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}
 
 
 def modality_wanted(run: RunSettings) -> str | None:
-    """Return what the model reads, if one is named."""
-    return run.model_name_or_path and (
-        _WITHOUT_BACKBONE.get(run.model_name_or_path) or modality_of(run.model_name_or_path)
-    )
+    """Return `text` or `image` for the model that the user named, or None if they named none."""
+    name = _checkpoint(run)
+    return modality_of(name) if name else _WITHOUT_BACKBONE.get(run.model_name_or_path or "")
 
 
 def with_model_classes(run: RunSettings, task: Task) -> tuple[Task, list[str]]:
-    """Number and spell the classes as a classifier does that was trained for them. Return notes for the user too."""
-    name = run.model_name_or_path
-    trained = trained_classes(name) if name and name not in _WITHOUT_BACKBONE else []
+    """Number and spell the classes as the user's classifier does. If its head does not fit them, return a note."""
+    name = _checkpoint(run)
+    trained, reason = (trained_classes(name), unusable_head(name)) if name else ([], None)
+    if reason and not run.class_names:
+        return task, [_backbone_only(reason)]
+    if not trained and run.class_names:
+        raise UserError(f"--class_names needs a trained classifier. {reason or 'The model is none'}.")
     names = run.class_names or trained
     ids = match_labels(task.classes, names)
+    if not trained or (names == task.classes and len(names) == len(trained)):
+        return task, []
     if len(names) != len(trained) or sorted(ids.values()) != list(range(len(names))) or len(ids) < len(task.classes):
-        theirs, ours = ", ".join(trained[:20]) or "none", ", ".join(task.classes[:20])
+        theirs, ours = _listed(trained), _listed(task.classes)
         if run.class_names:
             raise UserError(f"--class_names must name your classes ({ours}) in the order of the model's ({theirs}).")
-        note = (
-            f"The model was trained for the classes {theirs}, and yours are {ours}, so it serves as a backbone only. "
-            "If they mean the same, give your names in its order with --class_names: it is then the control, untouched."
-        )
-        return task, [note] * (len(trained) == len(task.classes))
-    if not trained or names == task.classes:
-        return task, []
+        note = _backbone_only(f"It was trained for the classes {theirs}, and yours are {ours}")
+        if len(trained) == len(task.classes):
+            note += " If they mean the same, give your names in its order with --class_names to keep its head."
+        return task, [note]
     lookup, splits = np.array([ids[own] for own in task.classes]), dict(task.splits)
     for split, rows in splits.items():
         if LABELS in rows.column_names:
             labels = lookup[rows.with_format("arrow")[LABELS].to_numpy()]
             splits[split] = rows.remove_columns(LABELS).add_column(LABELS, labels, feature=ClassLabel(names=names))
     return replace(task, splits=splits, classes=list(names)), []
+
+
+def control_notes(settings: Settings, trainer: BaseTrainer) -> list[str]:
+    """Return a note if the user's classifier fits the classes, but will not be the control."""
+    run, training, name = settings.run, settings.args.backbone_training, _checkpoint(settings.run)
+    if not name or not trained_classes(name):
+        return []
+    if not isinstance(trainer.data.model, MultiHeadModel):
+        return [f"--method {run.method} trains the model's weights further, so the control is not the model as given."]
+    reasons = {
+        f"--pooling {run.pooling} gives other features than its head reads": run.pooling not in ("auto", "classifier"),
+        "--head_hidden_sizes asks for a head of another shape": run.head_hidden_sizes,
+        f"--method {run.method} fits a new head": not settings.method.pooled,
+        f"--backbone_training {training} changes the features that its head reads": training != "frozen",
+        "Its head is incomplete, or does not end in one linear layer": trainer.data.model.own_head is None,
+    }
+    return [_backbone_only(reason) for reason, holds in reasons.items() if holds][:1]
+
+
+def _backbone_only(reason: str) -> str:
+    return f"The model serves as a backbone only, and its own head is not kept. {reason}."
+
+
+def _listed(classes: list[str]) -> str:
+    return ", ".join(classes) if len(classes) <= 20 else f"{', '.join(classes[:3])} and {len(classes) - 3:,} more"
+
+
+def _checkpoint(run: RunSettings) -> str | None:
+    """Return the pretrained model that the user named, if any, with an adapter merged into its base."""
+    name = run.model_name_or_path
+    return as_checkpoint(name) if name and name not in _WITHOUT_BACKBONE else None
 
 
 def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
@@ -90,7 +125,7 @@ def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
 
 
 class _BarOnly(ProgressCallback):
-    """Shows the latest loss on the bar, in place of a line for each point of the report's curves."""
+    """Shows the latest loss on the progress bar, instead of printing a line for each logged step."""
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **others: Any) -> None:
         if self.training_bar is not None and "loss" in logs:
@@ -106,6 +141,7 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
             raise UserError("The toy model has no backbone to put heads on. Use the method irm or erm with it.")
         tokenizer = character_tokenizer(text for column in task.inputs for text in task.splits["train"][column][:])
         return ToyModel(ToyConfig(vocab_size=len(tokenizer), **label_settings(task.classes))), tokenizer
+    name = _checkpoint(run) or name
     shape = _pixel_shape(run, task) if name == "none" else None
     processor = pixel_processor(shape) if shape else load_processor(name, run.max_length)
     own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto" or pools_itself(name)

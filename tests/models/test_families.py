@@ -102,7 +102,7 @@ def through_the_export(folder, pooling="auto"):
     torch.testing.assert_close(load_trained(str(folder / "heads"))[0].cpu()(**inputs).logits, logits)
     save_model(model.single_head(), processor, folder / "model")
     assert ("auto_map" in json.loads((folder / "model/config.json").read_text())) == (
-        model.config.pooling != "classifier"
+        model.config.pooling != "classifier" or not model.config.classifier_bias
     )
     classify = transformers.pipeline(
         f"{modality}-classification", str(folder / "model"), device="cpu", trust_remote_code=False
@@ -150,7 +150,7 @@ def test_a_pooling_that_the_model_lacks_is_named(tmp_path, family, pooling):
         MultiHeadModel.from_backbone(str(tmp_path), labels=CLASSES, pooling=pooling)
 
 
-@pytest.mark.parametrize(("family", "pooling"), [("clip", "classifier"), ("t5", "classifier"), ("llama", "last")])
+@pytest.mark.parametrize(("family", "pooling"), [("clip", "classifier"), ("t5", "classifier"), ("llama", "classifier")])
 def test_a_fine_tuned_classifier_is_pooled_as_it_was_fine_tuned(tmp_path, family, pooling):
     task = "Image" if family == "clip" else "Sequence"
     save_family(tmp_path, family, getattr(transformers, f"AutoModelFor{task}Classification"))
