@@ -43,9 +43,10 @@ def use_threads(parallel: bool, limit: int | None = None) -> Iterator[None]:
         _LIMITS.reset(token)
 
 
-def threads_for(module: torch.nn.Module) -> AbstractContextManager[None]:
+def threads_for(module: torch.nn.Module | None) -> AbstractContextManager[None]:
     """Return `use_threads` for running `module`: in parallel only if it is large."""
-    return use_threads(parallel=sum(weight.numel() for weight in module.parameters()) >= _FEWEST_PARALLEL_WEIGHTS)
+    weights = 0 if module is None else sum(weight.numel() for weight in module.parameters())
+    return use_threads(parallel=weights >= _FEWEST_PARALLEL_WEIGHTS)
 
 
 @cache

@@ -131,7 +131,7 @@ def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
 
 
 def _finish(run: RunState, audited: Task | None, began: float) -> None:
-    with threads_for(run.pool.model):
+    with threads_for(getattr(run.pool.model, "backbone", None)):
         if audited and run.results.pooled and (found := audit_control(run, audited)):
             run.audit, run.results.audit = found, found.summary()
     selections = selections_among(run.rows.splits) if run.results.pooled else []
