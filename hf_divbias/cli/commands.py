@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import os
 import shlex
 import signal
 import sys
@@ -73,6 +74,8 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
     add("--overwrite", action="store_true", help="Replace that file, unless it holds labels that the run lacks.")
     flags = _with_reading(parser, argv)
     run = _open(flags)
+    if not flags["output_file"] and not os.access(run.path, os.W_OK):
+        raise UserError(f"{run.path} is read-only. Name a file elsewhere with --output_file.")
     names = (run.path / f"questions{f'-{number}' * (number > 1)}.csv" for number in count(1))
     free = next(path for path in names if flags["overwrite"] or not any(path.parent.glob(f"{path.stem}.[cp]*")))
     flags["output_file"] = output = flags["output_file"] or free

@@ -17,6 +17,7 @@ from hf_divbias.data.folders import read_folder
 from hf_divbias.data.formats import read_table
 from hf_divbias.data.grid import Header
 from hf_divbias.data.image_files import ImageFinder
+from hf_divbias.data.images import Stored
 from hf_divbias.data.label_columns import single_labels, with_one_label_column
 from hf_divbias.data.labels import (
     DEFAULT_RULES,
@@ -30,6 +31,7 @@ from hf_divbias.data.labels import (
 )
 from hf_divbias.data.layout import (
     ASKED,
+    ROLES,
     Layout,
     check_lone_text,
     expected_names,
@@ -49,6 +51,7 @@ from hf_divbias.errors import UserError, suggestion
 logger = logging.getLogger(__name__)
 
 _LISTED = 10
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!)")
 
 
@@ -75,12 +78,14 @@ class FileRows:
         rows: They have the reader's column names. Labels are a `ClassLabel`.
         kept: For each of them, its index in `table`.
         layout: The table's own column names.
+        rejected: For each bad row that was skipped, by its index in `table`: the reason, and its inputs if it has all.
     """
 
     rows: Dataset
     table: Table
     kept: list[int]
     layout: Layout
+    rejected: dict[int, tuple[str, list[str | Stored]]]
 
 
 @dataclass
@@ -95,6 +100,7 @@ class FileReader:
         image_folder: Where the images lie that tables name.
         unnamed_columns: Whether to `join` or to `ignore` cells with no column name that follow a text.
         left_out: A line for each bad row that was skipped.
+        decoding_errors: What becomes of bytes that are not of the encoding, as for `bytes.decode`.
     """
 
     given: Mapping[str, str | None] = field(default_factory=dict)
@@ -110,6 +116,7 @@ class FileReader:
     label_rules: LabelRules = DEFAULT_RULES
     split_rules: SplitRules = field(default_factory=SplitRules)
     left_out: list[str] = field(default_factory=list)
+    decoding_errors: str = "strict"
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def read(
@@ -151,11 +158,19 @@ class FileReader:
             elif role != "label" and names[role] not in map(names.get, columns):
                 needed = role != "group" and (role != "environment" or needs_environment)
                 columns[role] = self._column(table, role, column, needed, faults)
-        self._report_faults(table, {index: fault for index, fault in faults.items() if index not in unlabelled})
+        rejected = {}
+        for index, line in self._report_faults(
+            table, {n: fault for n, fault in faults.items() if n not in unlabelled}
+        ).items():
+            inputs = [columns[role][index] for role in ROLES[:3] if role in columns]
+            rejected[index] = (
+                line,
+                inputs if all(inputs) and not _HALF_CHARACTER.search(str(inputs[0]) + str(inputs[-1])) else [],
+            )
         kept = [index for index in range(len(table)) if index not in faults and index not in unlabelled]
         if not kept:
             raise UserError(f"{table.path} has no row to use{': none has a label' if unlabelled else ''}.")
-        return FileRows(self._dataset(columns, names, kept), table, kept, own)
+        return FileRows(self._dataset(columns, names, kept), table, kept, own, rejected)
 
     def open(self, data: Source, labelled: bool = True, name: str = "rows") -> Table:
         """Return the unchecked table. `labelled` says whether a folder of images must give labels too."""
@@ -221,7 +236,7 @@ class FileReader:
         if Path(data).expanduser().is_dir():
             label = self.given.get("label") or chosen[1].get("label")
             return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
-        return flattened(read_table(data, Header(known, self.column_names), self.encoding), known)
+        return flattened(read_table(data, Header(known, self.column_names), self.encoding, self.decoding_errors), known)
 
     def _with_label_column(self, table: Table) -> Table:
         name = self.given.get("label")
@@ -302,7 +317,8 @@ class FileReader:
                 f"{table.path}: {len(missing):,} of {len(table):,} rows have no label{marks}, and are left out."
             )
 
-    def _report_faults(self, table: Table, faults: Mapping[int, str]) -> None:
+    def _report_faults(self, table: Table, faults: Mapping[int, str]) -> dict[int, str]:
+        """Refuse bad rows or, if they may be skipped, return a line that describes each."""
         lines = [f"{table.where(index)}: {faults[index]}" for index in sorted(faults)]
         count = f"{len(lines):,} of the {len(table):,} rows of {table.path}"
         if lines and not self.skip_bad_rows:
@@ -313,6 +329,7 @@ class FileReader:
         if lines:
             logger.warning("\n  ".join([f"Left out {count}:", *lines]))
             self.left_out += lines
+        return dict(zip(sorted(faults), lines, strict=True))
 
 
 def _mark_unknown(
@@ -332,7 +349,7 @@ def _texts(table: Table, column: str, cells: Cells, faults: dict[int, str]) -> l
         text = cell_text(cell)
         if isinstance(cell, list | dict | bytes):
             faults.setdefault(index, f"the column {column!r} holds a {type(cell).__name__}, not one text or number")
-        elif not text.isascii() and re.search("[\ud800-\udfff]", text):
+        elif not text.isascii() and _HALF_CHARACTER.search(text):
             faults.setdefault(index, f"the column {column!r} holds half of a character, such as an emoji cut in two")
         texts.append(unguarded(text).strip() if ASKED in table.columns else text)
     return texts

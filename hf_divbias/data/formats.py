@@ -34,6 +34,10 @@ _FENCED = re.compile(r"\s*```\w*[ \t]*(?=[\r\n])(.*[\r\n])```\s*", re.DOTALL)
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)  # How a workbook stores a control character.
 
 
+class EncodingError(UserError):
+    """A text file is not in the encoding that was named."""
+
+
 def table_ending(path: Path) -> str | None:
     """Return the ending that says what kind of table a file is, if it is one. Text may be packed with gzip."""
     packed = path.suffix.lower() == ".gz"
@@ -46,7 +50,7 @@ def may_hold_rows(path: Path) -> bool:
     return table_ending(path) is not None and not _NOT_DATA.fullmatch(path.name)
 
 
-def read_table(name: str | Path, header: Header, encodings: str) -> Table:
+def read_table(name: str | Path, header: Header, encodings: str, errors: str = "strict") -> Table:
     """Read a table into memory. `encodings` has commas between that of all text files, and any `FILE=ENCODING`."""
     path, sheet = existing_path(name)
     ending = table_ending(path)
@@ -59,7 +63,7 @@ def read_table(name: str | Path, header: Header, encodings: str) -> Table:
     _refuse_oversize(path, path.stat().st_size)
     if ending in WORKBOOKS:
         return _read_workbook(path, sheet, header)
-    return _read_parquet(path, header) if ending in PARQUET else _read_text(path, header, encodings)
+    return _read_parquet(path, header) if ending in PARQUET else _read_text(path, header, encodings, errors)
 
 
 def _refuse_oversize(path: Path, size: int) -> None:
@@ -70,12 +74,12 @@ def _refuse_oversize(path: Path, size: int) -> None:
         )
 
 
-def _read_text(path: Path, header: Header, encodings: str) -> Table:
+def _read_text(path: Path, header: Header, encodings: str, errors: str) -> Table:
     content = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
     named = [one.strip().rpartition("=") for one in encodings.split(",")]
     own = [encoding for file, _, encoding in named if file and _names(file, path)]
     encoding = ["utf-8", *(encoding for file, _, encoding in named if not file), *own][-1]
-    text = _decoded(path, content, encoding)
+    text = _decoded(path, content, encoding, errors)
     is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
     if not is_utf8 and not own:
         _refuse_utf8(path, content, encoding)
@@ -105,17 +109,17 @@ def _unpacked(path: Path) -> bytes:
         raise UserError(f"{path} cannot be unpacked: {first_line(error)}") from error
 
 
-def _decoded(path: Path, content: bytes, encoding: str) -> str:
+def _decoded(path: Path, content: bytes, encoding: str, errors: str) -> str:
     advice = (
         f"Name the encoding of all files, as in --encoding cp1252 (or utf-16), or of this one, as in --encoding "
         f"{shlex.quote(f'{path.name}=cp1252')}. Or save it as UTF-8 or xlsx."
     )
     try:
-        text = content.decode(encoding)
+        text = content.decode(encoding, errors)
     except LookupError as error:
         raise UserError(f"--encoding is {encoding!r}, which is no encoding. Try utf-8, cp1252 or utf-16.") from error
     except UnicodeError as error:
-        raise UserError(f"{path} is not {encoding} text ({error}). {advice}") from error
+        raise EncodingError(f"{path} is not {encoding} text ({error}). {advice}") from error
     if "\0" in text[:4] or "\n\0" in text:
         raise UserError(f"{path} is not {encoding} text (it holds zero bytes). {advice}")
     return text

@@ -4,6 +4,7 @@ A model gets the pixels that transformers' `pipeline` would give it, so that a r
 drops transparency and clips deep pixels. An image that loses its picture so is refused.
 """
 
+import hashlib
 import io
 import warnings
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageStat
 
+from hf_divbias.disk import staged
 from hf_divbias.errors import UserError, first_line
 
 MOST_PIXELS = 150_000_000
@@ -71,6 +73,17 @@ def encoded(image: Image.Image, kind: str = "PNG") -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=90)
     return buffer.getvalue()
+
+
+def image_file(stored: Stored, folder: Path) -> Path:
+    """Return the file that an image lies in. If it has none, write one into `folder`, named after its content."""
+    if stored["bytes"] is None:
+        return Path(stored["path"])
+    with open_image(stored) as image:
+        path = folder.absolute() / f"{hashlib.sha256(stored['bytes']).hexdigest()[:16]}.{str(image.format).lower()}"
+    with staged(path) as draft:
+        draft.write_bytes(stored["bytes"])
+    return path
 
 
 def is_image(path: Path) -> bool:

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, Features, Value
+from datasets import Image as ImageFeature
 from PIL.Image import DecompressionBombError, Image
 from torch import Tensor
 from transformers import BaseImageProcessor, PreTrainedTokenizerBase
@@ -239,16 +240,18 @@ def require_usable_images(dataset: Dataset, column: str, split: str) -> None:
                 continue
 
 
-def row_keys(dataset: Dataset, inputs: Sequence[str]) -> np.ndarray:
-    """Return a number for each row that is the same for the same image file, or text up to letter case and spacing."""
-    columns, keys = [arrow_column(dataset, name) for name in inputs], np.empty(len(dataset), dtype=np.int64)
-    for start in range(0, len(dataset), _STRIDE):
-        for index, row in enumerate(
-            zip(*(c[start : start + _STRIDE].to_pylist() for c in columns), strict=True), start
-        ):
-            parts = (" ".join(v.casefold().split()).encode() if isinstance(v, str) else _image_bytes(v) for v in row)
-            keys[index] = int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little", signed=True)
-    return keys
+def row_key(inputs: Sequence[str | Stored], ignore_case: bool = False) -> int:
+    """Return a row's id: a 64-bit hash of its image file, or of its texts up to spacing."""
+    texts = (value.casefold() if ignore_case and isinstance(value, str) else value for value in inputs)
+    parts = (" ".join(value.split()).encode() if isinstance(value, str) else _image_bytes(value) for value in texts)
+    return int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little", signed=True)
+
+
+def row_keys(dataset: Dataset, inputs: Sequence[str], ignore_case: bool = False) -> np.ndarray:
+    """Return the `row_key` of each row, (rows,)."""
+    columns, starts = [arrow_column(dataset, name) for name in inputs], range(0, len(dataset), _STRIDE)
+    blocks = (zip(*(column[at : at + _STRIDE].to_pylist() for column in columns), strict=True) for at in starts)
+    return np.fromiter((row_key(row, ignore_case) for block in blocks for row in block), np.int64, len(dataset))
 
 
 def sample_indices(rows: int, most: int) -> np.ndarray:
@@ -261,6 +264,13 @@ def subset(dataset: Dataset, indices: np.ndarray) -> Dataset:
     if isinstance(dataset, Dataset):
         return dataset.select(indices, keep_in_memory=True)
     return torch.utils.data.Subset(dataset, indices.tolist())
+
+
+def as_dataset(rows: Sequence[Sequence[str | Stored]], columns: Sequence[str]) -> Dataset:
+    """Undo `stored_rows`."""
+    kind = Value("large_string") if isinstance(rows[0][0], str) else ImageFeature()
+    cells = dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
+    return Dataset.from_dict(cells, Features(dict.fromkeys(columns, kind)))
 
 
 def stored_rows(dataset: Dataset, inputs: Sequence[str], indices: Sequence[int] | np.ndarray) -> list[list[Any]]:

@@ -13,6 +13,8 @@ from hf_divbias.data.dataset_files import MOST_LOADED_BYTES
 from hf_divbias.data.files import FileReader, FileRows, Source
 from hf_divbias.data.folders import NoClassFoldersError
 from hf_divbias.data.layout import ASKED, role_columns
+from hf_divbias.data.rows import stored_rows
+from hf_divbias.data.sheets import SheetMatcher, questions_among
 from hf_divbias.data.table import Table
 from hf_divbias.data.task import Task, prepare_task, under_usual_names
 from hf_divbias.errors import UserError
@@ -24,13 +26,15 @@ _SAMPLED_ROWS = 2000
 Rows = TypeVar("Rows", Table, Dataset)
 
 
-def read_dataset(reader: FileReader, sources: Mapping[str, Source], needs_environment: bool) -> Task:
-    """Read the splits of a folder or a Hub id: on disk if they are large or declare their classes."""
+def read_dataset(
+    reader: FileReader, sources: Mapping[str, Source], needs_environment: bool
+) -> tuple[Task, FileRows | None]:
+    """Like `read_task`, for a folder or a Hub id. Splits that are large or declare their classes stay on disk."""
     sources = under_usual_names(sources)
     if not _stays_on_disk(reader, sources):
-        return read_task(reader, sources, needs_environment, bundled=True)[0]
+        return read_task(reader, sources, needs_environment, bundled=True)
     splits = _mapped_splits(reader, sources)
-    return prepare_task(splits, reader.given, reader.modality, needs_environment, reader.label_rules)
+    return prepare_task(splits, reader.given, reader.modality, needs_environment, reader.label_rules), None
 
 
 def read_task(
@@ -45,9 +49,14 @@ def read_task(
     sources = under_usual_names(sources)
     tables = _tables(reader, sources, bundled)
     found = {"train": reader.read(tables.pop("train"), "all", needs_environment)}
-    for split, table in _usable(tables, () if bundled else sources, reader.has_labels).items():
-        found[split] = reader.read(table, "none" if split == "target" else "all")
     assert reader.layout is not None
+    for split, table in _usable(tables, () if bundled else sources, reader.has_labels).items():
+        if ASKED in table.columns and split == "selection" and "target" in found:
+            target, inputs = found["target"], reader.layout.inputs
+            numbers = [target.table.numbers[index] for index in target.kept]
+            questions = questions_among(numbers, stored_rows(target.rows, inputs, range(len(numbers))))
+            table, _ = SheetMatcher(questions, reader.layout).restore(table)
+        found[split] = reader.read(table, "none" if split == "target" else "all")
     task = prepare_task({split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns})
     left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
     asked = [split for split, read in found.items() if ASKED in read.table.columns]

@@ -1,5 +1,6 @@
 """From named splits to a checked classification task."""
 
+import hashlib
 import logging
 import re
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from datasets import ClassLabel, Dataset
 
-from hf_divbias.data.columns import arrow_column, find_column, find_inputs, require_column
+from hf_divbias.data.columns import arrow_column, find_column, find_inputs, read_categories, require_column
 from hf_divbias.data.labels import DEFAULT_RULES, UNLABELLED, LabelRules, class_names, label_ids
 from hf_divbias.errors import UserError
 
@@ -43,6 +44,17 @@ class Task:
     columns: dict[str, str]
     bad_rows: Sequence[str] = ()
     asked: Sequence[str] = ()
+
+    def fingerprints(self, ids: Mapping[str, np.ndarray]) -> dict[str, str]:
+        """Return a hash of each split's rows, labels, environments and groups, given the ids of its rows."""
+        found = {}
+        for name, rows in self.splits.items():
+            columns = [read_categories(rows, own) for own in sorted({*rows.column_names} - {*self.inputs})]
+            digest = hashlib.sha256(ids[name].tobytes())
+            for column in columns:
+                digest.update(repr(column.names).encode() + column.codes.tobytes())
+            found[name] = digest.hexdigest()[:32]
+        return found
 
 
 def prepare_task(

@@ -43,7 +43,7 @@ class FeatureStore:
         dtype = feature_dtype(precision, model)
         self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet, workers)
         self.identity = [_FORMAT, *backbone_identity(model), str(dtype)]
-        self.seconds, self.rows_extracted = 0.0, 0
+        self.precision, self.seconds, self.rows_extracted = str(dtype).removeprefix("torch."), 0.0, 0
 
     def features(self, source: Source, name: str) -> np.ndarray:
         """Return the features, (rows, features), mapped from disk. Every process must call this."""

@@ -109,11 +109,11 @@ class LabelPage:
                 action()
             except (UserError, OSError) as error:
                 raise gr.Error(_as_text(first_line(error)), print_exception=False) from error
-            asking, found = labelling.current is not None, verdict(labelling.results, labelling.folder)
+            asking, found = labelling.current is not None, verdict(labelling.results, labelling.folder.path)
             if asking:
                 row, status = "".join(map(_shown, labelling.inputs())), estimate_sentences(labelling.results)
             else:
-                row = _paragraphs(found.headline, f"The model is in {labelling.folder / 'model'}.")
+                row = _paragraphs(found.headline, f"The model is in {labelling.folder.model()}.")
                 status = [*found.quality, *(sentence.replace(":", ".") for sentence in found.advice)]
             live, progress = not self.finished.is_set(), f"<b>{labelling.count} of {labelling.goal} labelled</b>"
             progress = progress if live else f"<b>Finished, with {labelling.count} labels.</b> You can close this page."

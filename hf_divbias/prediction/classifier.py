@@ -28,10 +28,11 @@ from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.objectives.irm import two_sided
+from hf_divbias.prediction.table import predictions
 from hf_divbias.processes import use_the_machine
-from hf_divbias.reporting.tables import predictions
 from hf_divbias.settings.reading import Reading, labels_and_groups
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.rows import StoredRows
 
 logger = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class Classifier:
         path, self.machine = Path(name).expanduser(), machine or Machine()
         path = RunFolder(path).model() if RunFolder(path).recipe.is_file() else path
         in_run = path.name.startswith("model") and RunFolder(path.parent).recipe.is_file()
-        self.run = RunFolder(path.parent) if in_run else None
+        self.run = open_folder(path.parent) if in_run else None
         self.results = self.run.read_results() if self.run else None
         layout = Layout(self.results.data.columns) if self.results else None
         source = str(path) if path.is_dir() else name
@@ -209,8 +210,9 @@ class Classifier:
         if ASKED in read.table.columns:
             logger.warning(f"Warning: ask picked the rows of {name} as hard ones, so they do not show accuracy in use.")
         if self.run and self.run.rows.is_dir() and self.reader.layout:
-            keys = row_keys(read.rows, self.reader.layout.inputs)
-            for split, rows in StoredRows.load(self.run.rows).splits.items():
+            stored = StoredRows.load(self.run.rows)
+            keys = row_keys(read.rows, self.reader.layout.inputs, stored.ignore_case)
+            for split, rows in stored.splits.items():
                 if split.startswith(("train", "selection")) and (count := np.isin(keys, rows.keys).sum()):
                     logger.warning(
                         f"Warning: {count:,} rows of {name} stand in the run's {split}, so this is too high."

@@ -4,7 +4,7 @@ import io
 import logging
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,8 @@ from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.views import look_inside
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import main_selection, selection_for
-from hf_divbias.storage.results import FORMAT_VERSION, TargetScores
+from hf_divbias.storage.ledger import Entry
+from hf_divbias.storage.results import TargetScores
 from hf_divbias.storage.rows import Split
 
 logger = logging.getLogger(__name__)
@@ -30,11 +31,14 @@ logger = logging.getLogger(__name__)
 _CHECKED_ROWS, _FEW_INPUTS = 2, 100
 
 
-def conclude(run: RunState, selections: list[str], changed: Collection[str], began: float | None = None) -> None:
+def conclude(
+    run: RunState, selections: list[str], changed: Collection[str], entries: Sequence[Entry], began: float | None = None
+) -> None:
     """Write `model/`, the models of these selection splits, the heads, the rows, the report and the results.
 
     Args:
         changed: The splits whose features are new.
+        entries: What is added to the ledger along with them.
         began: The `perf_counter` at the start of training.
     """
     results, model, example = run.results, run.pool.model, _example_batch(run)
@@ -54,6 +58,7 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
             model.config.selected_head = results.head
             save_model(model, run.processor, new.heads)
             run.rows.save(new.rows, changed)
+            new.ledger.append(entries)
             if run.audit:
                 new.audit.write_text(run.audit.model_dump_json(indent=1) + "\n", encoding="utf-8")
         new.report.write_text(page, encoding="utf-8")
@@ -64,7 +69,7 @@ def conclude(run: RunState, selections: list[str], changed: Collection[str], beg
 
 def _score(run: RunState) -> None:
     results = run.results
-    results.format_version, results.version, results.splits, results.unscored = FORMAT_VERSION, __version__, {}, {}
+    results.version, results.splits, results.unscored = __version__, {}, {}
     for name, rows in run.rows.splits.items():
         if name == "target":
             agreement = scoring.agreement_with_control(run.pool.predict(rows.values), run.pool.ids)

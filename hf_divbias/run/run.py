@@ -1,7 +1,8 @@
-"""The object that users hold."""
+"""`Run`, the object that users hold."""
 
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from html import escape
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +14,11 @@ from hf_divbias.coercion import require_range
 from hf_divbias.data.files import Data
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
+from hf_divbias.labelling.answers import target_entry
+from hf_divbias.labelling.questions import check_output, question_sheet
 from hf_divbias.labelling.session import Labelling
 from hf_divbias.metrics.scores import SplitScores
 from hf_divbias.prediction.classifier import Classifier, Machine
-from hf_divbias.reporting import tables
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
 from hf_divbias.run.state import RunState
@@ -24,11 +26,15 @@ from hf_divbias.run.training import train_run
 from hf_divbias.settings.reading import Reading
 from hf_divbias.settings.resolve import FILE_SPLITS, merge, read_recipe
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.ledger import Event
+from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import Results
 
 if TYPE_CHECKING:
     from hf_divbias.labelling.page import LabelPage
+
+logger = logging.getLogger(__name__)
 
 MOST_QUESTIONS = 1000
 
@@ -57,13 +63,13 @@ class Run:
         if isinstance(splits := settings.get("dataset"), Mapping):
             rows, settings["dataset"] = {**splits, **rows}, None
         settings |= {f"{split}_file": rows.pop(split) for split in list(rows) if isinstance(rows[split], str | Path)}
-        folder = train_run(merge(read_recipe(recipe) if recipe else {}, settings), rows)
+        folder = train_run(merge(_recipe(Path(recipe)) if recipe else {}, settings), rows)
         return cls(folder, Machine(use_cpu=folder.stored_settings()["use_cpu"]))
 
     @classmethod
     def open(cls, path: str | Path, use_cpu: bool = False, num_threads: int | None = None) -> Self:
         """Open a finished run, to work on the first accelerator unless `use_cpu` is set."""
-        (folder := RunFolder(path)).read_results()
+        (folder := open_folder(path)).read_results()
         return cls(folder, Machine(use_cpu, num_threads))
 
     @property
@@ -84,17 +90,21 @@ class Run:
         They follow from all labels so far. Their index is their position in the target, which is the run's own unless
         one is given.
         """
-        if not 1 <= rows <= MOST_QUESTIONS:
-            raise UserError(f"--rows is {rows}, but must be from 1 to {MOST_QUESTIONS:,}.")
-        output = _path(output_file)
-        with self._working() as state:
+        require_range("rows", rows, 1, MOST_QUESTIONS)
+        output, how, folder = _path(output_file), Reading.of(reading), self._folder
+        with self._working(changes=False) as state:
             if output:
-                tables.check_questions(output, state.layout, overwrite)
-                if output.exists():
-                    rounds.refuse_to_lose_answers(state, output)
-            read, keys = rounds.read_target(state, target, reading)
-            indices = rounds.query(state, read, keys, rows)
-        return tables.questions(read, indices, state.layout, state.results.classes, output, self.path)
+                check_output(output, state.layout.modality, overwrite)
+            if output and output.exists():
+                rounds.answer_reader(state, Reading(encoding=how.encoding)).refuse_to_overwrite(output)
+            source = rounds.read_target(state, target, how)
+            indices = rounds.query(state, source, rows)
+            if not state.is_fitted_to(folder.ledger.read()):
+                logger.warning("The model does not have the latest answers yet. select takes them in.")
+        if folder.writable:
+            common = {"event": Event.QUESTION, "source": str(output or "<questions>")}
+            folder.append([target_entry(folder, source, at, number=n, **common) for n, at in enumerate(indices, 1)])
+        return question_sheet(source, indices, state.results.classes, output, folder.images)
 
     def select(
         self,
@@ -128,13 +138,12 @@ class Run:
 
         The run is refitted and exported after every `round_size` answers. The page pauses after `rows` labels.
         """
-        for name, value in (("rows", rows), ("round_size", round_size)):
-            require_range(name, value, 1, MOST_QUESTIONS)
         if not find_spec("gradio"):
             raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
+        labelling = self._labelling(rows, round_size, target, Reading.of(reading))
         from hf_divbias.labelling.page import LabelPage
 
-        return LabelPage(Labelling(self._working, target, reading, rows, round_size), port)
+        return LabelPage(labelling, port)
 
     def predict(
         self,
@@ -178,6 +187,9 @@ class Run:
         """Upload `model/`, or the choice of `selection_X` for the split X, and return the commit's URL."""
         return push(self._folder, Destination(repo_id, private, revision, token), split, include_heads)
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})\n{verdict(self.results, self.path)}"
 
@@ -190,15 +202,34 @@ class Run:
     def _classifier(self, reading: Mapping[str, object]) -> Classifier:
         return Classifier(str(self.path), Reading.of(reading), machine=self._machine)
 
+    def _labelling(
+        self, rows: int, round_size: int, target: Data | None = None, reading: Reading | None = None
+    ) -> Labelling:
+        for name, value in (("rows", rows), ("round_size", round_size)):
+            require_range(name, value, 1, MOST_QUESTIONS)
+        with self._working() as state:
+            source = rounds.read_target(state, target, reading or Reading())
+
+        def next_round(count: int) -> tuple[Results, list[int]]:
+            with self._working() as state:
+                return rounds.next_round(state, source, count)
+
+        return Labelling(self._folder, source, next_round, rows, round_size)
+
     @contextmanager
-    def _working(self) -> Iterator[RunState]:
+    def _working(self, changes: bool = True) -> Iterator[RunState]:
         """Lock the run and yield its heads and rows. They are loaded again after a failure or another's change."""
-        with self._folder.locked():
+        with self._folder.locked() if changes or self._folder.writable else nullcontext():
             if self._state is None or self._stamp != self._folder.results.read_bytes():
                 self._state = RunState.load(self._folder, self._machine.use_cpu)
             self._stamp = b""
             yield self._state
             self._stamp = self._folder.results.read_bytes()
+
+
+def _recipe(path: Path) -> dict[str, object]:
+    """Read a recipe. One that a run stored is brought up to date with that run."""
+    return read_recipe(open_folder(path.parent).recipe if path == RunFolder(path.parent).recipe else path)
 
 
 def _path(name: str | Path | None) -> Path | None:

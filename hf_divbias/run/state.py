@@ -1,31 +1,39 @@
 """A trained run in memory."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
-from datasets import Dataset
 
 from hf_divbias.auditing.records import Audit
+from hf_divbias.data.columns import Categories
 from hf_divbias.data.files import FileReader, FileRows
+from hf_divbias.data.images import Stored
 from hf_divbias.data.layout import Layout
-from hf_divbias.data.rows import Preprocessor, Processor, RawRows
+from hf_divbias.data.rows import Preprocessor, Processor, RawRows, as_dataset
 from hf_divbias.errors import UserError
 from hf_divbias.features.inference import BATCH_SIZE
 from hf_divbias.features.store import FeatureStore
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.heads.pool import Pool
+from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.selection.choose import Selecting, Selector
 from hf_divbias.selection.rules import BY_NAME, Choice
-from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.reading import Reading, read_target_again
+from hf_divbias.settings.resolve import RunSettings
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.results import Results
-from hf_divbias.storage.rows import StoredRows
+from hf_divbias.storage.rows import Split, StoredRows
+from hf_divbias.storage.target import Target
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,7 +45,7 @@ class RunState:
     processor: Processor
     rows: StoredRows
     results: Results
-    own_target: tuple[FileRows, np.ndarray] | None = None  # With its row keys, once `ask` has read it.
+    target: Target | None = None  # The run's own, once it has been opened.
     audit: Audit | None = None  # Of the control.
     environments: Sequence[ShownEnvironment] = ()  # If they were inferred.
 
@@ -78,13 +86,86 @@ class RunState:
         groups = target.groups.codes if target and target.groups else None
         return Selector(self.pool, lambda: self.labelled("train"), lambda: target.values if target else None, groups)
 
-    def features_of(self, rows: Dataset, keys: np.ndarray, name: str) -> np.ndarray:
-        """Return the rows' features, (rows, features). The backbone runs unless they all stand in the run's target."""
-        if (target := self.rows.splits.get("target")) and np.isin(keys, target.keys).all():
-            order = target.keys.argsort(kind="stable")
-            return target.values[order[np.searchsorted(target.keys, keys, sorter=order)]]
-        store = FeatureStore(self.pool.model, BATCH_SIZE, self.folder.stored_settings()["feature_precision"], False)
-        return store.features(RawRows(rows, self.preprocessor), name)
+    def own_target(self) -> Target:
+        """Return the run's target. One that came with a data set is read when first needed, and then kept."""
+        if "target" not in self.rows.splits:
+            raise UserError(
+                "The run had no target rows. Give rows from where the model will be used with --target_file."
+            )
+        self.target = self.target or Target.load(self.folder.target)
+        if self.target is None:
+            kept = self.folder.target if self.folder.target.exists() else None
+            stored = self.folder.stored_settings()
+            own = RunSettings(
+                **{found.name: stored[found.name] for found in fields(RunSettings) if found.name in stored}
+            )
+            reader = self.reader(Reading.of(own.beyond_columns()))
+            self.target = self.target_of(read_target_again(own, stored["seed"], reader, kept))
+            if self.folder.writable:
+                self.target.save(self.folder.target)
+        return self.target
+
+    def target_of(self, read: FileRows) -> Target:
+        """Give ids to rows that `reader` gave."""
+        return Target.of(read, self.layout, self.results.classes, self.rows.ignore_case)
+
+    def target_features(self, target: Target, indices: np.ndarray) -> np.ndarray:
+        """Return the features of some rows of a target, (rows, features)."""
+        return self.features(target.ids[indices], lambda missing: target.inputs(indices[missing]), "target")
+
+    def features(
+        self, ids: np.ndarray, inputs: Callable[[np.ndarray], list[list[str | Stored]]], name: str
+    ) -> np.ndarray:
+        """Return the features of the rows with these ids, (rows, features).
+
+        The backbone runs only on rows whose features the run lacks. `inputs` is given their positions among `ids`.
+        """
+        values, missing = np.empty((len(ids), self.pool.model.config.num_features), np.float32), np.arange(len(ids))
+        for known in filter(None, map(self.rows.splits.get, ("target", "selection"))):
+            order, found = known.keys.argsort(kind="stable"), np.isin(ids[missing], known.keys)
+            values[missing[found]] = known.values[order[np.searchsorted(known.keys, ids[missing[found]], sorter=order)]]
+            missing = missing[~found]
+        if len(missing):
+            rows = RawRows(as_dataset(inputs(missing), self.layout.inputs), self.preprocessor)
+            values[missing] = FeatureStore(self.pool.model, BATCH_SIZE, self.rows.precision, False).features(rows, name)
+        return values
+
+    def labelled_split(self, answers: Answers) -> Split:
+        """Return the rows that have a label, with their features."""
+        stored = np.concatenate(
+            [split.keys for name, split in self.rows.splits.items() if name in ("target", "selection")] or [[]]
+        )
+        entries = [entry for row, entry in answers.labels.items() if entry.inputs or row in stored]
+        if lost := len(answers.labels) - len(entries):
+            logger.warning(
+                f"{lost:,} labels are left out: the run has neither the inputs nor the features of their rows."
+            )
+        ids, classes = np.array([entry.row for entry in entries], dtype=np.int64), tuple(self.results.classes)
+        labels = np.array([classes.index(str(entry.label)) for entry in entries], dtype=np.int64)
+        names = tuple(sorted({entry.group for entry in entries if entry.group}))
+        groups = Categories(np.array([names.index(e.group) if e.group else -1 for e in entries], dtype=np.int64), names)
+
+        def inputs(positions: np.ndarray) -> list[list[str | Stored]]:
+            return [inputs_of(self.folder, entries[index].inputs or (), self.layout.modality) for index in positions]
+
+        facts = {"disputed": True} if any(entry.asked for entry in entries) else {}
+        crossed = Categories(labels, classes).crossed(groups if names else None)
+        return Split(self.features(ids, inputs, "selection"), ids, labels, crossed, None, facts)
+
+    def take_labels(self, answers: Answers, left_out: int = 0) -> None:
+        """Make the ledger's labels the split `selection`, and list the rows that it rejected."""
+        split, survey = self.labelled_split(answers), self.results.data
+        split.facts.update({"left_out": left_out} if left_out else {})
+        self.rows.splits["selection"] = split
+        if not len(split.keys):
+            del self.rows.splits["selection"]
+        survey.bad_rows = [line for line in survey.bad_rows if line not in answers.reasons] + answers.rejected
+
+    def is_fitted_to(self, answers: Answers) -> bool:
+        """Say whether the split `selection` holds just the ledger's labels."""
+        split, classes = self.rows.splits.get("selection"), self.results.classes
+        fitted = zip(split.keys.tolist(), self.labelled("selection").labels, strict=True) if split else ()
+        return {row: classes[label] for row, label in fitted} == {row: e.label for row, e in answers.labels.items()}
 
     def labelled(self, name: str) -> LabelledRows:
         """Return a labelled split, as heads are fitted on it."""

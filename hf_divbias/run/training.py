@@ -6,20 +6,22 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from hf_divbias import __version__, processes
 from hf_divbias.auditing.survey import environment_counts, survey
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import row_keys
-from hf_divbias.data.task import Task
+from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
+from hf_divbias.labelling.answers import label_entries
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.progress import library_bars
 from hf_divbias.reporting.cards import run_facts
 from hf_divbias.reporting.summary import understood
-from hf_divbias.reporting.tables import keep_table
 from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.control import control_logits
@@ -28,10 +30,13 @@ from hf_divbias.run.gather import environment_examples, gather
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.reading import load_task
-from hf_divbias.settings.resolve import Settings, Values, merge, resolve
+from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.ledger import Entry
+from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import FORMAT_VERSION, Results
+from hf_divbias.storage.rows import INDEX, StoredRows
 from hf_divbias.threads import threads_for, use_threads
 from hf_divbias.training.base import BaseTrainer
 
@@ -42,8 +47,9 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
     """Carry a run through from wherever it stands, and upload its model if that is asked for."""
     if not values.get("output_dir"):
         raise UserError("Name the folder for the run with --output_dir.")
-    folder = RunFolder(str(values["output_dir"]))
     resuming = str(values.get("resume_from_checkpoint")).lower() not in ("none", "false")
+    folder = (open_folder if resuming else RunFolder)(str(values["output_dir"]))
+    names_data = bool(in_memory) or any(values.get(name) for name in ("dataset", *(f"{s}_file" for s in FILE_SPLITS)))
     values = merge(folder.stored_settings() if resuming else {}, values, {"output_dir": str(folder.path)})
     settings = resolve(values, in_memory)
     processes.refuse_independent_copies(settings.args.world_size)
@@ -54,13 +60,37 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
             raise UserError("push_heads is set, but only the methods adapt and diverse make several heads.")
         processes.on_main(lambda: check_access(destination).repo_id)
         settings.args.push_to_hub = False  # The trainer would upload before a head is selected.
-    if not processes.on_main(folder.results.exists):
-        with use_threads(parallel=False, limit=settings.run.num_threads), library_bars(settings.args.disable_tqdm):
+    with use_threads(parallel=False, limit=settings.run.num_threads), library_bars(settings.args.disable_tqdm):
+        if processes.on_main(folder.results.exists):
+            _check_finished(settings, folder, names_data)
+        else:
             _run(settings, folder)
     if destination:
         url = processes.on_main(lambda: push(folder, destination, include_heads=settings.run.push_heads))
         logger.info(f"Uploaded: {url}")
     return folder
+
+
+def _check_finished(settings: Settings, folder: RunFolder, names_data: bool) -> None:
+    """Refuse to pass a finished run off as the result of other rows. Rows that were not named again may be gone."""
+    try:
+        task, _ = load_task(settings, modality_wanted(settings.run))
+    except UserError:
+        if names_data:
+            raise
+        return
+    folder.check_data(task.fingerprints(_row_ids(task, _earlier_rows(folder))))
+
+
+def _earlier_rows(folder: RunFolder) -> StoredRows | None:
+    """Return the rows of a run that was finished once. They hold the features of labels that have no inputs."""
+    return StoredRows.load(folder.rows) if (folder.rows / INDEX).exists() else None
+
+
+def _row_ids(task: Task, earlier: StoredRows | None) -> dict[str, np.ndarray]:
+    return {
+        name: row_keys(rows, task.inputs, bool(earlier and earlier.ignore_case)) for name, rows in task.splits.items()
+    }
 
 
 def _run(settings: Settings, folder: RunFolder) -> None:
@@ -69,17 +99,17 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     if modality and task.modality != modality:
         model = settings.run.model_name_or_path
         raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
+    keys = _row_ids(task, earlier := _earlier_rows(folder))
+    fingerprints = task.fingerprints(keys)
+    folder.check_data(fingerprints)
     task, notes = with_model_classes(settings.run, task)
-    keys = {name: row_keys(rows, task.inputs) for name, rows in task.splits.items()}
     data = processes.on_main(lambda: survey(task, keys))
     data.findings += notes
     logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
-    with folder.claimed(settings):
+    with folder.claimed(settings, fingerprints):
         try:
-            if target and settings.method.pooled and not settings.run.target_file:
-                processes.on_main(lambda: keep_table(target, Layout(task.columns), folder.target))
             output = trainer.train(settings.args.resume_from_checkpoint)
             rows, scored = gather(
                 trainer.data,
@@ -114,12 +144,20 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             )
             if tracker:
                 processes.on_main(lambda: tracker.draw(results.history, folder.path))
+            rows.precision, rows.ignore_case = (
+                store.precision if store else "float32",
+                bool(earlier and earlier.ignore_case),
+            )
             run = RunState(folder, pool, trainer.processing_class, rows, results)
+            if target and results.pooled:
+                processes.on_main(lambda: run.target_of(target).save(folder.target))
+            if earlier and "selection" in earlier.splits:
+                rows.splits["selection"] = earlier.splits["selection"]
             if trainer.inferred:
                 labels = trainer.data.labels(trainer.train_dataset, "train")
                 run.environments = environment_examples(task, labels, trainer.inferred)
                 results.inferred_environments = environment_counts(task, labels, trainer.inferred)
-            processes.on_main(lambda: _finish(run, task if settings.run.audit else None, began))
+            processes.on_main(lambda: _finish(run, task, settings, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.add_note(f"To go on from what is stored:\n  {folder.resume_command()}")
@@ -130,14 +168,27 @@ def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
     return CONTROL in trainer.provenance() and settings.args.sampling != "groups" and not trainer.inferred
 
 
-def _finish(run: RunState, audited: Task | None, began: float) -> None:
-    with threads_for(getattr(run.pool.model, "backbone", None)):
-        if audited and run.results.pooled and (found := audit_control(run, audited)):
-            run.audit, run.results.audit = found, found.summary()
+def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None:
+    entries = []
+    if run.results.pooled:
+        with threads_for(run.pool.model):
+            if settings.run.audit and (found := audit_control(run, task)):
+                run.audit, run.results.audit = found, found.summary()
+        entries = _first_labels(run, task, settings)
+        run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
         run.choose(selections, run.results.selecting)
         if not selections:
             run.choose_unaided(run.results.selecting)
-    conclude(run, selections, run.rows.splits, began)
+    conclude(run, selections, run.rows.splits, entries, began)
     shutil.rmtree(run.folder.control, ignore_errors=True)
+
+
+def _first_labels(run: RunState, task: Task, settings: Settings) -> list[Entry]:
+    """Return the rows of the split `selection` as entries, unless the ledger is there from before a resumption."""
+    if "selection" not in task.splits or run.folder.ledger.path.exists():
+        return []
+    origin = {"source": settings.run.selection_file or "<selection>", "asked": "selection" in task.asked or None}
+    layout = Layout({**task.columns, "label": LABELS})
+    return label_entries(run.folder, task.splits["selection"], layout, run.rows.ignore_case, **origin)

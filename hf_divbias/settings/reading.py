@@ -96,28 +96,27 @@ class Reading:
 
 
 def load_task(settings: "Settings", modality: str | None) -> tuple[Task, FileRows | None]:
-    """Load the data of a run. Also return the target's table if it came from memory, so that it can be stored."""
+    """Build, open or read the data. The target's whole table comes too, unless it stays on disk."""
     run = settings.run
     needs_environment = settings.args.sampling == "environments" and not asks_to_infer(run.environment_column)
     reader = replace(run.reader(modality), quiet=settings.args.disable_tqdm)
     if settings.data:
         bundled = all(isinstance(rows, Dataset) for rows in settings.data.values())
-        task, target = read_task(reader, settings.data, needs_environment, bundled)
-        return task, target if target and not target.table.path.exists() else None
+        return read_task(reader, settings.data, needs_environment, bundled)
     splits = open_splits(run, settings.args.seed)
     if run.dataset in builders.NAMES:
         return prepare_task(splits, run.columns, modality, needs_environment, reader.label_rules), None
-    return read_dataset(reader, splits, needs_environment), None
+    return read_dataset(reader, splits, needs_environment)
 
 
-def own_target(run: "RunSettings", seed: int, reader: FileReader) -> Source:
-    """Find again the rows that a run took as its target, in its files or its data set."""
+def read_target_again(run: "RunSettings", seed: int, reader: FileReader, kept: Path | None) -> FileRows:
+    """Read the rows that a run took as its target: from the plain table `kept`, its files or its data set."""
     files = {split: file for split, file in (("train", run.train_file), ("target", run.target_file)) if file}
-    sources = open_splits(run, seed) if run.dataset else files
+    sources = {"target": kept} if kept else open_splits(run, seed) if run.dataset else files
     found = find_target(reader, sources, bool(run.dataset)) if sources else None
     if found is None:
         raise UserError("The run's target rows are not where they were. Give them with --target_file.")
-    return found
+    return reader.read(found, "none", name="target")
 
 
 def open_splits(run: "RunSettings", seed: int) -> Mapping[str, Source]:

@@ -1,10 +1,13 @@
 """The folder that a run writes, and the rules for starting and resuming in it."""
 
+import json
+import os
 import shlex
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import yaml
 from filelock import Timeout
@@ -14,6 +17,7 @@ from hf_divbias.disk import lock, staged, write_text
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import HEADS_FOLDER
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, read_recipe
+from hf_divbias.storage.ledger import Entry, Ledger
 from hf_divbias.storage.results import Results
 from hf_divbias.training import fine_tuning
 from hf_divbias.training.saving import numbered_checkpoints
@@ -24,21 +28,36 @@ INCIDENTAL = (
     *("logging_", "log_", "save_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm", "audit", "control"),
 )
 _NEVER_STORED = ("hub_token", "resume_from_checkpoint")
-# How a run was fine-tuned whose run.yaml lacks these settings. It goes on in the same way.
-_BEFORE_AVERAGING: Values = {"backbone_head_first": False, "backbone_averaging": 0.0}
+_PATIENCE = 20  # Seconds to wait for another command, such as a page that refits.
 
 
 class RunFolder:
-    """A run's files, which docs/runs.md describes. `results.json` is written last, and marks the run as finished."""
+    """A run's files, which docs/runs.md describes. `results.json` is written last, and marks the run as finished.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.recipe, self.results = self.path / "run.yaml", self.path / "results.json"
-        self.heads, self.rows, self.report = self.path / HEADS_FOLDER, self.path / "rows", self.path / "report.html"
-        self.answers = self.path / "answers.jsonl"
-        self.target, self._pending = self.path / "target.parquet", self.path / ".update"
+    Args:
+        copy: Where to read the files instead, if the run is read-only and had to be converted.
+    """
+
+    def __init__(self, path: str | Path, copy: TemporaryDirectory | None = None) -> None:
+        self.path, self._copy = Path(path).expanduser(), copy
+        self.home = home = Path(copy.name) if copy else self.path
+        self.recipe, self.results = home / "run.yaml", home / "results.json"
+        self.heads, self.rows, self.report = home / HEADS_FOLDER, home / "rows", self.path / "report.html"
+        self.ledger, self.target = Ledger(home / "ledger.jsonl"), home / "target.parquet"
+        self.images = self.path / "images"  # Asked or labelled ones that came in no file.
         self.control = self.path / ".control"  # Its checkpoints, until the run is finished.
         self.audit = self.rows / "audit.json"
+        self._fingerprints, self._pending = home / "fingerprints.json", self.path / ".update"
+
+    @property
+    def writable(self) -> bool:
+        """Whether this process may change the run."""
+        return os.access(self.path, os.W_OK)
+
+    def relative(self, path: Path) -> str:
+        """Return a path as the run stores it. One within the run still holds after the run is moved."""
+        root = self.path.absolute()
+        return path.relative_to(root).as_posix() if path.is_relative_to(self.images.absolute()) else str(path)
 
     def read_results(self) -> Results:
         """Return the results of a finished run."""
@@ -53,17 +72,24 @@ class RunFolder:
 
     def stored_settings(self) -> Values:
         """Return the settings that the run was started with, if it was."""
-        stored = read_recipe(self.recipe) if self.recipe.exists() else {}
-        return (_BEFORE_AVERAGING if stored.get("backbone_training") == "first" else {}) | stored
+        return read_recipe(self.recipe) if self.recipe.exists() else {}
+
+    def write_settings(self, values: Values) -> None:
+        """Write `run.yaml`."""
+        write_text(self.recipe, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def holds_work(self) -> bool:
+        """Say whether anything lies here that a new run would overwrite."""
+        ours = [self.results, self.heads, self.rows, self.report, self.model(), self.path / fine_tuning.FOLDER]
+        ours += [self.ledger.path, *self.path.glob("model_*/config.json")]
+        return any(path.exists() for path in ours) or bool(numbered_checkpoints(self.path))
 
     def check(self, settings: Settings) -> None:
         """Refuse to overwrite stored work, or to go on with it under other settings."""
         self.recover()
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output_dir is {self.path}, which is a file. Name a folder.")
-        ours = [self.results, self.heads, self.rows, self.report, self.model(), self.path / fine_tuning.FOLDER]
-        ours += self.path.glob("model_*/config.json")
-        if not any(path.exists() for path in ours) and not numbered_checkpoints(self.path):
+        if not self.holds_work():
             return
         if not settings.args.resume_from_checkpoint or not self.recipe.exists():
             unfinished = self.recipe.exists() and not self.results.exists()
@@ -81,31 +107,55 @@ class RunFolder:
                 "Leave those out, or choose another --output_dir."
             )
 
+    def check_data(self, fingerprints: Mapping[str, str]) -> None:
+        """Refuse to go on with stored work on other rows or labels than it began with, given each split's hash."""
+        if not self.holds_work() or not self._fingerprints.exists():
+            return
+        stored = json.loads(self._fingerprints.read_bytes())
+        if changed := sorted({name for name, _ in stored.items() ^ fingerprints.items()}):
+            raise UserError(
+                f"The run in {self.path} cannot go on with other data: the rows or labels of {', '.join(changed)} are "
+                "not those that it began with. Give the same rows, or choose another --output_dir. To add labels to a "
+                "finished run, use select."
+            )
+
     @contextmanager
-    def claimed(self, settings: Settings) -> Iterator[None]:
-        """Keep other runs out of the folder, and write the settings into it."""
+    def claimed(self, settings: Settings, fingerprints: Mapping[str, str]) -> Iterator[None]:
+        """Keep other runs out of the folder, and write the settings and the data's hashes into it."""
 
         def claim() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
-            held.enter_context(self.locked())
+            held.enter_context(self.locked(patience=0))
             self.check(settings)
-            write_text(self.recipe, yaml.safe_dump(_storable(settings.values), sort_keys=False, allow_unicode=True))
+            self.check_data(fingerprints)
+            self.write_settings(_storable(settings.values))
+            write_text(self._fingerprints, json.dumps(fingerprints, indent=1) + "\n")
 
         with ExitStack() as held:
             processes.on_main(claim)
             yield
 
-    def locked(self) -> AbstractContextManager[object]:
-        """Keep other commands from writing to the folder."""
-        self.recover()
+    @contextmanager
+    def locked(self, patience: float = _PATIENCE) -> Iterator[None]:
+        """Keep other commands from changing the run. Wait so many seconds for one that is at it."""
+        if not self.writable:
+            raise UserError(f"{self.path} is read-only, so the run cannot be changed. Work on a copy of the folder.")
         try:
-            return lock(self.recipe).acquire(timeout=0)
+            held = lock(self.recipe).acquire(timeout=patience)
         except Timeout:
             raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another folder.") from None
+        with held:
+            self._move_in()  # The last holder may have been killed in an update.
+            yield
+
+    def append(self, entries: Iterable[Entry]) -> None:
+        """Add to the ledger, after the entries of any update that was decided. The caller does not hold the lock."""
+        self.recover()
+        self.ledger.append(entries)
 
     @contextmanager
     def update(self) -> Iterator["RunFolder"]:
-        """Yield a hidden folder to write new parts in, `results.json` among them. The run gets all of them or none.
+        """Yield a hidden folder to write new parts and ledger entries in. The run gets all of them or none.
 
         One rename decides which. If the process dies while the parts are moved in, the next to open the run moves the
         rest. The caller holds the lock.
@@ -125,16 +175,18 @@ class RunFolder:
         new = RunFolder(self._pending)
         if new.results.exists():
             self.results.unlink(missing_ok=True)  # So that nobody reads it beside a newer model.
-            for part in sorted({*new.path.iterdir()} - {new.results}):
-                if part == new.rows:  # Its other files stay, and may be mapped, which on Windows forbids moving them.
-                    self.rows.mkdir(exist_ok=True)
-                    for file in part.iterdir():
-                        file.replace(self.rows / file.name)
-                elif not part.name.startswith("."):
-                    if part.is_dir() and (self.path / part.name).exists():
-                        (self.path / part.name).rename(new.path / f".{part.name}.replaced")
-                    part.replace(self.path / part.name)
-            new.results.replace(self.results)
+        for part in sorted(new.path.glob("[!.]*"), key=lambda part: (part == new.results, part)):
+            if part == new.ledger.path:
+                self.ledger.take_in(new.ledger)
+                part.unlink()
+            elif part == new.rows:  # Its other files stay, and may be mapped, which on Windows forbids moving them.
+                self.rows.mkdir(exist_ok=True)
+                for file in part.iterdir():
+                    file.replace(self.rows / file.name)
+            else:
+                if part.is_dir() and (self.path / part.name).exists():
+                    (self.path / part.name).rename(new.path / f".{part.name}.replaced")
+                part.replace(self.path / part.name)
         shutil.rmtree(new.path, ignore_errors=True)
 
     def resume_command(self) -> str:

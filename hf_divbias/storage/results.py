@@ -8,7 +8,6 @@ from hf_divbias.auditing.records import Summary
 from hf_divbias.auditing.survey import Survey
 from hf_divbias.data.roles import Role
 from hf_divbias.disk import Record, write_text
-from hf_divbias.errors import UserError
 from hf_divbias.heads.kind import Provenance
 from hf_divbias.heads.pool import KINDS, get_kind
 from hf_divbias.metrics.scores import SplitScores
@@ -16,7 +15,7 @@ from hf_divbias.selection.choose import Selecting
 from hf_divbias.selection.rules import Choice, main_selection
 from hf_divbias.training.methods import get_method
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class RunFacts(Record):
@@ -67,10 +66,7 @@ class Results(Record):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Open the file that `write` wrote."""
-        stored = json.loads(path.read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by hf-divbias {stored['version']}. Install that or a later release.")
-        return cls(**stored)
+        return cls(**json.loads(path.read_bytes()))
 
     def write(self, path: Path) -> None:
         """Write whole or not at all."""

@@ -13,7 +13,8 @@ from safetensors.numpy import load, save
 
 from hf_divbias.data.columns import Categories
 
-_INDEX, _ARRAYS = "index.json", "arrays.safetensors"
+INDEX, _ARRAYS = "index.json", "arrays.safetensors"
+_SETTINGS = ("precision", "ignore_case")
 _CATEGORIES, _EXAMPLE_KEYS = ("groups", "environments"), ("split", "places", "inputs")
 
 
@@ -23,7 +24,7 @@ class Split:
 
     Attributes:
         values: Features, or a single model's logits, (rows, width).
-        keys: A number for each row that is the same for the same input.
+        keys: Each row's id, which is the same for the same inputs.
         facts: Further entries for this split in results.json.
         control: Beside a single model's values, the logits of its plain control, (rows, classes).
     """
@@ -72,12 +73,20 @@ class WordProbes:
 
 @dataclass
 class StoredRows:
-    """The content of a run's `rows/`."""
+    """The content of a run's `rows/`. The split `selection` holds the ledger's labels as they were last fitted.
+
+    Attributes:
+        training_keys: The ids of all training rows, also where the split holds a sample.
+        precision: The type that the backbone computed the features in. Later rows get the same.
+        ignore_case: Whether texts that differ only in capitals share an id.
+    """
 
     splits: dict[str, Split]
     examples: Examples
     probes: WordProbes
-    training_keys: np.ndarray  # Of all training rows, also where the split holds a sample.
+    training_keys: np.ndarray
+    precision: str = "float32"
+    ignore_case: bool = False
 
     def save(self, folder: Path, changed: Collection[str]) -> None:
         """Write the index, and the features of the splits that have `changed`, into a new folder.
@@ -96,13 +105,14 @@ class StoredRows:
         (folder / _ARRAYS).write_bytes(save({name: np.ascontiguousarray(values) for name, values in arrays.items()}))
         examples = dict(zip(_EXAMPLE_KEYS, astuple(self.examples), strict=True))
         index = {"splits": splits, "examples": examples, "words": self.probes.words}
+        index |= {name: getattr(self, name) for name in _SETTINGS}
         text = json.dumps(index, default=lambda content: {"base64": base64.b64encode(content).decode()})
-        (folder / _INDEX).write_text(text, encoding="utf-8")
+        (folder / INDEX).write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "StoredRows":
         """Open what `save` wrote. The features are mapped from disk, but for those that `select` replaces."""
-        index = json.loads((folder / _INDEX).read_bytes(), object_hook=_with_bytes)
+        index = json.loads((folder / INDEX).read_bytes(), object_hook=_with_bytes)
         arrays, splits = load((folder / _ARRAYS).read_bytes()), {}
         for name, entry in index["splits"].items():
             values = np.memmap(folder / f"{name}.f32", np.float32, "r", shape=tuple(entry["shape"]))
@@ -120,7 +130,8 @@ class StoredRows:
             Examples(*map(index["examples"].get, _EXAMPLE_KEYS)),
             WordProbes(index["words"], arrays["probes"]),
         )
-        return cls(splits, examples, probes, arrays.get("training_keys", splits["train"].keys))
+        settings = {name: index[name] for name in _SETTINGS if name in index}
+        return cls(splits, examples, probes, arrays.get("training_keys", splits["train"].keys), **settings)
 
 
 def _with_bytes(entry: dict) -> dict | bytes:

@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from hf_divbias import Run
-from hf_divbias.labelling.session import SKIP, Labelling
+from hf_divbias.labelling.session import SKIP
 from tests import children
 from tests.tiny import image_rows, text_rows
 
@@ -117,16 +117,16 @@ def test_many_classes_get_a_search_box_and_text_stays_text(page, many_classes, t
 
 def test_skips_undos_and_stale_clicks(many_classes, tmp_path):
     run = Run.open(shutil.copytree(many_classes[0].path, tmp_path / "run"))
-    labelling = Labelling(run._working, None, {}, 32, 2)
+    labelling = run._labelling(32, 2)
     labelling.answer(skipped := labelling.current, SKIP)
     labelling.answer(skipped, 3)
     labelling.answer(second := labelling.current, 4)
     assert (labelling.count, run.results.choice.rows) == (1, 1)
     labelling.undo()
     assert (labelling.current, labelling.count) == (second, 0)
-    with (run.path / "answers.jsonl").open("a") as log:
+    with (run.path / "ledger.jsonl").open("a") as log:
         log.write('{"row": 1, "la')
-    again, seen = Labelling(run._working, None, {}, 32, 20), []
+    again, seen = run._labelling(32, 20), []
     assert "selection" not in run.results.splits
     while again.current is not None:
         seen.append(again.current)
@@ -136,7 +136,7 @@ def test_skips_undos_and_stale_clicks(many_classes, tmp_path):
 
 def test_a_skip_does_not_move_the_refits(many_classes, tmp_path):
     run = Run.open(shutil.copytree(many_classes[0].path, tmp_path / "run"))
-    labelling = Labelling(run._working, None, {}, 32, 3)
+    labelling = run._labelling(32, 3)
     for label in (SKIP, 0, 1, 2):
         labelling.answer(labelling.current, label)
     assert run.results.choice.rows == 3

@@ -78,7 +78,9 @@ def write_labelled_runs(root):
     for split in ("train", "target", "selection", "test"):
         rows = pd.read_csv(f"{split}.csv").drop_duplicates("text")
         rows.assign(text=rows.text.str.capitalize()).to_csv(f"{split}.csv", index=False)
-    text = "train --train_file train.csv --test_file test.csv --target_file target.csv --disable_tqdm --save_strategy no"
+    text = (
+        "train --train_file train.csv --test_file test.csv --target_file target.csv --disable_tqdm --save_strategy no"
+    )
     text += " --max_steps 30 --learning_rate 0.03 --audit false"
     command(f"{text} --model_name_or_path bert --method erm --learning_rate 0.003 --output_dir plain")
     runs = {

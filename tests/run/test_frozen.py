@@ -1,19 +1,22 @@
 """What a release stored must open in every later one. tests/frozen/freeze.py made the archives."""
 
 import json
+import os
 import tarfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from hf_divbias import Run
 from hf_divbias.cli import main
 from hf_divbias.disk import Record
 from hf_divbias.settings.resolve import resolve
-from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.migration import open_folder
 from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
-from tests.tiny import ROOT, results, weights
+from tests.tiny import CLASSES, ROOT, results, weights
 
 
 @pytest.fixture(params=[1, 2])
@@ -94,5 +97,68 @@ def test_a_stopped_run_goes_on_to_the_weights_of_the_whole_one(frozen, caplog):
 
 def test_a_run_that_was_begun_without_averaging_goes_on_without_it(tmp_path):
     (tmp_path / "run.yaml").write_text("backbone_training: first\ndataset: digits\n")
-    args = resolve(RunFolder(tmp_path).stored_settings() | {"output_dir": str(tmp_path)}).args
+    args = resolve(open_folder(tmp_path).stored_settings() | {"output_dir": str(tmp_path)}).args
     assert (args.backbone_head_first, args.backbone_averaging) == (False, 0)
+
+
+LABELLED = pytest.mark.parametrize("frozen", ["2-labels"], indirect=True)
+
+
+def wanted_of(frozen):
+    return json.loads((frozen / "wanted.json").read_text())
+
+
+def answered(questions):
+    return questions.assign(label=[CLASSES["great" in text] for text in questions.text])
+
+
+@LABELLED
+def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
+    wanted = wanted_of(frozen)
+    for name, probabilities in wanted["probabilities"].items():
+        run = Run.open(frozen / name)
+        assert list(run.predict(frozen / "test.csv").probability_good) == pytest.approx(probabilities, abs=2e-4)
+        assert "On test" in repr(run) and unknown_keys(run.results) == []
+        if name not in wanted["labels"]:
+            continue
+        count = wanted["labels"][name] + 2 * (name == "page")  # The page left two labels and a skip.
+        assert run.select().results.choice.rows == count
+        # The stored labels have no inputs, yet a new answer for the same text replaces one.
+        assert run.select(frozen / "selection.csv").results.choice.rows == count
+        questions = run.ask(100)
+        assert name != "page" or not wanted["page"].keys() & {*questions.text}
+        assert run.select(answered(questions)).results.choice.rows == count + len(questions)
+        assert len(questions) == len(pd.read_csv(frozen / "target.csv")) - 4 - 3 * (name == "page")
+    assert Run.open(frozen / "blind").results.candidates["adapted"].details["base"] == "blind"
+    assert Run.open(frozen / "posterior").results.choice.rule == "adapt"
+
+
+@LABELLED
+def test_a_label_that_select_gave_after_the_page_was_killed_stays_the_latest(frozen):
+    stored = load_file(frozen / "page/rows/arrays.safetensors")
+    row, label = int(stored["selection/keys"][0]), int(stored["selection/labels"][0])
+    (frozen / "page/answers.jsonl").write_text(json.dumps({"row": row, "label": 1 - label}) + "\n")
+    os.utime(frozen / "page/rows/selection.f32", (2**32, 2**32))
+    assert open_folder(frozen / "page").ledger.read().labels[row].label == CLASSES[label]
+
+
+@LABELLED
+def test_an_old_run_that_lost_its_results_is_finished_with_its_labels(frozen):
+    (frozen / "page/results.json").unlink()
+    run = Run.train(output_dir=frozen / "page", resume_from_checkpoint=True)
+    assert run.results.choice.rows == wanted_of(frozen)["labels"]["page"] + 2
+
+
+@LABELLED
+def test_an_old_recipe_repeats_its_run(frozen):
+    assert Run.train(frozen / "posterior/run.yaml", output_dir=frozen / "again").results.method == "diverse"
+
+
+@LABELLED
+def test_an_old_run_that_is_read_only_is_asked_and_left_as_it_is(frozen, monkeypatch):
+    before = {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")}
+    monkeypatch.setattr(os, "access", lambda name, mode: not Path(name).is_relative_to(frozen / "page"))
+    run = Run.open(frozen / "page")
+    assert not wanted_of(frozen)["page"].keys() & {*run.ask(100).text}
+    assert run.evaluate(frozen / "test.csv").accuracy == run.results.splits["test"].accuracy
+    assert {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")} == before

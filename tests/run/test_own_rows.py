@@ -120,7 +120,7 @@ def test_the_flags_that_settle_a_file_are_kept_for_ask(train, models, tmp_path):
     assert (run.results.classes, run.results.splits["train"].left_out) == (["-1", "0", "1"], 10)
     asked = run.ask(3)
     assert all(text.endswith(" é") for text in asked["text"])
-    assert all(text.endswith("Ã©") for text in run.ask(3, encoding="b.csv=cp1252")["text"])
+    assert all(text.endswith("Ã©") for text in run.ask(3, target, encoding="b.csv=cp1252", column_names="text")["text"])
     assert run.select(asked.assign(label=[-1, 0, 1])).results.splits["selection"].rows == 3
 
 

@@ -1,0 +1,172 @@
+"""From a user's labelled tables, and from rows of the target, to entries of the ledger."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from datasets import Dataset
+
+from hf_divbias.data.columns import named, read_categories
+from hf_divbias.data.files import Data, FileReader
+from hf_divbias.data.formats import EncodingError
+from hf_divbias.data.images import Stored, image_file
+from hf_divbias.data.labels import match_labels
+from hf_divbias.data.layout import ASKED, Layout
+from hf_divbias.data.rows import row_key, stored_rows
+from hf_divbias.data.sheets import Question, SheetMatcher
+from hf_divbias.data.spelling import cell_text, column_key, value_key
+from hf_divbias.data.table import Table, cells_of
+from hf_divbias.errors import UserError, first_line
+from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.ledger import Entry, Event
+from hf_divbias.storage.target import Target
+
+logger = logging.getLogger(__name__)
+
+
+def entry_for(folder: RunFolder, inputs: Sequence[str | Stored], **fields: object) -> Entry:
+    """Return an entry with a row's inputs. An image that lies in no file is given one in the run's folder."""
+    paths = (value if isinstance(value, str) else image_file(value, folder.images) for value in inputs)
+    return Entry(inputs=[path if isinstance(path, str) else folder.relative(path) for path in paths], **fields)
+
+
+def target_entry(folder: RunFolder, target: Target, index: int, **fields: object) -> Entry:
+    """Return an entry about a row that was picked from a target."""
+    known = {"row": target.index.ids[index], "group": target.index.groups[index]}
+    origin = {"asked": True, "target": target.index.name, "asked_row": target.index.numbers[index]}
+    return entry_for(folder, target.inputs([index])[0], **known, **origin, **fields)
+
+
+def inputs_of(folder: RunFolder, inputs: Sequence[str], modality: str) -> list[str | Stored]:
+    """Return the inputs of an entry or a question as a data set holds them."""
+    paths = ({"bytes": None, "path": str(folder.path.absolute() / one)} for one in inputs)
+    return [*(paths if modality == "image" else inputs)]
+
+
+def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: object) -> list[Entry]:
+    """Return an entry for each of some checked rows, whose labels are a `ClassLabel`."""
+    label, column = layout.columns["label"], layout.columns.get("group")
+    groups = read_categories(rows, column) if column and column in rows.column_names else None
+    entries = []
+    for index, inputs in enumerate(stored_rows(rows, layout.inputs, range(len(rows)))):
+        group = groups.names[groups.codes[index]] if groups and groups.codes[index] >= 0 else None
+        entries.append(
+            entry_for(folder, inputs, event=Event.LABEL, row=row_key(inputs, ignore_case), group=group, **fields)
+        )
+    for entry, name in zip(entries, rows.features[label].int2str(list(rows[label])), strict=True):
+        entry.label = name
+    return entries
+
+
+@dataclass
+class AnswerReader:
+    """Reads labelled tables for one run. Sheets that `ask` wrote are matched to their questions by `asked_row`.
+
+    Attributes:
+        reader: It knows the run's columns and classes.
+        target: Returns the run's own target, or raises a `UserError` if it has none.
+        ignore_case: Whether the run's row ids ignore letter case.
+    """
+
+    folder: RunFolder
+    reader: FileReader
+    layout: Layout
+    target: Callable[[], Target]
+    ignore_case: bool
+
+    def read(self, data: Data) -> tuple[list[Entry], int]:
+        """Return an entry for each labelled row and each rejected one, and the number of rows that give no label."""
+        table = self._open(data)
+        table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
+        read = self.reader.read(table, "some", split="selection")
+        common = {"source": str(table.path), "asked": bool(questions) or None}
+        labels = label_entries(self.folder, read.rows, self.reader.layout or self.layout, self.ignore_case, **common)
+        entries = dict(zip(read.kept, labels, strict=True))
+        for index, (reason, inputs) in read.rejected.items():
+            row = row_key(inputs, self.ignore_case) if inputs else None
+            texts = [value for value in inputs if isinstance(value, str)] or None
+            entries[index] = Entry(event=Event.SKIP, row=row, inputs=texts, reason=reason, **common)
+        for index, question in enumerate(questions):
+            if question and index in entries:
+                entries[index].target, entries[index].asked_row = question.target, question.asked_row
+        return list(entries.values()), len(read.table) - len(read.kept)
+
+    def refuse_to_overwrite(self, path: Path) -> None:
+        """Refuse to write over a file, unless it can be shown to hold no answers that the ledger lacks."""
+        if len(path.read_bytes().strip().splitlines()) < 2 and path.suffix.lower() in (".csv", ".tsv"):
+            return  # A header at most.
+        try:
+            count = self._untaken_answers(path)
+        except UserError as error:
+            problem = f"may hold answers, but cannot be checked ({first_line(error)})"
+        else:
+            if not count:
+                return
+            problem = f"holds {count:,} labels that the run has not taken in"
+        raise UserError(
+            f"{path} {problem}, so it is not replaced. Give it to select first, name another --output_file, or delete "
+            "it yourself."
+        )
+
+    def _open(self, data: Data) -> Table:
+        """A sheet's texts are not needed, so its encoding is not either, as long as its labels can be read."""
+        try:
+            return self.reader.open(data, name="answers")
+        except EncodingError:
+            table = replace(self.reader, decoding_errors="replace").open(data)
+            if ASKED not in table.columns or "\ufffd" in "".join(_labels(table)):
+                raise
+            return table
+
+    def _untaken_answers(self, path: Path) -> int:
+        """Count the filled label cells that the ledger lacks, and the names of classes in columns that were added."""
+        table, classes = self._open(path), self.reader.classes or ()
+        labels = _labels(table)
+        if ASKED not in table.columns:
+            return sum(map(bool, labels)) + _class_names_in(table, classes, {"label"})
+        if not labels or not self._matcher.is_intact(table):
+            raise UserError("its columns or texts are not those that ask wrote")
+        stored = {(row, entry.label) for row, entry in self.folder.ledger.read().labels.items()}
+        names = {text: classes[index] for text, index in match_labels(labels, classes).items() if index >= 0}
+        inputs = (inputs_of(self.folder, q.inputs, self.layout.modality) for q in self._matcher.match(table) if q)
+        rows = (row_key(own, self.ignore_case) for own in inputs)
+        untaken = [
+            text for row, text in zip(rows, labels, strict=True) if text and (row, names.get(text)) not in stored
+        ]
+        written = [
+            "label",
+            "number",
+            "asked_number",
+            ASKED,
+            *self.layout.inputs,
+            *(self._own.frame if self._own else ()),
+        ]
+        return len(untaken) + _class_names_in(table, classes, set(map(column_key, written)))
+
+    @cached_property
+    def _own(self) -> Target | None:
+        with suppress(UserError):
+            return self.target()
+        return None
+
+    @cached_property
+    def _matcher(self) -> SheetMatcher:
+        questions = self._own.questions() if self._own else []
+        for entry in self.folder.ledger.read().questions:
+            inputs = inputs_of(self.folder, entry.inputs or (), self.layout.modality)
+            cells = tuple(value if isinstance(value, str) else value["path"] for value in inputs)
+            questions.append(Question(entry.asked_row or 0, cells, entry.target, entry.number))
+        return SheetMatcher(questions, self.layout)
+
+
+def _labels(table: Table) -> list[str]:
+    return list(map(cell_text, table.columns.get(named("label", list(table.columns)) or "", ())))
+
+
+def _class_names_in(table: Table, classes: Sequence[str], passed_over: set[str]) -> int:
+    names = set(map(value_key, classes))
+    columns = (cells_of(cells) for name, cells in table.original.items() if column_key(name) not in passed_over)
+    return sum(value_key(cell_text(cell)) in names for cells in columns for cell in cells)
