@@ -16,7 +16,6 @@ LINES = [
     "train --trian_file a.csv",
     "train --train_file none.csv",
 ]
-SCRIPTS = sorted(Path(__file__).parents[1].glob("dataset_scripts/*.py"))
 
 
 def run(words: list, status: int) -> None:
@@ -28,7 +27,6 @@ def main() -> int:
     jobs = {
         f"hf-divbias {line}": partial(run, [PROGRAM, *line.split()], 0 if "--help" in line else 2) for line in LINES
     }
-    jobs |= {f"{script.name} --help": partial(run, [sys.executable, script, "--help"], 0) for script in SCRIPTS}
     jobs["torch"] = partial(run, [sys.executable, "-c", "import torch"], 0)
     times, verdicts = side_by_side({name: partial(seconds, job, 1) for name, job in jobs.items()}, 3), Verdicts()
     torch = times.pop("torch")

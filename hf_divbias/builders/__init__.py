@@ -22,13 +22,8 @@ NAMES = [
 ]
 
 
-def module_of(name: str) -> str:
-    """Return the name of a data set's module."""
-    return f"{__name__}.{name.replace('-', '_')}"
-
-
 def get_builder(name: str) -> "Builder":
     """Return the builder of one of `NAMES`, or say which there are."""
     if name not in NAMES:
         raise UserError(f"{name!r} is not a built-in data set ({', '.join(NAMES)}).{suggestion(name, NAMES)}")
-    return import_module(module_of(name)).BUILDER
+    return import_module(f"{__name__}.{name.replace('-', '_')}").BUILDER

@@ -21,8 +21,12 @@ SPLITS = {"train": "train", "validation": "validation_matched", "test": "validat
 class OverlapMnliOptions(NaturalBiasOptions):
     """The options of `overlap-mnli`."""
 
-    unbiased_threshold: float = setting(0.11, least=0, most=1)
-    margin_threshold: float = setting(0.4, least=0, most=1)
+    unbiased_threshold: float = setting(
+        0.11, "A row is unbiased if its scores are this near to uniform.", least=0, most=1
+    )
+    margin_threshold: float = setting(
+        0.4, "Any other row is biased if its two highest scores differ by more.", least=0, most=1
+    )
     bias_model: str = setting(CPU_MODEL, "The frozen encoder whose vectors give the similarity features.")
     hans_tests: bool = setting(True, "Add a test split for each heuristic of HANS.")
 

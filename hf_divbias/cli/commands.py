@@ -10,14 +10,15 @@ import sys
 import time
 from argparse import ArgumentParser
 from contextlib import suppress
+from dataclasses import fields
 from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hf_divbias.cli.declared import declared
 from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
 from hf_divbias.errors import Failure, UserError
+from hf_divbias.settings.declarations import Machine, Reading
 
 if TYPE_CHECKING:
     from hf_divbias.prediction.classifier import Classifier
@@ -56,10 +57,10 @@ def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
 
 
 def train(parser: ArgumentParser, argv: list[str]) -> None:
-    """Train, select on the selection rows, score, and export. Flags override the recipe."""
+    """Fit a model to your rows, adapt it to any target rows, score it, and export it. Flags override the recipe."""
     parser.usage = "%(prog)s [RECIPE.yaml] (--train_file FILE | --dataset NAME) --output_dir DIR [FLAGS]"
     parser.add_argument("recipe", nargs="?", help="A YAML file with the flags' names as keys.")
-    add_setting_flags(parser)
+    add_setting_flags(parser, argv)
     flags = parse(parser, argv)
     _summarise(_runs().train(**flags))
 
@@ -171,7 +172,7 @@ def sweep(parser: ArgumentParser, argv: list[str]) -> None:
     add("sweep_file", type=Path, metavar="SWEEP.yaml", help="The recipe, the settings to vary and the seeds.")
     add("--output_dir", type=Path, required=True, metavar="OUT", help="Give the same one again to go on.")
     add("--jobs", type=int, default=1, metavar="N", help="Cells to run at once, dividing the cores. Default: 1.")
-    add_setting_flags(parser, leave_out=("output_dir", "resume_from_checkpoint"))
+    add_setting_flags(parser, argv, leave_out=("output_dir", "resume_from_checkpoint"))
     flags = parse(parser, argv)
     sweep_file, output_dir, jobs = map(flags.pop, ("sweep_file", "output_dir", "jobs"))
     _runs()
@@ -204,8 +205,8 @@ def push(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def _with_reading(parser: ArgumentParser, argv: list[str]) -> dict:
-    add_flags(parser, "reading files", declared("hf_divbias.settings.reading", "Reading"))
-    add_flags(parser, "the machine", declared("hf_divbias.prediction.classifier", "Machine"))
+    add_flags(parser, "reading files", fields(Reading))
+    add_flags(parser, "the machine", fields(Machine))
     return parse(parser, argv)
 
 
@@ -221,7 +222,7 @@ def _with_model(parser: ArgumentParser, argv: list[str], thresholds: bool = True
 
 
 def _machine(flags: dict) -> dict:
-    return {name: flags.pop(name) for name in declared("hf_divbias.prediction.classifier", "Machine") if name in flags}
+    return {found.name: flags.pop(found.name) for found in fields(Machine) if found.name in flags}
 
 
 def _open(flags: dict) -> "Run":
@@ -230,8 +231,7 @@ def _open(flags: dict) -> "Run":
 
 def _classifier(flags: dict) -> "Classifier":
     _runs()
-    from hf_divbias.prediction.classifier import Classifier, Machine
-    from hf_divbias.settings.reading import Reading
+    from hf_divbias.prediction.classifier import Classifier
 
     model, names, max_length = map(flags.pop, ("model", "class_names", "max_length"))
     machine = Machine(**_machine(flags))

@@ -1,15 +1,14 @@
 """The command line that every program in dataset_scripts/ shares."""
 
-import ast
 import os
 import shlex
 import sys
 from argparse import ArgumentParser
+from dataclasses import fields
 from pathlib import Path
 
-from hf_divbias.builders import module_of
+from hf_divbias.builders import get_builder
 from hf_divbias.cli import run_guarded
-from hf_divbias.cli.declared import declared, parsed
 from hf_divbias.cli.flags import add_flags, parse
 from hf_divbias.errors import UserError
 
@@ -43,7 +42,8 @@ def _run(name: str, argv: list[str]) -> None:
 
 
 def _parser(name: str) -> ArgumentParser:
-    parser = ArgumentParser(description=ast.get_docstring(parsed(module_of(name))), allow_abbrev=False)
+    builder = get_builder(name)
+    parser = ArgumentParser(description=builder.description.replace("%", "%%"), allow_abbrev=False)
     add = parser.add_argument
     add("--output_dir", type=Path, required=True, metavar="DIR", help="The folder to write, which load_dataset opens.")
     add(
@@ -58,5 +58,5 @@ def _parser(name: str) -> ArgumentParser:
     add("--push_to_hub", metavar="ID", help="Also upload the config to this data set repository.")
     add("--private", action="store_true", default=None, help="Create the repository as private; refuse a public one.")
     add("--revision", metavar="BRANCH", help="The branch to push to, made if missing. Default: main.")
-    add_flags(parser, f"options of {name}", declared(module_of(name), "Options"))
+    add_flags(parser, f"options of {name}", fields(builder.options))
     return parser

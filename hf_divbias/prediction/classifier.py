@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -13,7 +13,7 @@ from pandas import DataFrame
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from hf_divbias.coercion import coerce, require_range, require_ranges, setting
+from hf_divbias.coercion import require_range
 from hf_divbias.data.columns import require_column
 from hf_divbias.data.files import Data, FileRows, UnknownLabelError
 from hf_divbias.data.layout import ASKED, Layout
@@ -29,8 +29,8 @@ from hf_divbias.models.saved import load_trained
 from hf_divbias.models.values import logit_blocks
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.table import predictions
-from hf_divbias.processes import use_the_machine
-from hf_divbias.settings.reading import Reading, labels_and_groups
+from hf_divbias.settings.declarations import Machine, Reading
+from hf_divbias.settings.loading import labels_and_groups, reader_for
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.rows import StoredRows
@@ -39,20 +39,6 @@ logger = logging.getLogger(__name__)
 
 
 _MOST_PROBABILITIES = 200  # Columns that `predict` adds.
-
-
-@dataclass
-class Machine:
-    """Where a trained model runs."""
-
-    use_cpu: bool = setting(False, "Leave any GPU alone.")
-    num_threads: int | None = setting(None, "CPU threads. Default: all cores.", least=1)
-
-    def __post_init__(self) -> None:
-        self.use_cpu = coerce("use_cpu", self.use_cpu, bool)
-        self.num_threads = coerce("num_threads", self.num_threads, int | None)
-        require_ranges(self)
-        use_the_machine(self.num_threads)
 
 
 class Classifier:
@@ -85,7 +71,7 @@ class Classifier:
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
         self.classes = list(class_names or own)
         modality = "text" if self.model.main_input_name == "input_ids" else "image"
-        self.reader = reading.reader(modality, layout, self.classes)
+        self.reader = reader_for(reading, modality, layout, self.classes)
 
     def evaluate(
         self,

@@ -26,7 +26,8 @@ from hf_divbias.models.labels import label_settings
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
-from hf_divbias.settings.resolve import RunSettings, Settings
+from hf_divbias.settings.declarations import RunSettings
+from hf_divbias.settings.resolve import Settings
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.diversity import DiversityTrainer
 

@@ -20,10 +20,11 @@ from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import example_inputs
 from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
-from hf_divbias.prediction.classifier import Classifier, Machine
+from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.reporting.audit import Subject, audit_page
 from hf_divbias.run.run import Run
-from hf_divbias.settings.reading import Reading, labels_and_groups
+from hf_divbias.settings.declarations import Machine, Reading
+from hf_divbias.settings.loading import labels_and_groups
 from hf_divbias.storage.folder import RunFolder
 
 PAGE, FINDINGS = "report.html", "audit.json"

@@ -18,7 +18,7 @@ from hf_divbias.reporting.cards import with_select_command
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice
-from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.declarations import Reading
 from hf_divbias.storage.ledger import Answers, Entry, Event
 from hf_divbias.storage.results import Results, TargetScores
 from hf_divbias.storage.rows import Split

@@ -18,12 +18,12 @@ from hf_divbias.labelling.answers import target_entry
 from hf_divbias.labelling.questions import check_output, question_sheet
 from hf_divbias.labelling.session import Labelling
 from hf_divbias.metrics.scores import SplitScores
-from hf_divbias.prediction.classifier import Classifier, Machine
+from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
 from hf_divbias.run.state import RunState
 from hf_divbias.run.training import train_run
-from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.declarations import Machine, Reading
 from hf_divbias.settings.resolve import FILE_SPLITS, merge, read_recipe
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Event

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -25,8 +25,8 @@ from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.selection.choose import Selecting, Selector
 from hf_divbias.selection.rules import BY_NAME, Choice
-from hf_divbias.settings.reading import Reading, read_target_again
-from hf_divbias.settings.resolve import RunSettings
+from hf_divbias.settings.declarations import Reading
+from hf_divbias.settings.loading import read_target_again, reader_for
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.results import Results
@@ -77,7 +77,7 @@ class RunState:
 
     def reader(self, reading: Reading) -> FileReader:
         """Return a reader that knows the run's columns and classes."""
-        return reading.reader(None, self.layout, self.results.classes)
+        return reader_for(reading, None, self.layout, self.results.classes)
 
     @cached_property
     def selector(self) -> Selector:
@@ -95,12 +95,8 @@ class RunState:
         self.target = self.target or Target.load(self.folder.target)
         if self.target is None:
             kept = self.folder.target if self.folder.target.exists() else None
-            stored = self.folder.stored_settings()
-            own = RunSettings(
-                **{found.name: stored[found.name] for found in fields(RunSettings) if found.name in stored}
-            )
-            reader = self.reader(Reading.of(own.beyond_columns()))
-            self.target = self.target_of(read_target_again(own, stored["seed"], reader, kept))
+            read = read_target_again(self.folder.stored_settings(), self.layout, self.results.classes, kept)
+            self.target = self.target_of(read)
             if self.folder.writable:
                 self.target.save(self.folder.target)
         return self.target

@@ -29,7 +29,7 @@ from hf_divbias.run.control_audit import audit_control
 from hf_divbias.run.gather import environment_examples, gather
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
-from hf_divbias.settings.reading import load_task
+from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry

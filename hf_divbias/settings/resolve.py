@@ -14,14 +14,14 @@ import yaml
 
 from hf_divbias import builders
 from hf_divbias.builders.build import parse_options
-from hf_divbias.coercion import coerce, require_ranges
+from hf_divbias.coercion import coerce
 from hf_divbias.data.columns import asks_to_infer
 from hf_divbias.data.files import Data
 from hf_divbias.data.paths import existing_path
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
-from hf_divbias.settings.reading import Reading
-from hf_divbias.training.config import BaseConfig, setting
+from hf_divbias.settings.declarations import RunSettings
+from hf_divbias.training.config import BaseConfig
 from hf_divbias.training.methods import METHODS, Method, get_method
 
 logger = logging.getLogger(__name__)
@@ -34,55 +34,6 @@ Values = dict[str, Any]
 _CURVE_POINTS = 25
 # Beside those that only `DiversityConfig` has, the settings that ask for heads trained by gradient steps.
 _OF_TRAINED_HEADS = ("num_heads", "head_hidden_sizes", "head_figures", "learning_rate", "max_steps", "num_train_epochs")
-
-
-@dataclass
-class RunSettings(Reading):
-    """The data and the model. A trainer is given these as objects, so its config does not hold them."""
-
-    train_file: str | None = setting(None, "Your labelled rows: CSV, TSV, xlsx, JSON, Parquet or a folder of images.")
-    validation_file: str | None = setting(None, "Labelled rows like the training ones.")
-    target_file: str | None = setting(None, "Rows from where the model will be used. Their labels are never read.")
-    selection_file: str | None = setting(None, "A few labelled rows from there, which choose the head.")
-    test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
-    dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
-    dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")
-    dataset_options: dict = setting({}, "A built-in data set's options, as in '{stride: 2}' or stride=2.")
-    data_root: str | None = setting(None, "Local copies of built-in data sets' sources. Default: HF_DIVBIAS_DATA.")
-    method: str = setting(
-        "adapt", "How the model is trained. Raw pixels, built-in data sets and settings of diverse heads imply diverse."
-    )
-    model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
-    class_names: list[str] = setting(
-        [], "Your names for the classes of a trained classifier, in the order of its outputs."
-    )
-    ignore_words_file: str | None = setting(None, "A text file of further ignore_words, one to a line.")
-    num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
-    head_hidden_sizes: list[int] = setting(
-        [], "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."
-    )
-    pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
-    max_length: int | None = setting(
-        None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.", least=1
-    )
-    image_size: int | None = setting(
-        None, "For raw pixels, the side of the square that images are resized to.", least=1
-    )
-    max_scored_train_rows: int = setting(
-        20_000, "Under joint, train is scored on a sample of at most this size.", least=1
-    )
-    num_threads: int | None = setting(None, "CPU threads for each process. Default: its share of the cores.", least=1)
-    head_figures: bool = setting(
-        False, "With diverse heads on fixed features, draw their training curves and, on raw pixels, gradient maps."
-    )
-    audit: bool = setting(True, "With adapt or diverse, look for the control's shortcuts and name them in the report.")
-    control: bool = setting(True, "With a method that makes one model, show plain training beside it.")
-    groups_in_card: bool = setting(False, "Name the values of the group or environment column in the model card.")
-    push_heads: bool = setting(False, "With push_to_hub, upload all heads too, under heads/.")
-
-    def __post_init__(self) -> None:
-        require_choice("pooling", self.pooling, POOLINGS)
-        require_ranges(self)
 
 
 @dataclass(frozen=True)
@@ -160,6 +111,7 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
     resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
     resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None
     run = RunSettings(**{name: resolved[name] for name in _fields(RunSettings)})
+    require_choice("pooling", run.pooling, POOLINGS)
     try:
         args = config_class(**{name: resolved[name] for name in _fields(config_class)})
     except UserError:

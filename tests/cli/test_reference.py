@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 import hf_divbias
 from hf_divbias import objectives
 from hf_divbias.cli import COMMANDS, main
-from hf_divbias.settings.reading import Reading
+from hf_divbias.settings.declarations import Reading
 from hf_divbias.settings.resolve import all_fields
 from tests.tiny import ROOT
 

@@ -243,7 +243,7 @@ def test_a_model_that_predicts_one_class_is_warned_of(quick, tmp_path, caplog):
 
 def test_the_help_puts_our_flags_first(capsys):
     with pytest.raises(SystemExit):
-        main(["train", "--help"])
+        main(["train", "--help", "all"])
     text = capsys.readouterr().out
     assert text.index("--diversity_weight") < text.index("--penalty_weight") < text.index("--adam_beta1")
 
