@@ -19,7 +19,7 @@ _HOMES = {
     "IRMTrainer": "training.irm",
     "MultiHeadModel": "models.multi_head",
     "Run": "run.run",
-    "audit": "run.audit",
+    "audit": "prediction.audit",
     "inject_bias": "builders.injection",
     "load_metric": "metrics.modules",
 }

@@ -65,15 +65,6 @@ def share_of_cores(processes: int) -> int:
     return max(1, cores // processes)
 
 
-def use_the_machine(threads: int | None) -> None:
-    """Set torch's threads. Launchers set them to 1 unasked, so there each process gets its share of the cores."""
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_RANK" in os.environ
-    if threads is None and launched and os.environ.get("OMP_NUM_THREADS") == "1":
-        threads = share_of_cores(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    if threads is not None:
-        torch.set_num_threads(threads)
-
-
 def on_main(job: Callable[[], T]) -> T:
     """Run `job` in process 0 alone. Every process waits, and gets its result or its foreseeable error."""
     if world_size() == 1:

@@ -42,8 +42,8 @@ def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
     flags = _with_model(parser, argv, thresholds=False)
     fail_on, rows = flags.pop("fail_on"), {split: flags.pop(f"{split}_file") for split in ("train", "target", "test")}
     _runs()
+    from hf_divbias.prediction.audit import PAGE, audit
     from hf_divbias.reporting.audit import audit_summary
-    from hf_divbias.run.audit import PAGE, audit
 
     found = audit(**rows, **flags)
     print(f"{audit_summary(found)}\nThe report, with what to do next: {flags['output_dir'] / PAGE}")

@@ -51,6 +51,7 @@ class Inference:
     dtype: torch.dtype = torch.float32
     quiet: bool = False
     workers: int = 0
+    threads: int | None = None
 
     @property
     def block_size(self) -> int:
@@ -65,10 +66,13 @@ class Inference:
         hidden = self.quiet or processes.rank() != 0 or None  # With None, tqdm draws only on a terminal.
         with tqdm(desc=description, total=len(source), initial=start, unit="row", disable=hidden) as progress:
             for first in range(start, len(source), self.block_size):
-                yield self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
+                with use_threads(parallel=True, limit=self.threads):
+                    block = self._block(
+                        source, range(first, min(first + self.block_size, len(source))), progress, known
+                    )
+                yield block
 
     @torch.no_grad()
-    @use_threads(parallel=True)
     def _block(self, source: Source, rows: range, progress: tqdm, known: Known | None) -> Tensor:
         lengths = source.lengths(rows)
         order = (

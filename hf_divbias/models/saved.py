@@ -1,9 +1,7 @@
 """Open a trained classifier as it is."""
 
 import torch
-from huggingface_hub import metadata_load
-from transformers import PreTrainedConfig, PreTrainedModel
-from yaml import YAMLError
+from transformers import PreTrainedModel
 
 import hf_divbias.auto  # noqa: F401
 from hf_divbias.errors import UserError
@@ -12,7 +10,6 @@ from hf_divbias.models.encoder import STOCK_CLASSES
 from hf_divbias.models.files import Processor, read_processor
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
-from hf_divbias.models.sentence import optional_file
 from hf_divbias.models.tokenizer import sees_padding, set_max_length, share_pad_token
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -43,18 +40,6 @@ def load_trained(name: str, use_cpu: bool = False, max_length: int | None = None
             share_pad_token(processor, model.config)
         if max_length is not None:
             set_max_length(processor, backbone, max_length)
-    if modality == "image" and _image_reading(name, config) == "on_white":
-        processor.image_reading = "on_white"
+    elif hasattr(config, "image_reading"):
+        processor.image_reading = config.image_reading
     return model.to("cpu" if use_cpu else DEVICE).eval(), processor
-
-
-def _image_reading(name: str, config: PreTrainedConfig) -> str:
-    """Return how the model's training images were read. Exports of format 1 do not say, and laid them on white."""
-    if hasattr(config, "image_reading"):
-        return config.image_reading
-    card = optional_file(name, "README.md")
-    try:
-        tags = ((card and metadata_load(card)) or {}).get("tags") or ()
-    except (ValueError, YAMLError):  # No card of ours.
-        tags = ()
-    return "on_white" if "hf-divbias" in tags else "pipeline"

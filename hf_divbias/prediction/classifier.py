@@ -1,4 +1,4 @@
-"""Put a trained classifier to work on a user's file."""
+"""Evaluate any trained classifier on a user's rows, or predict their classes."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ from hf_divbias.prediction.table import predictions
 from hf_divbias.settings.declarations import Machine, Reading
 from hf_divbias.settings.loading import labels_and_groups, reader_for
 from hf_divbias.storage.folder import RunFolder
-from hf_divbias.storage.migration import open_folder
+from hf_divbias.storage.migration import open_folder, reads_images_on_white
 from hf_divbias.storage.rows import StoredRows
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,8 @@ class Classifier:
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
         self.classes = list(class_names or own)
         modality = "text" if self.model.main_input_name == "input_ids" else "image"
+        if modality == "image" and not hasattr(self.model.config, "image_reading") and reads_images_on_white(source):
+            self.processor.image_reading = "on_white"
         self.reader = reader_for(reading, modality, layout, self.classes)
 
     def evaluate(
@@ -186,7 +188,9 @@ class Classifier:
             blocks = self.logit_blocks(rows, name)
             return list(blocks) if len(self.classes) == 2 else blocks, None
         heads = load_trained(str(self.run.heads), self.machine.use_cpu)[0]
-        inference = Inference(heads.encode, (heads.config.num_features,), heads.device, BATCH_SIZE)
+        inference = Inference(
+            heads.encode, (heads.config.num_features,), heads.device, BATCH_SIZE, threads=self.machine.num_threads
+        )
         indices, pairs = [heads.head_index(head), 0], []
         for features in inference.blocks(self._source(rows), Path(name).name):
             pairs += [logits[:, indices] for logits in logit_blocks(heads, features.numpy())]
@@ -207,7 +211,13 @@ class Classifier:
     def logit_blocks(self, rows: Dataset, name: str) -> Iterator[Tensor]:
         """Yield the model's logits on rows that `reader` gave, in blocks of (rows, classes)."""
         shape, device = (len(self.classes),), self.model.device
-        inference = Inference(lambda **inputs: two_sided(self.model(**inputs).logits), shape, device, BATCH_SIZE)
+        inference = Inference(
+            lambda **inputs: two_sided(self.model(**inputs).logits),
+            shape,
+            device,
+            BATCH_SIZE,
+            threads=self.machine.num_threads,
+        )
         return inference.blocks(self._source(rows), Path(name).name)
 
     def _source(self, rows: Dataset) -> RawRows:

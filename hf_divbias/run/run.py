@@ -30,6 +30,7 @@ from hf_divbias.storage.ledger import Event
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import Results
+from hf_divbias.threads import use_threads
 
 if TYPE_CHECKING:
     from hf_divbias.labelling.page import LabelPage
@@ -40,10 +41,29 @@ MOST_QUESTIONS = 1000
 
 
 class Run:
-    """One run's folder, and the verbs on it. Make one with `train` or `open`.
+    """A trained model with its folder, which learns from further labels. Make one with `train` or `open`.
 
-    Rows may be a DataFrame, a `datasets.Dataset` or a path. `reading` takes the flags for reading rows, such as
-    `encoding`. A mistake that you can mend raises a `ValueError` that says how.
+    Wherever a method takes rows, they may be a DataFrame, a `datasets.Dataset` or a path. Its further keywords,
+    `reading`, are the flags for reading rows, such as `encoding`. A mistake that you can mend raises a `ValueError`.
+
+    Example:
+        Tell dark pictures from bright ones, on raw pixels:
+
+        >>> import pandas as pd
+        >>> from PIL import Image
+        >>> def pictures(shades):
+        ...     images = [Image.new("L", (4, 4), shade) for shade in shades]
+        ...     return pd.DataFrame({"image": images, "label": ["day" if shade > 127 else "night" for shade in shades]})
+        >>> old, new = pictures([*range(0, 60, 2), *range(196, 256, 2)]), pictures([*range(61, 81), *range(175, 195)])
+        >>> small = {"model_name_or_path": "none", "num_heads": 2, "max_steps": 50, "disable_tqdm": True}
+        >>> run = Run.train(train=old, target=new.drop(columns="label"), output_dir="run", **small)
+        >>> questions = run.ask(rows=8)
+        >>> run.select(questions.assign(label=new.label[questions.index])).results.choice.rows
+        8
+        >>> list(Run.open("run").predict(pictures([30, 220])).prediction)
+        ['night', 'day']
+        >>> run.evaluate(pictures([1, 255])).accuracy
+        1.0
     """
 
     def __init__(self, folder: RunFolder, machine: Machine | None = None) -> None:
@@ -52,7 +72,7 @@ class Run:
 
     @classmethod
     def train(cls, recipe: str | Path | None = None, **settings: object) -> Self:
-        """Train, select on any selection rows, score and export.
+        """Fit a model, adapt it to any target and selection rows, score it, and export it to `output_dir/model`.
 
         Args:
             recipe: A YAML file of settings, which the keywords override.
@@ -68,7 +88,13 @@ class Run:
 
     @classmethod
     def open(cls, path: str | Path, use_cpu: bool = False, num_threads: int | None = None) -> Self:
-        """Open a finished run, to work on the first accelerator unless `use_cpu` is set."""
+        """Open a finished run, of this or any earlier release.
+
+        Args:
+            path: Its `output_dir`.
+            use_cpu: Whether to leave any GPU alone.
+            num_threads: The most CPU threads to use. Default: all cores.
+        """
         (folder := open_folder(path)).read_results()
         return cls(folder, Machine(use_cpu, num_threads))
 
@@ -85,10 +111,17 @@ class Run:
         overwrite: bool = False,
         **reading: object,
     ) -> DataFrame:
-        """Return the target rows that are most worth labelling, with an empty column `label`.
+        """Return the target rows that are most worth labelling, given all labels so far.
 
-        They follow from all labels so far. Their index is their position in the target, which is the run's own unless
-        one is given.
+        Args:
+            rows: How many to ask for.
+            target: Unlabelled rows to pick from. Default: the run's own.
+            output_file: A table to write them to as well.
+            overwrite: Whether to replace that file. It is refused if it may hold answers that the run lacks.
+            reading: The flags for reading `target`.
+
+        Returns:
+            The rows, the most useful first, with an empty column `label`. Their index is their position in the target.
         """
         require_range("rows", rows, 1, MOST_QUESTIONS)
         output, how, folder = _path(output_file), Reading.of(reading), self._folder
@@ -115,10 +148,15 @@ class Run:
         rule: str | None = None,
         **reading: object,
     ) -> Self:
-        """Add labelled rows to the earlier ones and choose again, or take `head`. Then export, and renew the report.
+        """Add labels to the earlier ones, fit the model to all of them, export it, and renew the report.
 
-        A later answer for a row replaces the older, and `forget_labels` drops all earlier ones. `metric` holds from
-        now on. `rule` overrides the run's `selection_rule` for this choice.
+        Args:
+            answers: Labelled rows, such as filled questions. A later label for a row replaces the earlier one.
+            head: The id of a head to export instead, such as `control`.
+            forget_labels: Whether to drop all earlier labels first.
+            metric: What to adapt for from now on: `balanced_accuracy`, `accuracy`, `macro_f1` or `worst_group`.
+            rule: Overrides the run's `selection_rule`, this once.
+            reading: The flags for reading `answers`.
         """
         names = {"selection_rule": rule, "metric": metric}
         changes = {name: value.replace("-", "_") for name, value in names.items() if value}
@@ -136,7 +174,12 @@ class Run:
     ) -> "LabelPage":
         """Start the page for labelling, which a notebook shows in place. The result has its `url`, and `close`.
 
-        The run is refitted and exported after every `round_size` answers. The page pauses after `rows` labels.
+        Args:
+            rows: The page pauses after each so many labels.
+            round_size: The model is refitted and exported after each so many labels.
+            target: Unlabelled rows to pick from. Default: the run's own.
+            port: Default: the first free one from 7860.
+            reading: The flags for reading `target`.
         """
         if not find_spec("gradio"):
             raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
@@ -156,7 +199,13 @@ class Run:
     ) -> DataFrame:
         """Return the rows with the exported model's `prediction`, its `confidence`, and each class's probability.
 
-        With two classes and a `threshold`, the answer is `positive_class` wherever its probability reaches that.
+        Args:
+            rows: They need no labels.
+            output_file: A table to write the result to as well.
+            overwrite: Whether to replace that file.
+            threshold: With two classes, the probability from which `positive_class` is predicted.
+            positive_class: The class that the threshold is for.
+            reading: The flags for reading `rows`.
         """
         return self._classifier(reading).predict(rows, _path(output_file), overwrite, threshold, positive_class)
 
@@ -168,9 +217,14 @@ class Run:
         positive_class: str | None = None,
         **reading: object,
     ) -> SplitScores:
-        """Score the exported model and the control on labelled rows.
+        """Score the exported model, and the control beside it.
 
-        With two classes, a wanted `recall` or `precision` of `positive_class` gives a `threshold`.
+        Args:
+            rows: Labelled rows, at best a random sample from where the model will be used.
+            recall: With two classes, find the `threshold` at which `positive_class` has this recall.
+            precision: The same for its precision.
+            positive_class: The class that the threshold is for.
+            reading: The flags for reading `rows`.
         """
         return self._classifier(reading).evaluate({"rows": rows}, recall, precision, positive_class)["rows"]
 
@@ -184,7 +238,16 @@ class Run:
         split: str | None = None,
         include_heads: bool = False,
     ) -> str:
-        """Upload `model/`, or the choice of `selection_X` for the split X, and return the commit's URL."""
+        """Upload the exported model with its card, and return the commit's URL.
+
+        Args:
+            repo_id: The repository, as `namespace/name`.
+            private: Whether it must be private. A public one that exists already is then refused.
+            revision: The branch, which is made if it is missing.
+            token: Default: `HF_TOKEN`, or your login.
+            split: For X, upload the model that the split `selection_X` chose.
+            include_heads: Whether to upload all candidate heads too, under `heads/`.
+        """
         return push(self._folder, Destination(repo_id, private, revision, token), split, include_heads)
 
     def __fspath__(self) -> str:
@@ -219,7 +282,8 @@ class Run:
     @contextmanager
     def _working(self, changes: bool = True) -> Iterator[RunState]:
         """Lock the run and yield its heads and rows. They are loaded again after a failure or another's change."""
-        with self._folder.locked() if changes or self._folder.writable else nullcontext():
+        lock = self._folder.locked() if changes or self._folder.writable else nullcontext()
+        with lock, use_threads(parallel=False, limit=self._machine.num_threads):
             if self._state is None or self._stamp != self._folder.results.read_bytes():
                 self._state = RunState.load(self._folder, self._machine.use_cpu)
             self._stamp = b""

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from hf_divbias import __version__, processes
+from hf_divbias.auditing.control import audit_control
 from hf_divbias.auditing.survey import environment_counts, survey
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
@@ -21,12 +22,11 @@ from hf_divbias.labelling.answers import label_entries
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.progress import library_bars
 from hf_divbias.reporting.cards import run_facts
+from hf_divbias.reporting.gather import environment_examples, gather
 from hf_divbias.reporting.summary import understood
-from hf_divbias.run.assembly import HeadTracker, make_trainer, modality_wanted, with_model_classes
+from hf_divbias.run.assembly import HeadTracker, control_notes, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.control import control_logits
-from hf_divbias.run.control_audit import audit_control
-from hf_divbias.run.gather import environment_examples, gather
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
@@ -104,9 +104,11 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     folder.check_data(fingerprints)
     task, notes = with_model_classes(settings.run, task)
     data = processes.on_main(lambda: survey(task, keys))
-    data.findings += notes
     logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
+    for note in notes or control_notes(settings, trainer):
+        data.findings.append(note)
+        logger.info(f"Note: {note}")
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
     with folder.claimed(settings, fingerprints):
         try:
@@ -172,7 +174,9 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
     entries = []
     if run.results.pooled:
         with threads_for(run.pool.model):
-            if settings.run.audit and (found := audit_control(run, task)):
+            if settings.run.audit and (
+                found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)
+            ):
                 run.audit, run.results.audit = found, found.summary()
         entries = _first_labels(run, task, settings)
         run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))

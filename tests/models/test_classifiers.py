@@ -181,7 +181,7 @@ def test_the_audit_gets_the_answers_of_pipeline(tmp_path, monkeypatch):
     def search(train, classes, logits, **others):
         seen["logits"] = logits([(text,) for text in rows.text])
 
-    monkeypatch.setattr("hf_divbias.run.audit.find_shortcuts", search)
+    monkeypatch.setattr("hf_divbias.prediction.audit.find_shortcuts", search)
     audit(folder, rows)
     assert_same(torch.tensor(seen["logits"]).softmax(1)[:, 1], in_pipeline(folder, rows.text))
 

@@ -12,11 +12,18 @@ from hf_divbias.data.rows import Preprocessor
 from hf_divbias.hub.export import save_model
 from hf_divbias.models.checkpoints import load_classifier, load_processor
 from hf_divbias.models.saved import load_trained
+from hf_divbias.prediction.classifier import Classifier
+from hf_divbias.settings.declarations import Reading
 from tests.tiny import CLASSES, ROOT
 
 
+def opened(folder):
+    classifier = Classifier(str(folder), Reading())
+    return classifier.model, classifier.processor
+
+
 def lays_on_white(folder, processor=None):
-    preprocessor = Preprocessor(processor or load_trained(str(folder))[1], ("image",), "image")
+    preprocessor = Preprocessor(processor or opened(folder)[1], ("image",), "image")
     pixels = preprocessor.encode({"image": [Image.new("RGBA", (4, 4)), Image.new("RGB", (4, 4), "white")]})
     return torch.equal(*pixels["pixel_values"])
 
@@ -37,7 +44,7 @@ def test_a_stock_export_of_format_1_is_known_by_its_card(models, tmp_path, kind)
     assert not lays_on_white(tmp_path / "old")
     config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if k != "image_reading"}))
     assert lays_on_white(tmp_path / "old")
-    save_model(*load_trained(str(tmp_path / "old")), tmp_path / "again")
+    save_model(*opened(tmp_path / "old"), tmp_path / "again")
     assert lays_on_white(tmp_path / "again")
     assert not lays_on_white(None, load_processor(str(tmp_path / "again")))
     card.write_text("---\ntags: [vision\n---\n")

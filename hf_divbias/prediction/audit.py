@@ -22,16 +22,16 @@ from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.reporting.audit import Subject, audit_page
-from hf_divbias.run.run import Run
 from hf_divbias.settings.declarations import Machine, Reading
 from hf_divbias.settings.loading import labels_and_groups
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.threads import use_threads
 
 PAGE, FINDINGS = "report.html", "audit.json"
 
 
 def audit(
-    model: str | Path | Run,
+    model: str | os.PathLike,
     train: Data,
     target: Data | None = None,
     test: Data | None = None,
@@ -87,7 +87,8 @@ def audit(
     classifier = Classifier(name, how, class_names, Machine(use_cpu, num_threads), max_length)
     data = {"train": train} | {split: rows for split, rows in (("target", target), ("test", test)) if rows is not None}
     samples = {split: _read(classifier.reader, rows, split, max_rows) for split, rows in data.items()}
-    found = _search(classifier, samples, seed)
+    with use_threads(parallel=True, limit=classifier.machine.num_threads):
+        found = _search(classifier, samples, seed)
     if folder:
         write_text(folder / PAGE, audit_page(found, _subject(name, data, how, class_names or ())))
         write_text(folder / FINDINGS, found.model_dump_json(indent=1) + "\n")
@@ -114,12 +115,12 @@ def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) ->
 
 
 def _name_of(model: object) -> str:
-    if not isinstance(model, str | Path | Run):
+    if not isinstance(model, str | os.PathLike):
         raise UserError(
             f"The model is a {type(model).__name__}, but must be a Hub id, a folder or a Run. "
             "Save it and its processor with save_pretrained, and give that folder."
         )
-    return str(model.path if isinstance(model, Run) else model)
+    return os.fspath(model)
 
 
 def _free_folder(folder: Path, overwrite: bool) -> Path:

@@ -11,12 +11,12 @@ from hf_divbias.auditing.model import RowFunction
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import LEAST_BUDGET, find_shortcuts
+from hf_divbias.data.rows import Preprocessor
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.disk import cache_folder, cache_key, lock, staged
 from hf_divbias.errors import UserError
 from hf_divbias.features.store import backbone_identity
 from hf_divbias.models.multi_head import CONTROL, MultiHeadModel
-from hf_divbias.run.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _MOST_MODEL_ROWS, _ROWS_PER_MODEL_ROW = 600, 4
 _MOST_READ = {"text": 4000, "image": 500}
 
 
-def audit_control(run: RunState, task: Task) -> Audit | None:
+def audit_control(model: MultiHeadModel, preprocessor: Preprocessor, task: Task, seed: int) -> Audit | None:
     """Audit on the training and target rows, unless they are too few. One process does this alone.
 
     The budget goes by their number and not by what was extracted, so that a cache or a restart changes no finding.
@@ -33,11 +33,11 @@ def audit_control(run: RunState, task: Task) -> Audit | None:
     budget = min(_MOST_MODEL_ROWS, sum(map(len, splits.values())) // _ROWS_PER_MODEL_ROW)
     if budget < LEAST_BUDGET:
         return None
-    model, most = run.pool.model.eval(), _MOST_READ[task.modality]
+    model, most = model.eval(), _MOST_READ[task.modality]
     labels, control = splits["train"].with_format("arrow")[LABELS].to_numpy(), model.head_index(CONTROL)
     encode, batches = (
         model.encode if model.backbone is None else _cached_encode(model),
-        (run.preprocessor, model.device),
+        (preprocessor, model.device),
     )
     try:
         return find_shortcuts(
@@ -47,7 +47,7 @@ def audit_control(run: RunState, task: Task) -> Audit | None:
             target=Sample.of(splits["target"], task.inputs, most=most) if "target" in splits else None,
             features=RowFunction(encode, *batches),
             budget=budget,
-            seed=run.results.seed,
+            seed=seed,
         )
     except (UserError, OSError) as error:  # The training is worth keeping without it.
         logger.warning(f"The control was not audited. {error}")
