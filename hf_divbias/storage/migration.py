@@ -6,6 +6,7 @@ Versions 1 and 2 kept labels in rows/selection and answers.jsonl, and gave texts
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +15,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
+from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError
 from hf_divbias.models.sentence import optional_file
 from hf_divbias.storage.folder import RunFolder
@@ -21,7 +23,13 @@ from hf_divbias.storage.ledger import Entry, Event
 from hf_divbias.storage.results import FORMAT_VERSION
 from hf_divbias.storage.rows import INDEX, StoredRows
 
-_REMOVED_SETTINGS = ("label_heads", "average_heads", "diversity_space")
+_REMOVED_SETTINGS = ("label_heads", "average_heads")
+_REMOVED_KINDS = {
+    "labels": "fitted to the labelled target rows alone",
+    "blend": "fitted to the training rows and the labelled target rows together",
+    "average": "averaged from the likeliest heads",
+    "self_debias": "trained with less weight on the rows that a weak model gets right",
+}
 _SOURCE = "an earlier release"
 
 
@@ -61,6 +69,9 @@ def _is_current(folder: RunFolder) -> bool:
 def _convert(folder: RunFolder) -> None:
     """Convert whichever parts a finished or unfinished run has, all of them or none."""
     settings, results, index = folder.stored_settings(), _json(folder.results), _json(folder.rows / INDEX)
+    if config := _json(folder.heads / "config.json"):
+        _describe_removed(head for part in config.get("added_heads") or () for head in part["origins"])
+        write_text(folder.heads / "config.json", json.dumps(config, indent=2) + "\n")
     with folder.update() as new:
         new.write_settings(_settings(settings))
         if results:
@@ -77,6 +88,8 @@ def _convert(folder: RunFolder) -> None:
 
 def _settings(stored: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in stored.items() if name not in _REMOVED_SETTINGS}
+    if settings.get("diversity_space") == "features":  # Under the other value, training cannot be repeated.
+        del settings["diversity_space"]
     if settings.get("selection_rule") == "posterior":
         settings["selection_rule"] = "adapt"
     if settings.get("backbone_training") == "first":  # A run from before these two settings goes on as it began.
@@ -90,7 +103,16 @@ def _results(stored: dict[str, Any]) -> dict[str, Any]:
         results["selecting"] = _settings(results["selecting"])
     for choice in results["choices"].values():
         choice.pop("apart", None)
+        if choice["rule"] == "posterior":
+            choice["best"] = choice["head"]
+    _describe_removed(results["candidates"].values())
     return results
+
+
+def _describe_removed(heads: Iterable[dict[str, Any]]) -> None:
+    """Heads of a kind that is no longer made are still layers that can be used. They only need a description."""
+    for head in (head for head in heads if head["kind"] in _REMOVED_KINDS):
+        head["description"] = _REMOVED_KINDS[head["kind"]]
 
 
 def _answers(folder: RunFolder) -> list[Entry]:

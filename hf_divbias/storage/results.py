@@ -116,4 +116,6 @@ class Results(Record):
     def describe(self, head: str) -> str:
         """Say how a head, or a method's one model, was made."""
         own = self.candidates[head]
+        if "description" in own.details:
+            return own.details["description"]
         return get_kind(own.kind).describe(own) if own.kind in KINDS else get_method(own.kind).summary
