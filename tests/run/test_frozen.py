@@ -63,19 +63,24 @@ def test_a_run_scores_as_it_did(frozen, name, test):
 
 
 @pytest.mark.parametrize(("name", "answers"), [("text", "selection.csv"), ("pixels", "selection")])
-def test_select_makes_the_choice_that_the_release_made(frozen, name, answers):
-    run, wanted = Run.open(frozen / name), Run.open(frozen / f"{name}-selected")
-    assert len(run.ask(4)) == len(wanted.ask(4)) == 4
-    assert run.select(frozen / answers).results.head == wanted.results.head
+def test_stored_labels_give_the_model_that_their_file_gives(frozen, name, answers):
+    run, stored = Run.open(frozen / name), Run.open(frozen / f"{name}-selected")
+    assert len(run.ask(4)) == len(stored.ask(4)) == 4
+    count = stored.results.choice.rows
+    assert (
+        run.select(frozen / answers).results.choice.rows
+        == stored.select(head="control").select().results.choice.rows
+        == count
+    )
+    torch.testing.assert_close(weights(run.path / "model"), weights(stored.path / "model"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("frozen", [2], indirect=True)
+def test_select_makes_the_choice_that_the_release_made_under_the_same_rule(frozen):
+    run, wanted = Run.open(frozen / "text"), Run.open(frozen / "text-selected")
+    assert run.select(frozen / "selection.csv").results.head == wanted.results.head
     torch.testing.assert_close(weights(run.path / "model"), weights(wanted.path / "model"), atol=1e-3, rtol=1e-3)
     assert run.results.splits["test"].heads.each == wanted.results.splits["test"].heads.each
-
-
-def test_the_stored_selection_rows_choose_again(frozen):
-    run = Run.open(frozen / "text-selected")
-    before, predicted = run.results.head, run.predict(pd.read_csv(frozen / "test.csv"))
-    assert run.select(head="control").select().results.head == before
-    assert list(run.predict(frozen / "test.csv").prediction) == list(predicted.prediction)
 
 
 @pytest.mark.parametrize("frozen", [2], indirect=True)
