@@ -21,7 +21,7 @@ from hf_divbias.models.bank import Head, apply_head
 from hf_divbias.models.multi_head import MultiHeadConfig, MultiHeadModel
 from hf_divbias.objectives.diversity import NEGATIVE_SLOPE
 from hf_divbias.run.state import RunState
-from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.rows import Split
 
 SENTENCES = {"model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
@@ -59,7 +59,7 @@ def finished(folder: Path, splits: Callable[[], datasets.DatasetDict] | None, **
 
 def opened(folder: Path) -> RunState:
     """Return a finished run's heads and rows."""
-    return RunState.load(RunFolder(folder))
+    return RunState.load(open_folder(folder))
 
 
 def bare_pool(run: RunState, keep: Callable[[Provenance], bool] = lambda provenance: True) -> Pool:

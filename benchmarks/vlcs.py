@@ -15,7 +15,8 @@ from runs import finished, flags, opened, print_table, spread
 from sklearn.metrics import roc_auc_score
 
 from hf_divbias.builders.build import build_dataset
-from hf_divbias.data.rows import row_keys, sample_indices
+from hf_divbias.data.rows import RawRows, sample_indices
+from hf_divbias.features.store import FeatureStore
 from hf_divbias.metrics.scores import log_odds
 from hf_divbias.settings.resolve import read_recipe
 
@@ -40,7 +41,15 @@ def main() -> None:
         for seed in given.seeds:
             settings = RECIPE | HEADS | penalty | {"seed": seed, "data_root": str(given.data_root)}
             run = opened(finished(given.output_dir / f"{name}-{seed}", None, **settings))
-            logits = torch.cat(list(run.pool.logits(run.features_of(rows, row_keys(rows, ["image"]), "VLCS"))))
+            logits = torch.cat(
+                list(
+                    run.pool.logits(
+                        FeatureStore(run.pool.model, 32, "auto", False).features(
+                            RawRows(rows, run.preprocessor), "VLCS"
+                        )
+                    )
+                )
+            )
             columns = {own: run.results.classes.index(own) for own in SHARED}
             areas = [
                 np.mean([roc_auc_score(names == own, odds[:, column]) for own, column in columns.items()])

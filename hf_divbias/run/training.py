@@ -173,7 +173,7 @@ def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
 def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None:
     entries = []
     if run.results.pooled:
-        with threads_for(run.pool.model):
+        with threads_for(run.pool.model.backbone):
             if settings.run.audit and (
                 found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)
             ):

@@ -117,6 +117,8 @@ def answered(questions):
 @LABELLED
 def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
     wanted = wanted_of(frozen)
+    target, *seen = ({*pd.read_csv(frozen / f"{split}.csv").text} for split in ("target", "train", "selection"))
+    unseen = target.difference(*seen)
     for name, probabilities in wanted["probabilities"].items():
         run = Run.open(frozen / name)
         assert list(run.predict(frozen / "test.csv").probability_good) == pytest.approx(probabilities, abs=2e-4)
@@ -130,7 +132,7 @@ def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
         questions = run.ask(100)
         assert name != "page" or not wanted["page"].keys() & {*questions.text}
         assert run.select(answered(questions)).results.choice.rows == count + len(questions)
-        assert len(questions) == len(pd.read_csv(frozen / "target.csv")) - 4 - 3 * (name == "page")
+        assert len(questions) == len(unseen) - 4 - 3 * (name == "page")
     assert Run.open(frozen / "blind").results.candidates["adapted"].details["base"] == "blind"
     assert Run.open(frozen / "posterior").results.choice.rule == "adapt"
 
