@@ -7,6 +7,7 @@ import numpy as np
 from hf_divbias.auditing.environments import compare_environments
 from hf_divbias.auditing.words import Phrase, find_giveaways
 from hf_divbias.data.columns import Categories, read_categories
+from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import sample_indices, stored_rows
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.disk import Record
@@ -71,7 +72,7 @@ def _shared_with_training(keys: Mapping[str, np.ndarray]) -> list[str]:
     findings = []
     for name, own in keys.items():
         if name != "train" and (count := np.isin(own, keys["train"]).sum()):
-            harmless = name.startswith(("target", "test"))
+            harmless = Role.TARGET.has(name) or Role.TEST.has(name)
             advice = "." if harmless else ", so scores there are too high. Remove them from one of the two."
             findings.append(f"{count:,} of the {len(own):,} rows of {name} also stand in train{advice}")
     return findings

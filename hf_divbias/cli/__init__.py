@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Of the settings' many names, too many begin alike.
     short = command not in (commands.train, commands.sweep)
     own = argparse.ArgumentParser(f"hf-divbias {words[0]}", description=command.__doc__, allow_abbrev=short)
-    return run_guarded(lambda: command(own, words[1:]))
+    return run_guarded(lambda: command(own, words[1:], *[main] * (command is commands.sweep)))
 
 
 def run_guarded(command: Callable[[], object]) -> int:

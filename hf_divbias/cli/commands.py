@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from argparse import ArgumentParser
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from importlib import import_module
@@ -166,7 +167,7 @@ def predict(parser: ArgumentParser, argv: list[str]) -> None:
     print(f"Wrote {written.iloc[:, -1].count():,} predictions to {output}.")
 
 
-def sweep(parser: ArgumentParser, argv: list[str]) -> None:
+def sweep(parser: ArgumentParser, argv: list[str], main: Callable[[Sequence[str]], int]) -> None:
     """Train for each point of a grid and each seed, and give the mean and spread. A flag holds for every cell."""
     parser.usage, add = "%(prog)s SWEEP.yaml --output_dir OUT [--jobs N] [FLAGS]", parser.add_argument
     add("sweep_file", type=Path, metavar="SWEEP.yaml", help="The recipe, the settings to vary and the seeds.")
@@ -176,14 +177,13 @@ def sweep(parser: ArgumentParser, argv: list[str]) -> None:
     flags = parse(parser, argv)
     sweep_file, output_dir, jobs = map(flags.pop, ("sweep_file", "output_dir", "jobs"))
     _runs()
-    from hf_divbias import cli
     from hf_divbias.sweeps.plan import read_plan
     from hf_divbias.sweeps.sweep import run_sweep
 
     plan = read_plan(sweep_file, flags)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the cells are stopped too.
     try:
-        problems = run_sweep(plan, output_dir.expanduser(), cli.main, jobs)
+        problems = run_sweep(plan, output_dir.expanduser(), main, jobs)
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"The results are in {output_dir}.")

@@ -1,6 +1,7 @@
 """The head that the `Adapter` makes, as a pool holds and describes it."""
 
-from hf_divbias.heads.kind import HeadKind, Provenance
+from hf_divbias.heads.kind import Provenance
+from hf_divbias.heads.pool import HeadKind
 from hf_divbias.models.multi_head import CONTROL
 
 CORRECTED, SELF_TRAINED = "corrected", "self-trained"  # The hypotheses that start from the control and change it.

@@ -15,8 +15,8 @@ from scipy.special import softmax
 from hf_divbias.errors import UserError
 from hf_divbias.features.affine import Affine
 from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.kind import Candidate, FitData, HeadKind, LabelledRows, NamedCue
-from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.kind import Candidate, FitData, LabelledRows, NamedCue
+from hf_divbias.heads.pool import HeadKind, Pool
 from hf_divbias.models.multi_head import CONTROL
 
 BLIND = "blind"  # The head's id.

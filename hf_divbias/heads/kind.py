@@ -1,18 +1,15 @@
-"""What a kind of head is, and what it may be fitted on."""
+"""What candidate heads are fitted on, and what is recorded of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hf_divbias.disk import Record
 from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import Head
-
-if TYPE_CHECKING:
-    from hf_divbias.heads.pool import Pool
 
 Texts = Mapping[str, Sequence[str]]
 
@@ -89,31 +86,3 @@ class FitData:
     texts: Callable[[np.ndarray], Texts] | None = None
     encode: Callable[[Texts], np.ndarray] | None = None
     cue: NamedCue = NamedCue()
-
-
-class HeadKind:
-    """One way to make heads. A subclass is registered in `pool.KINDS`.
-
-    Attributes:
-        description: Ends the sentence "This head was ...". It may name the details, in braces.
-        prior: Its weight before any label is seen, which its heads share. The control has 1.
-        switch: The setting that turns it on. With none, it is on unless `diversity_weight` is a number.
-        replaces_control: Whether its head is taken with no label, and is what later labels correct.
-    """
-
-    description: str
-    prior: float = 0.5
-    switch: str | None = None
-    replaces_control: bool = False
-
-    def fit(self, pool: "Pool", data: FitData) -> dict[str, Candidate]:
-        """Return new heads by id. Every process calls this, and the first one's heads are kept."""
-        return {}
-
-    def describe(self, provenance: Provenance) -> str:
-        """Say how one of its heads was made."""
-        return self.description.format(**provenance.details)
-
-    def prior_of(self, provenance: Provenance) -> float:
-        """Return `prior`, or more if fitting this head showed that the control leans on a spurious correlation."""
-        return self.prior

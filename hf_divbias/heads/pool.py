@@ -1,4 +1,4 @@
-"""A run's heads, with their ids and provenance."""
+"""A run's heads, with their ids and provenance, and the base class of the kinds of head."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_divbias.features.affine import Affine
-from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
+from hf_divbias.heads.kind import Candidate, FitData, Provenance
 from hf_divbias.metrics.scores import Predictions
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import MultiHeadModel
@@ -24,6 +24,34 @@ KINDS = {
     "blind": "hf_divbias.heads.blind:Blind",
     "adapted": "hf_divbias.heads.adapted:Adapted",
 }
+
+
+class HeadKind:
+    """One way to make heads. A subclass is registered in `KINDS`.
+
+    Attributes:
+        description: Ends the sentence "This head was ...". It may name the details, in braces.
+        prior: Its weight before any label is seen, which its heads share. The control has 1.
+        switch: The setting that turns it on. With none, it is on unless `diversity_weight` is a number.
+        replaces_control: Whether its head is taken with no label, and is what later labels correct.
+    """
+
+    description: str
+    prior: float = 0.5
+    switch: str | None = None
+    replaces_control: bool = False
+
+    def fit(self, pool: "Pool", data: FitData) -> dict[str, Candidate]:
+        """Return new heads by id. Every process calls this, and the first one's heads are kept."""
+        return {}
+
+    def describe(self, provenance: Provenance) -> str:
+        """Say how one of its heads was made."""
+        return self.description.format(**provenance.details)
+
+    def prior_of(self, provenance: Provenance) -> float:
+        """Return `prior`, or more if fitting this head showed that the control leans on a spurious correlation."""
+        return self.prior
 
 
 def get_kind(name: str) -> HeadKind:

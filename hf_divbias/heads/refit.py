@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Schedule
+from hf_divbias.heads.kind import Candidate, FitData, Schedule
 from hf_divbias.heads.linear import Moments
-from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.pool import HeadKind, Pool
 from hf_divbias.models.bank import HeadBank, apply_head
 
 BATCH = 128

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.heads.kind import Candidate, FitData, HeadKind, Provenance
+from hf_divbias.heads.kind import Candidate, FitData, Provenance
 from hf_divbias.heads.linear import Moments, Spectrum
-from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.pool import HeadKind, Pool
 from hf_divbias.heads.split import Parts, splits
 from hf_divbias.models.multi_head import CONTROL
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from hf_divbias.heads.kind import HeadKind, Provenance
+from hf_divbias.heads.kind import Provenance
+from hf_divbias.heads.pool import HeadKind
 
 
 class Plain(HeadKind):

@@ -5,8 +5,8 @@ import numpy as np
 from hf_divbias.auditing.words import deal_out, find_giveaways
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.control import fit_logistic
-from hf_divbias.heads.kind import Candidate, FitData, HeadKind
-from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.kind import Candidate, FitData
+from hf_divbias.heads.pool import HeadKind, Pool
 
 _ROWS, _STRENGTH = 4000, 0.3
 

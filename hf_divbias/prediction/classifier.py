@@ -17,6 +17,7 @@ from hf_divbias.coercion import require_range
 from hf_divbias.data.columns import require_column
 from hf_divbias.data.files import Data, FileRows, UnknownLabelError
 from hf_divbias.data.layout import ASKED, Layout
+from hf_divbias.data.roles import Role, suffix
 from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
 from hf_divbias.data.spelling import value_key
 from hf_divbias.data.writing import check_destination
@@ -65,7 +66,7 @@ class Classifier:
         layout = Layout(self.results.data.columns) if self.results else None
         source = str(path) if path.is_dir() else name
         self.model, self.processor = load_trained(source, self.machine.use_cpu, max_length)
-        self._selection = "selection" + path.name.removeprefix("model")
+        self._selection = Role.SELECTION + suffix(path.name)
         own = labels_of(self.model.config)
         if class_names and (len(class_names) != len(own) or len(set(class_names)) < len(own)):
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
@@ -203,7 +204,7 @@ class Classifier:
             stored = StoredRows.load(self.run.rows)
             keys = row_keys(read.rows, self.reader.layout.inputs, stored.ignore_case)
             for split, rows in stored.splits.items():
-                if split.startswith(("train", "selection")) and (count := np.isin(keys, rows.keys).sum()):
+                if (Role.TRAIN.has(split) or Role.SELECTION.has(split)) and (count := np.isin(keys, rows.keys).sum()):
                     logger.warning(
                         f"Warning: {count:,} rows of {name} stand in the run's {split}, so this is too high."
                     )

@@ -10,6 +10,7 @@ from datasets import ClassLabel, Dataset
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 
 from hf_divbias.data.labels import match_labels
+from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import Preprocessor, require_usable_images, sample_indices
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
@@ -183,7 +184,7 @@ def _pixel_shape(run: RunSettings, task: Task) -> tuple[int, int, int]:
 
 def _validation(settings: Settings, task: Task) -> Dataset | dict[str, Dataset] | None:
     """Return `validation`. Under early stopping each `validation_X` comes along, to be logged and never judged."""
-    splits = {name: rows for name, rows in task.splits.items() if name.startswith("validation")}
+    splits = {name: task.splits[name] for name in Role.VALIDATION.among(task.splits)}
     if "validation" not in splits and settings.args.eval_strategy != "no":
         raise UserError("eval_strategy is set, but the data has no split called validation.")
     return splits if settings.values.get("early_stopping", "none") != "none" else splits.get("validation")
@@ -199,7 +200,7 @@ class HeadTracker(TrainerCallback):
         if not isinstance(trainer, DiversityTrainer) or not trainer.data.cached:
             raise UserError("head_figures needs the method diverse, with backbone_training frozen or first.")
         self.data, self.pool = trainer.data, trainer.pool
-        names = [name for name in task.splits if name.startswith("test")]
+        names = Role.TEST.among(task.splits)
         self.splits = {name: task.splits[name] for name in names or {"validation"} & {*task.splits} or ["train"]}
         self.labels = {name: self.data.labels(rows, name) for name, rows in self.splits.items()}
         trainer.add_callback(self)

@@ -13,6 +13,7 @@ import yaml
 from filelock import Timeout
 
 from hf_divbias import builders, processes
+from hf_divbias.data.roles import suffix
 from hf_divbias.disk import lock, staged, write_text
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import HEADS_FOLDER
@@ -68,7 +69,7 @@ class RunFolder:
 
     def model(self, selection: str | None = None) -> Path:
         """Return the folder of the model to use, or of the one that a split `selection_X` chose."""
-        return self.path / ("model" + (selection or "").removeprefix("selection"))
+        return self.path / f"model{suffix(selection or '')}"
 
     def stored_settings(self) -> Values:
         """Return the settings that the run was started with, if it was."""

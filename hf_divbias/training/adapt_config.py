@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hf_divbias.errors import UserError
-from hf_divbias.heads.kind import HeadKind
+from hf_divbias.heads.pool import HeadKind
 from hf_divbias.selection.choose import Selecting
 from hf_divbias.selection.rules import ADAPT
 from hf_divbias.training.config import FINE_TUNING_RATE, BaseConfig, new_default, setting
