@@ -1,8 +1,8 @@
 """Whether the training environments differ in a way that IRM can use.
 
-IRM can drop a feature only if its tie to the label changes between environments. So for simple features (words, or the
-colours of coarse patches), the gap between a class's mean and the other classes' is compared over the environments
-with Cochran's Q test, corrected for the number of tests.
+IRM can drop a feature only if its correlation with the label changes between environments. For simple features (words,
+or the colours of coarse patches), we take the gap between a class's mean and the other classes' mean, and compare it
+over the environments with Cochran's Q test, corrected for the number of tests.
 """
 
 import numpy as np
@@ -16,8 +16,8 @@ from hf_divbias.data.words import word_table
 
 _LEVEL = 0.01
 _SAMPLE = {"text": 4000, "image": 1000}
-_MOST_COMPARED = 20  # Classes, and environments.
-_FEWEST_ROWS = 5
+_MAX_COMPARED = 20  # Classes, and environments.
+_MIN_ROWS = 5
 
 
 def compare_environments(task: Task, labels: np.ndarray, environments: Categories) -> list[str]:
@@ -58,7 +58,7 @@ def _simple_features(task: Task, indices: np.ndarray) -> tuple[list[str], np.nda
 
 
 def _strongest_change(features: np.ndarray, labels: np.ndarray, codes: np.ndarray) -> tuple[int, int, int, int] | None:
-    """Return the feature, the class, and the two environments between which their tie differs most, if it does."""
+    """Return the feature, the class, and the two environments where their correlation differs most, if it does."""
     if not features.size:
         return None
     classes, best, least = _commonest(labels), None, 1.0
@@ -68,9 +68,9 @@ def _strongest_change(features: np.ndarray, labels: np.ndarray, codes: np.ndarra
         variances = sum(side.mean() * features[side].var(0) for side in sides) + 1e-9
         for code in _commonest(codes):
             inside, outside = (features[(codes == code) & side] for side in (labels == label, labels != label))
-            if min(len(inside), len(outside)) >= _FEWEST_ROWS:
+            if min(len(inside), len(outside)) >= _MIN_ROWS:
                 gaps.append(inside.mean(0) - outside.mean(0))
-                # Never less than that within classes over all environments: a rare word's may be 0 by chance.
+                # A rare word's variance may be 0 by chance, so the pooled variance is a lower bound.
                 spread = [np.maximum(part.var(0), variances) / len(part) for part in (inside, outside)]
                 weights.append(1 / sum(spread))
                 used.append(int(code))
@@ -89,4 +89,4 @@ def _strongest_change(features: np.ndarray, labels: np.ndarray, codes: np.ndarra
 
 def _commonest(values: np.ndarray) -> np.ndarray:
     distinct, counts = np.unique(values, return_counts=True)
-    return distinct[np.argsort(-counts, kind="stable")[:_MOST_COMPARED]]
+    return distinct[np.argsort(-counts, kind="stable")[:_MAX_COMPARED]]

@@ -39,6 +39,27 @@ class IRMTrainer(BaseTrainer):
     The loss is the mean over environments of risk + λ · penalty; see `hf_divbias.objectives.irm_penalty`. By default
     the model trains plainly, and its last layer is then fitted to that loss over many rows at once. Under
     `penalty_layers="all"` the penalty is taken on each batch, over all processes but for each micro-batch.
+
+    Args:
+        model: Any text or image classification model.
+        args: An `IRMConfig`.
+        train_dataset: Labelled rows with an environment column, unless `environment_column` is `auto`.
+        **named: All other arguments of `Trainer`, except `compute_loss_func`.
+
+    Attributes:
+        inferred: Under `auto`, each training row's environment, in `inferred.codes`.
+        inference_problem: Under `auto`, why there are no usable environments. The model is then trained plainly.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import BertConfig, BertForSequenceClassification, PrinterCallback
+        >>> sizes = BertConfig(vocab_size=4, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+        >>> rows = Dataset.from_dict({"input_ids": [[1], [2]] * 8, "label": [0, 1] * 8, "site": [*"aabb"] * 4})
+        >>> args = IRMConfig("out", environment_column="site", max_steps=2, disable_tqdm=True)
+        >>> trainer = IRMTrainer(BertForSequenceClassification(sizes), args, train_dataset=rows)
+        >>> trainer.remove_callback(PrinterCallback)
+        >>> trainer.train().global_step
+        2
     """
 
     config_class = IRMConfig
@@ -86,7 +107,7 @@ class IRMTrainer(BaseTrainer):
         return args.penalty_weight if step >= self.switch_step else min(args.penalty_warmup_weight, args.penalty_weight)
 
     def in_warm_up(self, step: int) -> bool:
-        """Say whether the weights after so many updates have yet to meet the full penalty."""
+        """Say whether the first `step` updates were all made before the full penalty weight applied."""
         return self.batchwise and self.weight_at(step - 1) < self.args.penalty_weight
 
     def strata(self) -> np.ndarray:
@@ -107,6 +128,13 @@ class IRMTrainer(BaseTrainer):
                 f"per_device_train_batch_size, which counts all environments together, to {nearest} or more."
             )
         return strata
+
+    def drop_environments(self) -> None:
+        super().drop_environments()
+        self.args.penalty_weight = 0.0
+        if self.last:
+            self.remove_callback(self.last)
+            self.last = None
 
     def compute_terms(
         self, output: ModelOutput, labels: Tensor, environments: Tensor | None
@@ -208,17 +236,16 @@ class IRMTrainer(BaseTrainer):
             return CardFacts(method="erm", settings=self.own_settings("sampling"))
         idle = "penalty_rows" if self.batchwise else "penalty_warmup"
         settings = {name: value for name, value in self.own_settings("penalty_").items() if not name.startswith(idle)}
+        settings |= {"penalty_weight_reached": self.last.reached} if self.last else {}
         return CardFacts(method="vrex" if self.args.penalty_form == "variance" else "irm", settings=settings)
 
     def _find_last_layer(self) -> None:
-        """A model with no such layer takes the penalty on all layers, unless that was ruled out."""
+        """Set up the refit of the last layer. With no final linear layer, the default becomes `penalty_layers` all."""
         layer = LastLayer.find(self.data, self.train_dataset)
         if layer is None and not self.args.layers_given and self.args.sampling == "environments":
             self.args = args = copy.copy(self.args)
-            args.penalty_layers, args.penalty_weight = (
-                ALL,
-                args.penalty_weight if args.weight_given else DEFAULT_WEIGHTS[ALL],
-            )
+            args.penalty_layers = ALL
+            args.penalty_weight = args.penalty_weight if args.weight_given else DEFAULT_WEIGHTS[ALL]
             logger.info("The logits do not come straight from one linear layer, so the penalty acts on all layers.")
             self.strata()
         else:
@@ -228,7 +255,7 @@ class IRMTrainer(BaseTrainer):
             self.add_callback(self.last)
 
     def _determine_best_metric(self, *arguments: object, **named: object) -> bool:
-        """Keep the warm-up's checkpoints out of the contest. With no best yet, `EarlyStoppingCallback` waits too."""
+        """Never count a checkpoint of the warm-up as the best. Until there is one, `EarlyStoppingCallback` waits."""
         return not self.in_warm_up(self.state.global_step) and super()._determine_best_metric(*arguments, **named)
 
     def log_save_evaluate(self, *arguments: object, **named: object) -> None:
@@ -305,11 +332,17 @@ class _Phases(TrainerCallback):
         self.trainer.stopper.restore(self.trainer.model)
 
 
+_ON_LAST_LAYER = (
+    "{% if settings.penalty_weight_reached == 0 %}**It found nothing to remove, so the plain model was kept.**"
+    "{% elif settings.penalty_layers == 'last' %}It acted on the last layer.{% endif %}"
+)
 IRM = Method(
     IRMTrainer,
     "trained with the IRM penalty",
     about="""Invariant risk minimisation (IRM): a penalty favours features on which one classifier is best in every
-training environment. {{ "It acted on the last layer." if settings.penalty_layers == "last" }}
+training environment. """
+    + _ON_LAST_LAYER
+    + """
 
 Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization", 2019. Dranker, He and Belinkov, "IRM - when
 it works and when it doesn't: a test case of natural language inference", NeurIPS 2021.""",
@@ -321,7 +354,9 @@ VREX = Method(
     IRMTrainer,
     "trained with the V-REx penalty",
     about="""Risk extrapolation (V-REx): a penalty favours a classifier whose risk is the same in every training
-environment. {{ "It acted on the last layer." if settings.penalty_layers == "last" }}
+environment. """
+    + _ON_LAST_LAYER
+    + """
 
 Krueger and others, "Out-of-Distribution Generalization via Risk Extrapolation (REx)", ICML 2021.""",
     limit="V-REx can only remove a shortcut that differs between the training environments, and it is misled by "

@@ -14,9 +14,27 @@ DEFAULT_WEIGHTS = {LAST: 10_000.0, ALL: 100.0}
 
 @dataclass
 class IRMConfig(BaseConfig):
-    """The arguments of `IRMTrainer`: those of `TrainingArguments`, and the penalty's.
+    """The arguments of `IRMTrainer`: those of `TrainingArguments`, and the following.
 
     `per_device_train_batch_size` counts the rows of all environments together.
+
+    Args:
+        environment_column: Default: the column called `environment`, `env` or `domain`. `auto` infers two.
+        penalty_weight: λ. 0 is plain training. Default: 10,000 for the last layer, and 100 for all layers.
+        penalty_layers: `last` trains plainly and then refits the last layer. `all` penalises every batch.
+        penalty_rows: Under `last`, the most training rows that the layer is fitted to.
+        penalty_form: `per_class`, `scalar`, `unbiased` or `variance` (V-REx); see `objectives.irm_penalty`.
+        penalty_warmup_steps: Under `all`, the updates before λ applies. Below 1, a share of all updates.
+        penalty_warmup_weight: The penalty's weight during the warm-up.
+        divide_by_penalty_weight: Divide the loss by λ where that is above 1.
+        reset_optimizer_at_switch: Clear the optimiser's state when the warm-up ends.
+        early_stopping: Under `all`: `none`, `strict` or `tolerant`.
+        early_stopping_patience: The bad validation rounds in a row that end a phase.
+
+    Example:
+        >>> args = IRMConfig("out", environment_column="site")
+        >>> args.penalty_layers, args.penalty_weight
+        ('last', 10000.0)
     """
 
     penalty_weight: float | None = setting(

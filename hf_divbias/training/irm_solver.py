@@ -1,7 +1,7 @@
-"""The IRM penalty on a last layer, taken over many rows at once, so that no batch's noise enters it."""
+"""Fit a last layer under the IRM or V-REx penalty, on many rows at once so that the penalty has no batch noise."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,14 @@ from sklearn.feature_selection import f_classif
 from torch import Tensor, nn
 
 from hf_divbias.heads.control import MOST_VALIDATED, fit_control, rare_classes_first
-from hf_divbias.objectives.irm import environment_terms, two_sided
+from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training.layer_fit import LayerFit
 
 _SIGNIFICANCE = 0.01  # For each of three tests of two layers.
-_WEAKENINGS = (1, 10, 100, 1000)
-_WEIGHTS = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
-_LEAST_SKILL, _LEAST_SHARE = 0.05, 0.5  # Of the plain layer's lead over a constant, and of each class's answers.
+_L2_DIVISORS = (1, 10, 100, 1000)
+_PENALTY_PATH = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
+_PATH_TOLERANCE = 1e-4
+_MIN_SKILL, _MIN_SHARE = 0.05, 0.5  # Of the unpenalised layer's lead over a constant, and of each class's predictions.
 
 
 def fit_invariant(
@@ -26,55 +27,90 @@ def fit_invariant(
     plain: Mapping[str, Tensor],
     weight: float,
     form: str,
+    balance_classes: bool = False,
 ) -> tuple[Mapping[str, Tensor], float]:
-    """Return the layer under the penalty, and the weight that it was fitted at.
+    """Return the layer under the penalty, and the penalty weight that it was fitted at.
 
-    A constant answer has no penalty, and wins where no invariant classifier is within reach. So weaker regularisation
-    is tried, and then a lower weight. The answer is `plain`, at the weight 0, if nothing else will do, or if the
-    environments do not differ and so only noise could be fitted.
+    A constant classifier has no penalty, and wins where no useful invariant one is within reach. In that case weaker
+    L2 regularisation is tried, and then a lower penalty weight. The result is `plain`, at the weight 0, if nothing
+    else will do, or if the environments do not differ, so that only noise could be fitted.
+
+    Args:
+        features: (rows, features).
+        labels: Class indices, (rows,).
+        environments: Integers, (rows,).
+        plain: The layer that plain training gave.
+        weight: The penalty weight to aim for.
+        form: One of `PENALTY_FORMS`.
+        balance_classes: Weight the rows so that all classes count alike within each environment.
     """
-    truth, codes = torch.tensor(labels), torch.tensor(environments)
-    members, found = codes.unique()[:, None] == codes, (plain, 0.0)
-    terms = partial(environment_terms, labels=truth, members=members, form="scalar" if form == "unbiased" else form)
-    shares = torch.bincount(truth, (members / members.sum(1, keepdim=True)).mean(0))
+    truth, averaging = torch.tensor(labels), _averaging(labels, environments, balance_classes)
+    objective, found = partial(penalised_risk, truth, averaging, form), (plain, 0.0)
+    constant_risk = torch.special.entr(truth.bincount(averaging.mean(0))).sum()
     plain_logits = two_sided(nn.functional.linear(torch.tensor(features), plain["weight"], plain.get("bias")))
     classes = plain_logits.shape[1]
-    plain_answers = plain_logits.argmax(1).bincount(minlength=classes).minimum(truth.bincount(minlength=classes))
-    strongest = _strength(features, labels, classes)
-    for weakening in _WEAKENINGS:
-        fit = LayerFit(features, plain, strongest / weakening, anchored=False)
-        for factor in [0.0, *(lower for lower in _WEIGHTS if lower < weight), weight]:
-            fit.minimise(partial(_objective, terms, factor))
-            logits = fit.logits().detach()
-            skill = torch.special.entr(shares).sum() - terms(logits)[0].mean()
-            answers = logits.argmax(1).bincount(minlength=classes)
-            if not factor:
-                least_skill, least_answers = _LEAST_SKILL * skill, _LEAST_SHARE * answers.maximum(plain_answers) - 1
-                if weakening == 1 and not any(_differ(one, truth, members) for one in (logits, plain_logits)):
-                    return found
-            elif factor > found[1] and skill >= least_skill and (answers >= least_answers).all():
-                found = fit.weights(), factor
+    plain_counts = _prediction_counts(plain_logits).minimum(truth.bincount(minlength=classes))
+    strength = _l2_strength(features, labels, classes)
+    for divisor in _L2_DIVISORS:
+        fit, best = LayerFit(features, plain, strength / divisor, anchored=False), None
+        fit.minimise(partial(objective, 0.0), _PATH_TOLERANCE)
+        logits = fit.logits()
+        if divisor == 1 and not any(_environments_differ(one, truth, environments) for one in (logits, plain_logits)):
+            break
+        max_risk = constant_risk - _MIN_SKILL * (constant_risk - objective(0.0, logits))
+        min_counts = _MIN_SHARE * _prediction_counts(logits).maximum(plain_counts) - 1
+        for factor in [*(lower for lower in _PENALTY_PATH if lower < weight), weight]:
+            fit.minimise(partial(objective, factor), _PATH_TOLERANCE)
+            logits = fit.logits()
+            useful = objective(0.0, logits) <= max_risk and (_prediction_counts(logits) >= min_counts).all()
+            best = (fit.position, factor) if useful and factor > found[1] else best
+        if best:
+            fit.position, factor = best
+            fit.minimise(partial(objective, factor))
+            found = fit.weights(), factor
         if found[1] == weight:
             break
     return found
 
 
-def _objective(terms: Callable[[Tensor], tuple[Tensor, Tensor]], weight: float, logits: Tensor) -> Tensor:
-    risks, penalties = terms(logits)
-    return risks.mean() + weight * penalties.mean()
+def penalised_risk(labels: Tensor, averaging: Tensor, form: str, weight: float, logits: Tensor) -> Tensor:
+    """Return the mean over environments of risk + `weight` × penalty, in the precision of the logits.
+
+    Each row of `averaging`, (environments, rows), holds the weights of one environment's mean.
+    """
+    risks, slopes = (averaging @ values for values in _risks_and_slopes(logits, labels))
+    if form == "variance":
+        return risks.mean() + weight * risks.var(correction=0)
+    slopes = slopes if form == "per_class" else slopes.sum(1)
+    return risks.mean() + weight * slopes.square().sum() / len(risks)
 
 
-def _strength(features: np.ndarray, labels: np.ndarray, classes: int) -> float:
-    """Take the most that a plain fit can bear. With less, the layer meets the penalty by learning single rows."""
+def _risks_and_slopes(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's cross-entropy, (rows,), and its slope in a multiplier of each logit, (rows, classes)."""
+    logs, targets = logits.log_softmax(1), nn.functional.one_hot(labels, logits.shape[1])
+    return -(logs * targets).sum(1), (logs.exp() - targets) * logits
+
+
+def _averaging(labels: np.ndarray, environments: np.ndarray, balance_classes: bool) -> Tensor:
+    groups = environments * (labels.max() + 1) + labels * balance_classes
+    weights = (np.unique(environments)[:, None] == environments) / np.bincount(groups)[groups]
+    return torch.tensor(weights / weights.sum(1, keepdims=True))
+
+
+def _prediction_counts(logits: Tensor) -> Tensor:
+    return logits.argmax(1).bincount(minlength=logits.shape[1])
+
+
+def _l2_strength(features: np.ndarray, labels: np.ndarray, classes: int) -> float:
+    """Cross-validate an unpenalised logistic regression. With less L2, the layer satisfies IRM by memorising rows."""
     sample = rare_classes_first(labels)[:MOST_VALIDATED]
     return fit_control(features[sample], labels[sample], classes)[1] * len(labels) / len(sample)
 
 
-def _differ(logits: Tensor, labels: Tensor, members: Tensor) -> bool:
-    """Say whether the rows' risks, or their slopes, differ between the environments by more than chance."""
-    risks = nn.functional.cross_entropy(logits, labels, reduction="none")[:, None]
-    slopes = (logits.softmax(1) - nn.functional.one_hot(labels, logits.shape[1])) * logits
-    values = torch.cat([risks, slopes.sum(1, keepdim=True), slopes], dim=1).numpy()
-    with warnings.catch_warnings(action="ignore"):  # Of constant columns, which give NaN.
-        chances = np.nan_to_num(f_classif(values, members.int().argmax(0).numpy())[1], nan=1.0)
-    return bool(min(chances[:2].min(), chances[2:].min() * logits.shape[1]) < _SIGNIFICANCE)
+def _environments_differ(logits: Tensor, labels: Tensor, environments: np.ndarray) -> bool:
+    """Test whether the rows' risks, or their slopes, differ between the environments by more than chance."""
+    risks, slopes = _risks_and_slopes(logits, labels)
+    values = torch.column_stack([risks, slopes.sum(1), slopes]).numpy()
+    with warnings.catch_warnings(action="ignore"):  # Constant columns give NaN.
+        p_values = np.nan_to_num(f_classif(values, environments)[1], nan=1.0)
+    return bool(min(p_values[:2].min(), p_values[2:].min() * logits.shape[1]) < _SIGNIFICANCE)

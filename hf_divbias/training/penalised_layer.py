@@ -16,11 +16,11 @@ from hf_divbias.training.last_layer import LastLayer, Weights
 from hf_divbias.training.saving import StatefulCallback
 
 _FILE = "plain_layer.safetensors"
-_FEWEST_ROWS = 2000
+_MIN_ROWS = 2000
 
 
 class PenalisedLayer(StatefulCallback):
-    """Holds both forms of the layer.
+    """Swaps the last layer between its plainly trained weights and those fitted under the penalty.
 
     Attributes:
         plain: The layer as training left it, while the model holds the penalised one.
@@ -37,23 +37,27 @@ class PenalisedLayer(StatefulCallback):
         self._latest, self._latest_step, self.plain = None, state.global_step, None
 
     def apply(self, final: bool) -> None:
-        """Put the penalised layer in. Before the end it gets no more rows than were trained on since the last fit."""
+        """Fit the penalised layer and put it in.
+
+        To bound the cost of evaluations, a fit before the `final` one reads no more rows than were trained on since
+        the previous fit.
+        """
         trainer, args, step = self.trainer, self.trainer.args, self.trainer.state.global_step
         trained = (step - self._latest_step) * trainer.pooled_batch_size * args.gradient_accumulation_steps
-        most = args.penalty_rows if final or trainer.data.cached else min(args.penalty_rows, max(trained, _FEWEST_ROWS))
-        plain = self.plain = self.layer.read()
+        most = args.penalty_rows if final or trainer.data.cached else min(args.penalty_rows, max(trained, _MIN_ROWS))
+        self.plain = self.layer.read()
         if self._latest is None or step != self._latest_step:
-            rows, environments = trainer.train_dataset, trainer.training_environments().codes
-            indices = np.sort(rare_classes_first(environments)[:most])
-            given = (
-                self.layer.features(rows, indices),
-                trainer.data.labels(rows, "train")[indices],
-                environments[indices],
-            )
-            fit = processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form))
-            self._latest, self._latest_step = fit, step
+            self._latest, self._latest_step = self._fit(self.plain, most), step
         weights, self.reached = self._latest
         self.layer.write(weights)
+
+    def _fit(self, plain: Weights, max_rows: int) -> tuple[Weights, float]:
+        """Inferred environments may differ widely in their classes, so those are balanced within each."""
+        trainer, args, rows = self.trainer, self.trainer.args, self.trainer.train_dataset
+        environments, inferred = trainer.training_environments().codes, trainer.inferred is not None
+        indices = np.sort(rare_classes_first(trainer.training_groups().codes if inferred else environments)[:max_rows])
+        given = self.layer.features(rows, indices), trainer.data.labels(rows, "train")[indices], environments[indices]
+        return processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form, inferred))
 
     def undo(self) -> None:
         """Put the plain layer back."""
@@ -63,7 +67,7 @@ class PenalisedLayer(StatefulCallback):
 
     @contextmanager
     def as_control(self) -> Iterator[None]:
-        """Let the finished model be the plain one for a while."""
+        """Put the plain layer into the finished model for the length of the context."""
         assert self.plain is not None
         penalised = self.layer.read()
         self.layer.write(self.plain)
@@ -73,7 +77,7 @@ class PenalisedLayer(StatefulCallback):
             self.layer.write(penalised)
 
     def recall(self, checkpoint: Path) -> None:
-        """Take over what a checkpoint says of its own layer, if it holds more than the model."""
+        """Read the plain layer and the weight reached from a checkpoint, unless it holds only the model."""
         if (checkpoint / _FILE).exists():
             self.plain = stored = load_file(checkpoint / _FILE)
             self.reached = float(stored.pop("reached"))

@@ -1,5 +1,7 @@
 """How a trainer divides its training rows: by environment, given or inferred, or by group."""
 
+import copy
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -18,31 +20,48 @@ from hf_divbias.data.columns import (
 from hf_divbias.training.inferred import NAMES, infer_environments
 from hf_divbias.training.saving import SavingTrainer
 
-_INFERRED = "environments.safetensors"
+logger = logging.getLogger(__name__)
+
+_INFERRED, _PROBLEM = "environments.safetensors", "inference_problem.txt"
 
 
 class StrataTrainer(SavingTrainer):
-    """The part of `BaseTrainer` that knows which rows go together.
+    """The part of `BaseTrainer` that knows the environments and groups of the training rows.
 
     Attributes:
         inferred: The environments, once `train` has inferred them.
+        inference_problem: If `train` could infer no usable environments, a sentence on why. It then trains plainly.
         held_out: A mask of the training rows that no batch may hold.
     """
 
     train_dataset: Dataset
     inferred: Categories | None = None
+    inference_problem: str | None = None
     held_out: np.ndarray | None = None
 
     def study_rows(self, checkpoint: str | None) -> None:
-        """Find out what a method must know of the training rows before any weight moves, or read it back."""
-        if self.infers_environments and checkpoint:
-            self.inferred = Categories(load_file(Path(checkpoint, _INFERRED))["codes"], NAMES)
-        elif self.infers_environments and self.inferred is None:
-            self.inferred = infer_environments(self.data, self.train_dataset, self.args.seed)
+        """Infer the environments before training starts, if that is asked for, or read them from the checkpoint."""
+        if not self.infers_environments or (self.inferred and not checkpoint):
+            return
+        found = (
+            _read(Path(checkpoint)) if checkpoint else infer_environments(self.data, self.train_dataset, self.args.seed)
+        )
+        if isinstance(found, Categories):
+            self.inferred = found
+            return
+        logger.warning(f"{found} Training goes on without environments.")
+        self.inference_problem, self.args = found, copy.copy(self.args)
+        self.drop_environments()
+
+    def drop_environments(self) -> None:
+        """Turn off all that needs environments. `args` is this trainer's own copy by now."""
+        self.args.sampling, self.args.backbone_sampling = "shuffled", None
 
     def save_method_state(self, checkpoint: Path) -> None:
         if self.inferred is not None:
             save_file({"codes": self.inferred.codes}, checkpoint / _INFERRED)
+        if self.inference_problem:
+            (checkpoint / _PROBLEM).write_text(self.inference_problem, encoding="utf-8")
 
     @property
     def uses_environments(self) -> bool:
@@ -80,7 +99,8 @@ class StrataTrainer(SavingTrainer):
         if args.sampling == "groups":
             return self.training_groups().codes
         self.environments = self.training_environments()
-        return self.environments.codes
+        # Inferred environments may differ widely in their classes, so each is drawn class by class.
+        return self.training_groups().codes if self.inferred else self.environments.codes
 
     def drawn_strata(self) -> np.ndarray:
         """Return `strata`, with -1 for the rows that are held out."""
@@ -88,4 +108,10 @@ class StrataTrainer(SavingTrainer):
 
     def batch_strata(self, strata: np.ndarray) -> np.ndarray | None:
         """Return the number for each training row that the loss is to see: by default its environment, if balanced."""
-        return strata if self.args.sampling == "environments" else None
+        return self.environments.codes if self.args.sampling == "environments" else None
+
+
+def _read(checkpoint: Path) -> Categories | str:
+    if (checkpoint / _PROBLEM).exists():
+        return (checkpoint / _PROBLEM).read_text(encoding="utf-8")
+    return Categories(load_file(checkpoint / _INFERRED)["codes"], NAMES)

@@ -16,7 +16,7 @@ IRM = {"method": "irm", "penalty_weight": 10, "penalty_warmup_steps": 3}
 HEADS = {"num_heads": 3, "head_hidden_sizes": 4}
 METHODS = {
     "irm": IRM,
-    "irm-last": {"method": "irm", "penalty_weight": 1},
+    "irm-last": {"method": "irm"},
     "irm-unbiased": IRM | {"control": False, "penalty_form": "unbiased", "gradient_accumulation_steps": 2},
     "irm-stopping": IRM | {"control": False, "early_stopping": "strict", "early_stopping_patience": 1},
     "erm": {"method": "erm"},
@@ -34,11 +34,14 @@ def batch(rows):
     return {"per_device_train_batch_size": rows, "backbone_batch_size": rows, "per_device_eval_batch_size": 4}
 
 
-def counted(scores):
-    """Leave out the scores that rounding in the logits can move."""
+def approximate(scores):
+    """AUC and calibration error may differ by the rounding of the logits. All other scores are counts."""
     if not isinstance(scores, dict):
         return scores
-    return {name: counted(value) for name, value in scores.items() if name not in ("auc", "calibration_error")}
+    return {
+        name: pytest.approx(value, abs=1e-4) if name in ("auc", "calibration_error") else approximate(value)
+        for name, value in scores.items()
+    }
 
 
 def assert_same_run(one, two):
@@ -47,15 +50,10 @@ def assert_same_run(one, two):
     folder = "heads" if alone["method"] == "diverse" else "model"
     wanted, found = weights(one / folder), weights(two / folder)
     assert wanted.keys() == found.keys()
-    refitted = "reached" in alone["candidates"].get("irm", {})
-    for (
-        name
-    ) in wanted:  # The added heads and IRM's last layer are solved for on the features, which magnifies rounding.
-        solved = refitted and "classifier" in name
-        atol = 0.02 * wanted[name].abs().max().item() if solved else 2e-3 if "added" in name else 2e-5
-        torch.testing.assert_close(found[name], wanted[name], atol=atol, rtol=1e-4)
+    for name in wanted:  # The added heads solve linear systems on the features, which magnifies rounding.
+        torch.testing.assert_close(found[name], wanted[name], atol=2e-3 if "added" in name else 2e-5, rtol=1e-4)
     assert curve(together["history"], "risk") == pytest.approx(curve(alone["history"], "risk"), abs=1e-4)
-    assert counted(together["splits"]) == counted(alone["splits"])  # No split of 21 rows divides into these batches.
+    assert together["splits"] == approximate(alone["splits"])  # No split of 21 rows divides into these batches.
     assert together["rows_extracted"] == alone["rows_extracted"]
 
 

@@ -13,8 +13,10 @@ from transformers import (
 )
 
 from hf_divbias import IRMConfig, IRMTrainer
+from hf_divbias.data.columns import Categories
 from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import load_classifier, load_processor
+from hf_divbias.training import inferred
 from tests.objectives import reference
 from tests.tiny import CLASSES, curve, image_rows, text_rows
 
@@ -187,14 +189,29 @@ def test_by_default_each_checkpoint_has_the_penalised_layer_and_training_stays_p
         torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("column", ["environment", "auto"])
-def test_a_resumed_run_goes_on_from_the_plain_layer_and_the_same_environments(make, tmp_path, column):
+@pytest.mark.parametrize(("column", "problem"), [("environment", None), ("auto", None), ("auto", "none found")])
+def test_a_resumed_run_goes_on_from_the_plain_layer_and_the_same_environments(
+    make, tmp_path, monkeypatch, column, problem
+):
+    monkeypatch.setattr(inferred, "find_problem", lambda *_: problem)
     rows = text_rows(40).map(lambda row, n: {"label": row["label"] ^ (n < 8)}, with_indices=True)
     settings = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01, "environment_column": column}
     whole, resumed = make(rows, **settings), make(rows, **settings)
     whole.train()
     resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.inference_problem == whole.inference_problem
+    assert (resumed.inferred is not None) == (column == "auto" and not problem)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+def test_batches_hold_each_class_of_each_inferred_environment_equally_often(make):
+    trainer = make(environment_column="auto", penalty_layers="all")
+    labels = np.array(trainer.train_dataset["label"][:])
+    trainer.inferred = Categories(
+        np.where(np.arange(24) == labels.argmax(), 1, (1 - labels) * (np.arange(24) > 6)), "ab"
+    )
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert (2 * batch["labels"] + batch["strata"]).bincount().tolist() == [2] * 4
 
 
 def test_a_model_that_does_not_end_in_a_linear_layer_takes_the_penalty_on_all_layers(make):
