@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hf_divbias import builders
 from hf_divbias.data.task import Task
-from hf_divbias.hub.model_card import CardFacts, hub_id
+from hf_divbias.hub.model_card import CardFacts, escaped, hub_id
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.verdict import seen_sentences
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings
@@ -33,7 +33,9 @@ def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
 
 def model_facts(results: Results, selection: str | None) -> CardFacts:
     """Return the facts of the model that `selection` chose, or else of the control."""
-    facts = with_method_text(CardFacts(results.method, head=CONTROL, **results.card.stored()))
+    problem = results.inference_problem if list(results.candidates) == [CONTROL] else None
+    facts = with_method_text(CardFacts("erm" if problem else results.method, head=CONTROL, **results.card.stored()))
+    facts = replace(facts, about=f"{escaped(problem)} **The plain model was kept.**") if problem else facts
     caveats = [text for name, scores in results.tests.items() for text in seen_sentences(name, scores)]
     facts = replace(facts, caveats=caveats, audited=results.audit.kinds if results.audit else ())
     if not results.pooled:

@@ -124,6 +124,8 @@ def _repair(results: Results) -> list[str]:
 
 def _single_repair(results: Results) -> list[str]:
     details, sentences = results.candidates[results.head].details, []
+    if results.inference_problem:
+        sentences.append(results.inference_problem + " The plain model was kept." * (results.head == CONTROL))
     if counts := [sum(own) for own in results.inferred_environments.values()]:
         sentences.append(
             f"Two environments were inferred: the simplest cue holds in {counts[0]:,} training rows, and fails in "

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from hf_divbias.reporting.gather import environment_examples, gather
 from hf_divbias.reporting.summary import understood
 from hf_divbias.run.assembly import HeadTracker, control_notes, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.conclude import conclude
-from hf_divbias.run.control import control_logits
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
@@ -39,6 +39,9 @@ from hf_divbias.storage.results import FORMAT_VERSION, Results
 from hf_divbias.storage.rows import INDEX, StoredRows
 from hf_divbias.threads import threads_for, use_threads
 from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.control import control_logits
+from hf_divbias.training.irm import ERM
+from hf_divbias.training.irm_config import IRMConfig
 
 logger = logging.getLogger(__name__)
 
@@ -121,8 +124,9 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 settings.run.max_scored_train_rows,
             )
             pool, store = Pool(trainer.bare_model(), trainer.provenance()), trainer.data.store
-            if settings.run.control and not settings.method.pooled and not _is_plain(settings, trainer):
-                for name, logits in control_logits(trainer, settings, task, scored, folder).items():
+            if settings.run.control and not settings.method.pooled and not _is_plain(trainer):
+                plain = partial(_plain_trainer, settings, task)
+                for name, logits in control_logits(trainer, scored, settings.values, folder.control, plain).items():
                     rows.splits[name] = replace(rows.splits[name], control=logits)
             training = output.metrics["train_runtime"] + trainer.fine_tuning_seconds
             results = Results(
@@ -142,6 +146,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 seconds={"features": store.seconds if store else 0.0, "training": training},
                 card=run_facts(trainer.card_facts(), settings, task),
                 history=trainer.state.log_history,
+                inference_problem=trainer.inference_problem,
                 **trainer.result_entries(),
             )
             if tracker:
@@ -166,8 +171,12 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             raise
 
 
-def _is_plain(settings: Settings, trainer: BaseTrainer) -> bool:
-    return CONTROL in trainer.provenance() and settings.args.sampling != "groups" and not trainer.inferred
+def _plain_trainer(settings: Settings, task: Task, args: IRMConfig) -> BaseTrainer:
+    return make_trainer(replace(settings, method=ERM, run=replace(settings.run, method="erm"), args=args), task)
+
+
+def _is_plain(trainer: BaseTrainer) -> bool:
+    return CONTROL in trainer.provenance() and trainer.args.sampling != "groups" and not trainer.inferred
 
 
 def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None:

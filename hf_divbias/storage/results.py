@@ -62,6 +62,7 @@ class Results(Record):
     target: TargetScores | None = None
     audit: Summary | None = None
     inferred_environments: dict[str, list[int]] = {}
+    inference_problem: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset, DatasetDict
 from PIL import Image
 
 from hf_divbias import Run
-from tests.tiny import results
+from tests.tiny import results, weights
 
 
 def marked(count, strength, seed):
@@ -79,10 +80,28 @@ def test_with_no_marked_training_row_the_worst_group_rises_above_that_of_a_plain
         assert found["inferred_environments"]["shortcut fails"] == np.bincount(fails).tolist()
 
 
-def test_a_shortcut_that_never_fails_gives_no_environments(train, data, tmp_path, capsys):
-    DatasetDict(train=marked(100, 1, 0)).save_to_disk(tmp_path / "perfect")
-    train(status=2, method="irm", environment_column="auto", **data | {"dataset": tmp_path / "perfect"})
-    assert "wrong on 0 of the 100" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "strength", "reason"),
+    [
+        ({"method": "irm"}, 1.0, "the simplest cue fails in 0 of 150"),
+        ({"method": "vrex", "penalty_layers": "all"}, 1.0, "the simplest cue fails in 0 of 150"),
+        ({"method": "group_dro"}, None, "hard or mislabelled"),
+    ],
+    ids=["irm", "vrex", "group_dro"],
+)
+def test_without_usable_environments_the_plain_model_is_kept(train, data, tmp_path, capsys, flags, strength, reason):
+    rows = marked(300, 1, 0).remove_columns("mark")
+    if strength is None:  # Nothing explains the rows that the mark gets wrong.
+        rows = rows.map(lambda row, index: {"label": row["label"] ^ (index < 40)}, with_indices=True)
+    DatasetDict(train=rows).save_to_disk(tmp_path / "rows")
+    data = data | {"dataset": tmp_path / "rows", "max_steps": 10}
+    run = train(environment_column="auto", **flags, **data)
+    assert reason in results(run)["inference_problem"]
+    for text in capsys.readouterr().out, (run / "report.html").read_text(), (run / "model/README.md").read_text():
+        assert reason in " ".join(text.split())
+        assert "The plain model was kept" in " ".join(text.split())
+    plain = train(out="plain", method="erm", **data)
+    torch.testing.assert_close(weights(run / "model"), weights(plain / "model"), atol=0, rtol=0)
 
 
 def test_methods_that_use_no_environments_refuse_to_infer_them(train, data, capsys):
