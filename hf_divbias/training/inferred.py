@@ -50,7 +50,8 @@ def find_problem(features: np.ndarray, labels: np.ndarray, failed: np.ndarray, c
 
     Every class needs rows in both environments. And if the cue is a shortcut, the true signal is still there where
     it fails, so a classifier that ignores the cue does about as well in both. If the cue is the true signal, the
-    rows in which it fails are merely hard or mislabelled, and that classifier does far worse on them.
+    rows in which it fails are merely hard or mislabelled, and that classifier does far worse on them,
+    or is at chance.
     """
     present = np.unique(labels)
     for label in present:
@@ -62,7 +63,8 @@ def find_problem(features: np.ndarray, labels: np.ndarray, failed: np.ndarray, c
                 "it holds"
             )
     (holds, fails), chance = _accuracies_without_cue(features, labels, failed), 1 / len(present)
-    if fails > max(chance, holds - _MAX_ACCURACY_GAP):
+    standard_error = chance * np.sqrt(chance * (1 - chance) * np.sum(1 / np.bincount(labels[failed])[present]))
+    if min(holds, fails) > chance + 2 * standard_error and holds - fails < _MAX_ACCURACY_GAP:
         return None
     return (
         f"the {failed.sum():,} training rows in which the simplest cue fails seem to be hard or mislabelled, rather "
