@@ -20,7 +20,7 @@ _BATCHES_PER_BLOCK = 32
 
 
 class Source(Protocol):
-    """Rows that can be had as batches of model inputs."""
+    """Rows that can be read as batches of model inputs. `data.rows.Rows` describes the methods."""
 
     thread_safe: bool
 
@@ -38,9 +38,10 @@ Known = Callable[[range], tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True)
 class Inference:
-    """A function from a batch of inputs to one tensor of the shape `shape` for each row, and how to run it.
+    """Applies a function to many rows, in batches.
 
     Attributes:
+        function: Takes a batch of model inputs, and returns (rows, *shape).
         workers: How many batches of images are made ahead, each in a thread. An accelerator gets at least one.
     """
 

@@ -1,4 +1,4 @@
-"""A classifier's classes, and what becomes of its last layer when it is given others."""
+"""Name a classifier's classes, and reorder or reset its last layer to match them."""
 
 import copy
 from collections.abc import Sequence

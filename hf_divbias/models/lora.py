@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_peft_available
 
-from hf_divbias.errors import UserError
+from hf_divbias.errors import UserError, first_line
 from hf_divbias.models.checkpoints import config_of, loading, modality_of
 from hf_divbias.models.encoder import STOCK_CLASSES
 from hf_divbias.models.files import HOW_TO_MERGE, has_processor, read_processor, weight_names
@@ -55,7 +55,13 @@ def _merge(name: str, version: object) -> str:
     folder = Path(tempfile.mkdtemp(prefix="hf_divbias_merged_"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     read_processor(name if has_processor(name, modality) else base, modality).save_pretrained(folder)
-    peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload().save_pretrained(folder)
+    try:
+        merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    except (RuntimeError, KeyError, AttributeError) as error:
+        raise UserError(
+            f"{name!r} is a PEFT adapter that cannot be merged into {base!r}: {first_line(error)}"
+        ) from error
+    merged.save_pretrained(folder)
     return str(folder)
 
 

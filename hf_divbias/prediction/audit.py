@@ -99,17 +99,19 @@ def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) ->
     model, layout = classifier.model, classifier.reader.layout
     assert layout is not None
     preprocessor = Preprocessor(classifier.processor, layout.inputs, layout.modality)
-    example = example_inputs(classifier.processor, layout.modality)
-    layer = find_last_layer(model, {name: value.to(model.device) for name, value in example.items()})
-    features = partial(last_layer_input, model, layer) if layer else lambda **inputs: model(**inputs).logits
+    layer = None
+    if layout.modality == "image":  # The search reads no features of texts.
+        example = example_inputs(classifier.processor, "image")
+        layer = find_last_layer(model, {name: value.to(model.device) for name, value in example.items()})
     with tqdm(desc="Changing cues", unit="row", delay=2, disable=None) as progress:
+        how = preprocessor, model.device, progress
         return find_shortcuts(
             samples["train"],
             classifier.classes,
-            RowFunction(lambda **inputs: two_sided(model(**inputs).logits), preprocessor, model.device, progress),
+            RowFunction(lambda **inputs: two_sided(model(**inputs).logits), *how),
             target=samples.get("target"),
             test=samples.get("test"),
-            features=RowFunction(features, preprocessor, model.device, progress),
+            features=RowFunction(partial(last_layer_input, model, layer), *how) if layer else None,
             seed=seed,
         )
 

@@ -46,6 +46,9 @@ class Classifier:
     """A model from the Hub, a folder or a run, with the reader for its files.
 
     Args:
+        name: A Hub id, a model's folder or a run's folder.
+        reading: How to read the files.
+        machine: Where the model runs.
         class_names: What the files call the model's classes, in the order of its outputs.
         max_length: Tokens kept of each row, if not as many as the model's tokenizer keeps.
     """

@@ -1,4 +1,4 @@
-"""From settings to the model, its trainer and that one's callbacks."""
+"""Build the model, its trainer and the trainer's callbacks from a run's settings."""
 
 import logging
 from dataclasses import replace
@@ -153,7 +153,7 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
     count = run.num_heads if issubclass(settings.method.trainer, DiversityTrainer) else 0
     heads: dict[str, Any] = {"num_heads": count, "head_hidden_sizes": run.head_hidden_sizes}
     model = MultiHeadModel.from_backbone(name, labels=labels, pooling=run.pooling, pixel_shape=shape, **heads)
-    if not run.model_name_or_path:  # A default backbone's own classes are nobody's choice.
+    if not run.model_name_or_path:  # The user did not ask for a default backbone's own head.
         model.own_head = None
     return _renamed(model, task.classes), processor
 
@@ -194,7 +194,7 @@ _POINTS, _TRACKED_ROWS, _MAPPED_ROWS = 25, 4096, 512
 
 
 class HeadTracker(TrainerCallback):
-    """Notes the accuracies in the trainer's history, which checkpoints keep. Nothing is ever chosen by them."""
+    """Logs the heads' accuracies to the trainer's history, for plots. They are never used to choose a head."""
 
     def __init__(self, trainer: BaseTrainer, task: Task) -> None:
         if not isinstance(trainer, DiversityTrainer) or not trainer.data.cached:

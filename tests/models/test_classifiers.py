@@ -144,6 +144,12 @@ def test_a_classifier_is_the_control_and_its_export_works_in_batches(tmp_path, f
     assert architecture(run.path / "model") == architecture(tmp_path / "own")
 
 
+def test_an_ordinary_token_that_pads_is_not_cut_out_of_longer_words(tmp_path):
+    folder = save_classifier(tmp_path / "own", "gpt2", tokenizer={"ends": False}, pad_token_id=WORDS.index("the"))
+    texts = ["other film", "great", "the plot was awful", "north and the"]
+    assert_same(predicted(folder, texts, tmp_path), in_pipeline(folder, texts))
+
+
 def test_a_single_logit_and_a_config_without_architectures_are_kept(tmp_path):
     one_logit = {"id2label": {0: "LABEL_0"}, "problem_type": "multi_label_classification"}
     folder, texts = save_classifier(tmp_path / "own", **one_logit), reviews(8, 1).text
