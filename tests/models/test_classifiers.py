@@ -218,11 +218,10 @@ def test_an_adapter_is_merged(tmp_path, family, classes):
 
 
 def announcement(folder, tmp_path, monkeypatch, **settings):
-    """Return the notes that `train` shows first, and stop it before it trains."""
+    """Return what `train` shows first, and stop it before it trains."""
     notes = []
-    monkeypatch.setattr(
-        "hf_divbias.run.training.understood", lambda data, *_: notes.extend(data.findings) or sys.exit()
-    )
+    monkeypatch.setattr("hf_divbias.run.training.logger.info", notes.append)
+    monkeypatch.setattr("hf_divbias.storage.folder.RunFolder.claimed", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         train(folder, tmp_path, **settings)
     return "\n".join(notes)
@@ -284,6 +283,20 @@ def test_a_note_says_that_the_classes_differ(tmp_path, monkeypatch, names, setti
     folder = save_classifier(tmp_path / "own", id2label=dict(enumerate(names)))
     notes = announcement(folder, tmp_path, monkeypatch, **settings)
     assert "backbone only" in notes and cause in notes
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"pooling": "mean"}, "--pooling mean"),
+        ({"method": "diverse", "head_hidden_sizes": [4]}, "--head_hidden_sizes"),
+        ({"method": "diverse", "backbone_training": "joint"}, "--backbone_training joint"),
+        ({"method": "erm", "backbone_training": "frozen"}, "--method erm fits a new head"),
+        ({"method": "erm", "backbone_training": "joint"}, "trains the model's weights further"),
+    ],
+)
+def test_a_note_names_the_setting_under_which_the_head_is_not_kept(tmp_path, monkeypatch, settings, cause):
+    assert cause in announcement(save_classifier(tmp_path / "own"), tmp_path, monkeypatch, **settings)
 
 
 def test_no_progress_bar_is_written_to_a_log(tmp_path, capsys):
