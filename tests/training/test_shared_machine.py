@@ -9,11 +9,13 @@ import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from hf_divbias import DiversityTrainer, IRMConfig, MultiHeadModel
+from hf_divbias import DiversityTrainer, IRMConfig, MultiHeadModel, Run
 from hf_divbias.cli import main
+from hf_divbias.features.inference import Inference
 from hf_divbias.run import training
 from hf_divbias.threads import use_threads
 from hf_divbias.training.base import BaseTrainer
+from tests.tiny import text_rows
 
 
 def threads():
@@ -42,7 +44,7 @@ def test_only_large_work_takes_the_allowed_threads(
     note(BaseTrainer, "compute_terms", "fine-tuning")
     note(DiversityTrainer, "compute_terms", "heads")
     note(training, "conclude", "selection")
-    note(sys.modules["hf_divbias.features.inference"].Inference, "_batch", "features")
+    note(Inference, "_batch", "features")
     backbone = MultiHeadModel.from_backbone(models("bert"), labels=["a", "b"], num_heads=2).backbone
     monkeypatch.setattr("hf_divbias.threads._FEWEST_PARALLEL_WEIGHTS", backbone.num_parameters())
     settings = {"num_heads": 2, "max_steps": 1, "backbone_training": "first", "backbone_max_steps": 1, "audit": False}
@@ -84,3 +86,11 @@ def test_bars_stay_on_a_terminal_and_when_asked_for(tmp_path, monkeypatch):
     assert not IRMConfig(tmp_path, disable_tqdm=False).disable_tqdm
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert not IRMConfig(tmp_path).disable_tqdm
+
+
+def test_later_commands_keep_to_num_threads_and_restore_the_callers(train, models, texts, callers_threads, monkeypatch):
+    run = train(dataset=texts, model_name_or_path=models("bert"), audit=False, num_threads=1)
+    seen, usual = set(), Inference._batch
+    monkeypatch.setattr(Inference, "_batch", lambda *given: seen.add(threads()) or usual(*given))
+    Run.open(run, num_threads=1).select(text_rows(4, 9)).predict(text_rows(4))
+    assert (seen, threads()) == ({(1, 1)}, (3, 2))
