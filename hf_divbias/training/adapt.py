@@ -20,6 +20,7 @@ from hf_divbias.heads.trained import Plain
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import CONTROL, MultiHeadModel
+from hf_divbias.models.no_bias import constant_direction
 from hf_divbias.training.adapt_config import AdaptConfig
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.config import BaseConfig
@@ -61,6 +62,9 @@ class AdaptTrainer(BaseTrainer):
         if own := self._own_head():
             self.data.model.bank.set_head(0, own)
             self._control_details = {"own": True}
+            if not (config := self.data.model.config).classifier_bias:
+                train = self.data.values(self.train_dataset, "train")
+                config.constant_direction = constant_direction(train, self._target_features())
         elif self.args.automatic:
             self._fit_control()
         pool = self.pool

@@ -144,6 +144,16 @@ def test_a_classifier_is_the_control_and_its_export_works_in_batches(tmp_path, f
     assert architecture(run.path / "model") == architecture(tmp_path / "own")
 
 
+def test_a_repaired_decoder_keeps_its_class_although_its_last_layer_has_no_bias(tmp_path):
+    folder = save_classifier(tmp_path / "own", "llama", tokenizer={"pad_token": "</s>"}, pad_token_id=None)
+    rows = reviews(16, 1)
+    run = train(folder, tmp_path, target=rows)
+    assert not any("backbone only" in note for note in run.results.data.findings)
+    assert run.select(rows).results.head == "adapted"
+    assert architecture(run.path / "model") == ["LlamaForSequenceClassification"]
+    assert_same(in_pipeline(run.path / "model", rows.text, batch_size=4), predicted(run.path, rows.text, tmp_path))
+
+
 def test_an_ordinary_token_that_pads_is_not_cut_out_of_longer_words(tmp_path):
     folder = save_classifier(tmp_path / "own", "gpt2", tokenizer={"ends": False}, pad_token_id=WORDS.index("the"))
     texts = ["other film", "great", "the plot was awful", "north and the"]
