@@ -217,7 +217,7 @@ def _with_model(parser: ArgumentParser, argv: list[str], thresholds: bool = True
     add("--class_names", nargs="+", metavar="NAME", help="Your names for the model's classes, in the model's order.")
     if thresholds:
         add("--positive_class", metavar="NAME", help="The class that a threshold is for.")
-    add("--max_length", type=int, help="Tokens kept of each row. Default: the model's own limit, or 512 if lower.")
+    add("--max_length", type=int, help="Tokens kept of each row. Default: as many as the model takes.")
     return _with_reading(parser, argv)
 
 

@@ -84,7 +84,7 @@ class RunSettings(Reading):
     )
     pooling: str = setting("auto", "classifier (what the stock classifier reads), mean, cls or auto.")
     max_length: int | None = setting(
-        None, "Tokens kept of each row. Default: the model's limit, or 512 if lower.", least=1
+        None, "Tokens kept of each row. Default: a classifier's own limit, or else at most 512.", least=1
     )
     image_size: int | None = setting(
         None, "For raw pixels, the side of the square that images are resized to.", least=1
