@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
 from hf_divbias.disk import follow_umask, staged
@@ -23,6 +24,7 @@ from hf_divbias.hub.upload import CARD, HEADS_FOLDER, Destination, upload
 from hf_divbias.models.checkpoints import Processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
+from hf_divbias.models.sentence import TOKENIZER_SETTINGS, saved_prompt
 from hf_divbias.models.toy import ToyModel
 from hf_divbias.processes import on_main
 
@@ -107,7 +109,7 @@ class ExportedModel:
         """Make `folder` hold this model and nothing else, or leave it as it was."""
         with staged(folder) as draft:
             save_model(self.model, self.processor, draft)
-            model_card(self.facts, self.model, repo_id).save(draft / CARD)
+            model_card(self.facts, self.model, repo_id, saved_prompt(self.processor)).save(draft / CARD)
             self._verify(draft)
 
     def _save(self, folder: Path) -> None:
@@ -140,12 +142,15 @@ def save_model(model: PreTrainedModel, processor: Processor, folder: Path) -> No
     """Save a model and its processor, with no local path in them, and with our class's code where it needs that."""
     model.save_pretrained(folder)
     save_processor(processor, model, folder)
-    config = _without_paths(json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8")))
+    config = _without_paths(_read_json(folder / CONFIG_NAME))
+    config |= _rope_for_transformers_4(config)
     if isinstance(model, OneHeadModel | ToyModel):
         config["auto_map"] = _copy_code(model, folder)
     if model.main_input_name == "pixel_values":
         config["image_reading"] = getattr(processor, "image_reading", "pipeline")
-    (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    _write_json(folder / CONFIG_NAME, config)
+    if isinstance(processor, PreTrainedTokenizerFast):
+        _make_tokenizer_generic(processor, folder / TOKENIZER_CONFIG_FILE)
     follow_umask(folder)
 
 
@@ -156,7 +161,32 @@ def save_processor(processor: Processor, model: nn.Module, folder: Path) -> None
             processor.save_pretrained(folder)
     elif getattr(getattr(model, "config", None), "model_type", None) != "timm_wrapper":
         settings = {"image_processor_type": type(processor).__name__, "pretrained_cfg": processor.data_config}
-        (folder / IMAGE_PROCESSOR_NAME).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        _write_json(folder / IMAGE_PROCESSOR_NAME, settings)
+
+
+def _make_tokenizer_generic(tokenizer: PreTrainedTokenizerFast, path: Path) -> None:
+    """Name the class that follows tokenizer.json as it is, in transformers 4 and 5, and spell out its settings.
+
+    A model's own class changes some rules as it loads them, and differently in each release.
+    """
+    settings = _read_json(path) | {name: getattr(tokenizer, name) for name in TOKENIZER_SETTINGS}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["add_prefix_space"] = getattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", False)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    _write_json(path, settings)
+
+
+def _rope_for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of rotary positions under their old names. Without them, transformers 4 takes defaults."""
+    rope = config.get("rope_parameters") or {}
+    full, sliding = rope.get("full_attention", rope), rope.get("sliding_attention")
+    if "rope_theta" not in full:
+        return {}
+    if config["model_type"] == "modernbert" and sliding:
+        return {"global_rope_theta": full["rope_theta"], "local_rope_theta": sliding["rope_theta"]}
+    old = {name: full[name] for name in ("rope_theta", "partial_rotary_factor") if name in full}
+    return old if full.get("rope_type", "default") == "default" else old | {"rope_scaling": full}
 
 
 def _copy_code(model: PreTrainedModel, folder: Path) -> dict[str, str]:
@@ -174,3 +204,11 @@ def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
     if kept.get("base_model"):
         kept["base_model"] = hub_id(kept["base_model"])
     return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

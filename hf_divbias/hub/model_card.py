@@ -69,8 +69,8 @@ def hub_id(name: str | None) -> str | None:
     return name if name and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name).exists() else None
 
 
-def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = None) -> ModelCard:
-    """Return the card of `model`."""
+def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = None, prompt: str = "") -> ModelCard:
+    """Return the card of `model`, whose tokenizer puts `prompt` before each text."""
     config = model.config
     task = "text-classification" if model.main_input_name == "input_ids" else "image-classification"
     base_model = hub_id(getattr(config, "base_model", None) or config.name_or_path)
@@ -103,6 +103,7 @@ def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = N
         facts=facts,
         classes=list(config.id2label.values()),
         own_class=config.model_type.startswith("hf_divbias"),
+        prompt=prompt,
         location=repo_id or UNPUBLISHED,
         parts=partial(_parts, by_group=facts.shows_groups),
         text=escaped,

@@ -49,6 +49,17 @@ class MultiHeadConfig(EncoderConfig):
     classifier_bias: bool = True
     constant_direction: list[float] | None = None
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Refuse another model's configuration, from which transformers would build random heads."""
+        if (kind := config_dict.get("model_type", cls.model_type)) != cls.model_type:
+            raise UserError(
+                f"This checkpoint holds a model of the type {kind!r}, and no MultiHeadModel. Load an exported "
+                "classifier with transformers.pipeline. For all heads of a run, load its folder heads/. To put new "
+                "heads on a model, use MultiHeadModel.from_backbone."
+            )
+        return super().from_dict(config_dict, **kwargs)
+
 
 @dataclass
 class MultiHeadOutput(ModelOutput):
@@ -70,7 +81,19 @@ class MultiHeadOutput(ModelOutput):
 
 
 class MultiHeadModel(EncoderModel):
-    """Heads on a text or image backbone, or on raw pixels. Make one with `from_backbone`."""
+    """Several classification heads on one text or image backbone, or on raw pixels.
+
+    Make one with `from_backbone`, or load a run's with `MultiHeadModel.from_pretrained("RUN/heads")`.
+
+    Args:
+        config: The backbone, its pooling and the shape of the heads.
+        backbone: A loaded backbone. By default one with random weights is built from `config`.
+
+    Example:
+        >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=3, pixel_shape=(3, 8, 8))
+        >>> model(pixel_values=torch.rand(5, 3, 8, 8)).head_logits.shape
+        torch.Size([5, 4, 2])
+    """
 
     config_class = MultiHeadConfig
     own_head: Head | None = None  # The last layer that the backbone came with, if it was trained for these classes.
@@ -107,6 +130,11 @@ class MultiHeadModel(EncoderModel):
             head_hidden_sizes: The widths of a head's hidden layers; none for linear heads.
             pooling: `auto`, `classifier`, `mean` or `cls`.
             pixel_shape: For raw pixels, the channels (1 or 3), height and width.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> model.head_ids
+            ['control', 'diverse-1', 'diverse-2']
         """
         if num_heads < 0 or any(size < 1 for size in head_hidden_sizes):
             raise UserError("num_heads cannot be negative, and head_hidden_sizes must all be positive.")
@@ -142,19 +170,49 @@ class MultiHeadModel(EncoderModel):
         }
 
     def head_index(self, head: str) -> int:
-        """Return the index of a head in `head_ids`."""
+        """Return the position of a head in `head_ids` and in `head_logits`.
+
+        Args:
+            head: The head's id.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> model.head_index("diverse-2")
+            2
+        """
         if head not in self.head_ids:
             raise UserError(f"There is no head {head!r}. The ids are: {', '.join(self.head_ids)}.")
         return self.head_ids.index(head)
 
     def head(self, head: str) -> Head:
-        """Return a copy of one head's layers."""
+        """Return a copy of one head: for each layer its weight, (outputs, inputs), and its bias, (outputs,).
+
+        Args:
+            head: The head's id.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> [(weight, bias)] = model.head("control")
+            >>> weight.shape
+            torch.Size([2, 192])
+        """
         indices = [(bank, index) for bank in (self.bank, *self.added) for index in range(len(bank.weights[0]))]
         bank, index = indices[self.head_index(head)]
         return bank.head(index)
 
     def set_added_heads(self, heads: Mapping[str, Head], origins: Mapping[str, dict[str, Any]]) -> None:
-        """Hold these heads beside the trained ones, in place of any that were added before."""
+        """Store heads beside the trained ones, in place of any that were added before.
+
+        Args:
+            heads: The new heads by their ids, each in the form that `head` returns.
+            origins: For each id, JSON values that say how the head was made.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> model.set_added_heads({"copy": model.head("control")}, {"copy": {}})
+            >>> model.head_ids[-1]
+            'copy'
+        """
         heads = {name: without_bias(layers, self.config.constant_direction) for name, layers in heads.items()}
         shapes: dict[tuple[int, ...], list[str]] = {}
         for name, layers in heads.items():
@@ -170,7 +228,7 @@ class MultiHeadModel(EncoderModel):
 
     @contextmanager
     def resting_backbone(self) -> Iterator[None]:
-        """Keep `train` and `zero_grad` off the backbone. Visiting its layers can cost more than the heads' own step."""
+        """Make `train` and `zero_grad` skip a frozen backbone, whose layers take longer to visit than a step takes."""
         self.eval()._resting = True
         try:
             yield
@@ -199,7 +257,19 @@ class MultiHeadModel(EncoderModel):
         spatial_shapes: Tensor | None = None,
         **unused: Any,
     ) -> MultiHeadOutput:
-        """Classify tokens, pixels, or `features` that `encode` gave earlier."""
+        """Classify tokens, pixels or features with every head.
+
+        Args:
+            input_ids: From the tokenizer, like `attention_mask` and `token_type_ids`, (rows, tokens).
+            pixel_values: From the image processor, like SigLIP2's `pixel_attention_mask` and `spatial_shapes`.
+            features: What `encode` returned, (rows, features). The backbone is then skipped.
+            labels: The class ids, (rows,), for the selected head's loss.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> model(pixel_values=torch.rand(5, 3, 8, 8)).logits.shape
+            torch.Size([5, 2])
+        """
         if features is None:
             features = self.encode(
                 input_ids=input_ids,
@@ -219,10 +289,18 @@ class MultiHeadModel(EncoderModel):
 
     @torch.no_grad()
     def single_head(self, head: str | None = None) -> PreTrainedModel:
-        """Return one head, by default the selected one, as a classifier with its own copy of the backbone.
+        """Return one head as a classifier with its own copy of the backbone.
 
         A linear head comes back in the stock class if it reads what that class does, or the mean or first token of a
         BERT-like encoder. Any other comes back as a `OneHeadModel`.
+
+        Args:
+            head: The head's id. By default, the selected head.
+
+        Example:
+            >>> model = MultiHeadModel.from_backbone(None, labels=["cat", "dog"], num_heads=2, pixel_shape=(3, 8, 8))
+            >>> model.single_head("diverse-1")(pixel_values=torch.rand(5, 3, 8, 8)).logits.shape
+            torch.Size([5, 2])
         """
         layers = self.head(head or self.config.selected_head)
         if self.backbone is not None and len(layers) == 1 and fits_stock_class(self.config):

@@ -15,6 +15,9 @@ from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 from hf_divbias.errors import UserError
 from hf_divbias.models.encoder import ACTIVATIONS
 
+TOKENIZER_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
+"""What a tokenizer needs beside its special tokens and its tokenizer.json."""
+
 # Each of our poolings, with the flag and the name that sentence-transformers has for it, in the order of joining.
 _POOLINGS = {
     "cls": ("cls_token", "cls"),
@@ -99,9 +102,15 @@ def with_prompt(tokenizer: PreTrainedTokenizerBase, name: str) -> PreTrainedToke
         raise UserError(f"{name!r} needs a prompt or lower case, which only a tokenizer with a tokenizer.json can add.")
     rules = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     rules.normalizer = normalizers.Sequence(steps if rules.normalizer is None else [*steps, rules.normalizer])
-    kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
-    settings = {key: getattr(tokenizer, key) for key in kept}
+    settings = {key: getattr(tokenizer, key) for key in TOKENIZER_SETTINGS}
     return PreTrainedTokenizerFast(tokenizer_object=rules, **tokenizer.special_tokens_map, **settings)
+
+
+def saved_prompt(processor: object) -> str:
+    """Return the prompt that `with_prompt` put into a tokenizer, or an empty string."""
+    steps = processor.backend_tokenizer.normalizer if isinstance(processor, PreTrainedTokenizerFast) else None
+    first = next(iter(steps), None) if isinstance(steps, normalizers.Sequence) else None
+    return first.prepend.lstrip("▁") if isinstance(first, normalizers.Prepend) else ""  # "▁" is SentencePiece's space.
 
 
 def prompt_tokens(tokenizer: PreTrainedTokenizerBase, name: str) -> int:

@@ -180,6 +180,18 @@ def test_a_trained_head_is_kept_only_under_its_own_names(tmp_path, family, layer
             assert values.abs().max() < 0.1
 
 
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [("llama", {"rope_theta": 7.0}), ("modernbert", {"global_rope_theta": 7.0, "local_rope_theta": 30.0})],
+)
+def test_rotary_positions_are_saved_under_the_names_that_transformers_4_reads(tmp_path, family, rope):
+    save_family(tmp_path, family, **rope)
+    model = load_classifier(str(tmp_path), CLASSES)[0]
+    save_model(model, load_processor(str(tmp_path)), tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()).items() >= rope.items()
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == model.config.rope_parameters
+
+
 def test_a_timm_head_is_not_kept_under_other_names(models, tmp_path):
     old = load_classifier(models("timm"), ["cat", "dog"])[0]
     save_model(old, load_processor(models("timm")), tmp_path)

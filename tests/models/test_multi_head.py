@@ -81,3 +81,10 @@ def test_heads_missing_from_a_checkpoint_are_initialised(tmp_path):
 def test_oversize_heads_are_refused_before_they_are_made():
     with pytest.raises(UserError, match="the limit is"):
         MultiHeadModel.from_backbone(None, labels=CLASSES, pixel_shape=(3, 999, 999), head_hidden_sizes=[999])
+
+
+@pytest.mark.parametrize("options", [{}, {"head_hidden_sizes": [4]}])
+def test_an_export_is_not_loaded_as_random_heads(models, tmp_path, options):
+    MultiHeadModel.from_backbone(models("bert"), labels=CLASSES, **options).single_head().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"transformers\.pipeline.*heads/.*from_backbone"):
+        MultiHeadModel.from_pretrained(tmp_path)
