@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ from hf_divbias.data.table import Dialect, cells_of, frame_of, is_embedded
 from hf_divbias.data.writing import write_table
 
 _METADATA = b"hf_divbias"
+_LISTS = {f"hf_divbias_{name}": name for name in ("ids", "numbers", "positions", "groups")}  # Last columns.
 
 
 @dataclass(frozen=True)
@@ -81,22 +82,25 @@ class Target:
             positions=read.kept,
             groups=list(read.rows[group]) if group in read.rows.column_names else [None] * len(table),
         )
-        others = _without_labels(read, layout, classes, [*inputs, "label", ASKED]).iloc[read.kept]
+        others = _without_labels(read, layout, classes, [*inputs, "label", ASKED, *_LISTS]).iloc[read.kept]
         return cls(side_by_side(frame_of(list(inputs), inputs.values()), others), index)
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
         """Open what `save` wrote. Return None if there is no such file, or if it is a plain table."""
         table = read_parquet(path, ()) if path.exists() else None
-        if table is None or _METADATA not in (table.dialect.metadata or {}):
+        if table is None or not (metadata := (table.dialect.metadata or {}).get(_METADATA)):
             return None
-        stored = json.loads((table.dialect.metadata or {})[_METADATA])
-        return cls(table.original.set_axis(stored.pop("columns"), axis=1), Index(**stored))
+        stored, lists = json.loads(metadata), {name: table.columns[column] for column, name in _LISTS.items()}
+        frame = table.original.iloc[:, : -len(_LISTS)].set_axis(stored.pop("columns"), axis=1)
+        return cls(frame, Index(**stored, **lists))
 
     def save(self, path: Path) -> None:
         """Write a Parquet file, whole or not at all. Images that lie in files stay there."""
-        stored = json.dumps({"columns": list(self.frame), **asdict(self.index)}, default=str)
-        write_table(path, self.frame, dialect=Dialect(metadata={_METADATA: stored.encode()}))
+        stored = vars(self.index) | {"columns": list(self.frame)}
+        lists = frame_of(list(_LISTS), map(stored.pop, _LISTS.values()))
+        metadata = {_METADATA: json.dumps(stored, default=str).encode()}
+        write_table(path, side_by_side(self.frame, lists), dialect=Dialect(metadata=metadata))
 
     @cached_property
     def ids(self) -> np.ndarray:
