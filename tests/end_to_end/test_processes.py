@@ -50,6 +50,11 @@ def assert_same_run(one, two):
     folder = "heads" if alone["method"] == "diverse" else "model"
     wanted, found = weights(one / folder), weights(two / folder)
     assert wanted.keys() == found.keys()
+    if "reached" in alone["candidates"].get("irm", {}):
+        # That layer is solved for on features that differ by rounding, and its weights reach 35 where others stay
+        # near 1. So it is compared in units of its largest weight.
+        size = wanted["classifier.weight"].abs().max()
+        wanted, found = ({n: w / size if "classifier" in n else w for n, w in own.items()} for own in (wanted, found))
     for name in wanted:  # The added heads solve linear systems on the features, which magnifies rounding.
         torch.testing.assert_close(found[name], wanted[name], atol=2e-3 if "added" in name else 2e-5, rtol=1e-4)
     assert curve(together["history"], "risk") == pytest.approx(curve(alone["history"], "risk"), abs=1e-4)
