@@ -8,31 +8,7 @@ from torch import Tensor
 
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.features.affine import Scaling
-from hf_divbias.features.store import feature_statistics
 from hf_divbias.models.bank import Head
-
-
-@dataclass(frozen=True)
-class Space:
-    """Features, centred and divided by one number so that a training row has length 1 on average."""
-
-    centre: Tensor
-    length: float
-
-    @classmethod
-    def of(cls, features: np.ndarray) -> "Space":
-        """Measure the training features, (rows, features)."""
-        mean, variance = feature_statistics(features)
-        return cls(mean.float(), (variance * features.shape[1]) ** 0.5 or 1.0)
-
-    def __call__(self, features: np.ndarray) -> Tensor:
-        return (torch.tensor(features) - self.centre) / self.length
-
-    def head(self, weight: Tensor, bias: Tensor) -> Head:
-        """Return a linear function of this space as a head that reads the features as they come."""
-        weight = weight.float() / self.length
-        return [(weight, bias.float() - weight @ self.centre)]
-
 
 MOST_RANK = 2048
 

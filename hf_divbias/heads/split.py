@@ -12,6 +12,8 @@ from itertools import combinations, product
 import torch
 from torch import Tensor, nn
 
+MANY_CLASSES = 100  # Above this, swaps could reach only a few of the classes, and further parts cost too much.
+
 _ROUNDS, _ROUNDS_AFTER_SWAP = 25, 8
 _MOST_SWAPS = {2: 32, 3: 12}  # By the number of parts.
 _IMAGINED_ROWS = 2.0  # They pull the parts towards zero.
@@ -45,11 +47,12 @@ def splits(whole: Tensor, shares: Tensor, rows: Tensor, guess: Tensor) -> Iterat
     yield _climb(whole[None], shares, rows, 0)
     nearest = (rows @ whole.T - whole.square().sum(1) / 2).argmax(1)
     starts = [nn.functional.one_hot(predicted, len(whole)).float()[:, None] for predicted in (guess, nearest)]
+    swapping = 2 < len(whole) <= MANY_CLASSES
     while True:
         best = _likeliest(_climb(_with_the_rest(whole, rows, start), shares, rows, _ROUNDS) for start in starts)
         # EM tends to get stuck with the parts of some classes the wrong way round.
         swaps = list(product(combinations(range(len(best.means)), 2), range(len(whole))))
-        for (first, second), label in (2 * swaps)[: _MOST_SWAPS.get(len(best.means), 0)] if len(whole) > 2 else ():
+        for (first, second), label in (2 * swaps)[: _MOST_SWAPS.get(len(best.means), 0)] if swapping else ():
             means = best.means.clone()
             means[[first, second], label] = best.means[[second, first], label]
             best = _likeliest([best, _climb(means, shares, rows, _ROUNDS_AFTER_SWAP)])

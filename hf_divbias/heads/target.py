@@ -16,14 +16,14 @@ from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.kind import Candidate, FitData, Provenance
 from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.pool import HeadKind, Pool
-from hf_divbias.heads.split import Parts, splits
+from hf_divbias.heads.split import MANY_CLASSES, Parts, splits
 from hf_divbias.models.multi_head import CONTROL
 
 logger = logging.getLogger(__name__)
 
 # The split costs rows × (parts × classes)².
 MOST_CLASSES, MOST_ROWS = 1000, 4000
-_MOST_PARTS, _MOST_PARTS_BY_CLASSES = 4, 1000
+_MOST_PARTS = 4
 
 # The share of the within-class covariance that is replaced by a multiple of the identity: for the split, and for the
 # head of a part that is known exactly or is all noise.
@@ -64,7 +64,7 @@ def target_heads(train: Moments, target: np.ndarray, control: Tensor) -> dict[st
     whole, rows = (spectrum.shrunk(values, SHRINKAGE) for values in (train.means, train.scaled(target)))
     noise = spectrum.shrunk(train.residuals, SHRINKAGE).square().sum(1).mean() * (classes - 1) / len(rows)
     found: dict[str, Candidate] = {}
-    most = min(max(_MOST_PARTS_BY_CLASSES // classes, 2), _MOST_PARTS)
+    most = _MOST_PARTS if classes <= MANY_CLASSES else 2
     every = list(islice(splits(whole, shares, rows, control), most))
     for parts in every:
         details = {"parts": len(parts.means), "apart": parts is not every[0] and _apart(every, rows)}
