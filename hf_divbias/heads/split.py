@@ -16,6 +16,7 @@ MANY_CLASSES = 100  # Above this, swaps could reach only a few of the classes, a
 
 _ROUNDS, _ROUNDS_AFTER_SWAP = 25, 8
 _MOST_SWAPS = {2: 32, 3: 12}  # By the number of parts.
+_LEAST_PROBABILITY = 1e-12  # Smaller ones multiply to subnormal numbers, on which a CPU is many times slower.
 _IMAGINED_ROWS = 2.0  # They pull the parts towards zero.
 
 
@@ -92,7 +93,8 @@ def _climb(means: Tensor, shares: Tensor, rows: Tensor, rounds: int) -> Parts:
         fits = (rows @ flat.T - flat @ offset - flat.square().sum(1) / 2).view_as(probabilities) + shares.log()
         overlaps = (flat @ flat.T * _apart(parts, classes)).view(-1, parts, classes)
         for part in 2 * order:
-            probabilities[:, part] = (fits[:, part] - probabilities.flatten(1) @ overlaps[:, part]).softmax(1)
+            own = (fits[:, part] - probabilities.flatten(1) @ overlaps[:, part]).softmax(1)
+            probabilities[:, part] = nn.functional.threshold(own, _LEAST_PROBABILITY, 0)
         if not remaining:
             break
         predicted, counts = probabilities.flatten(1), _pair_counts(probabilities)
