@@ -49,7 +49,7 @@ def from_files(train, reader=None, **others):
 
 
 def from_folder(folder, reader=None, config=None):
-    return read_dataset(reader or FileReader(), find_sources(str(folder), config), False)
+    return read_dataset(reader or FileReader(), find_sources(str(folder), config), False)[0]
 
 
 def rows_of(task, split="train"):

@@ -25,6 +25,7 @@ from hf_divbias.models.checkpoints import Processor
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.one_head import OneHeadModel
 from hf_divbias.models.sentence import TOKENIZER_SETTINGS, saved_prompt
+from hf_divbias.models.stock import fits_stock_class
 from hf_divbias.models.toy import ToyModel
 from hf_divbias.processes import on_main
 
@@ -129,6 +130,8 @@ class ExportedModel:
         gap = (logits - self._logits).abs().max()
         # Accelerators may convolve in fewer bits than float32, and so may a model that is stored in fewer.
         exact = device.type == "cpu" and loaded.dtype == torch.float32
+        if isinstance(self._source, MultiHeadModel) and fits_stock_class(self._source.config):
+            exact = False  # The stock class only approximates the pooling.
         if not gap <= _TOLERANCE * (1 if exact else 30) * self._logits.abs().max().clamp_min(1):
             raise RuntimeError(f"The exported model's logits differ by {gap:.3g} after loading, so it was not kept.")
 

@@ -5,7 +5,8 @@ attention and no feed-forward part, leaves the mean of the tokens there. The den
 
 The result must survive float16 and further training. Adam moves every weight by about the learning rate, whatever its
 size, so no matrix here is small: only layer norms, which have few weights, scale values down. Large gains are spread
-over many weights. In return the logits are not exact: they differ from the head's by about one part in a thousand.
+over many weights. In return the logits are not exact. They differ from the head's by about a ten-thousandth of the
+largest one, and by up to a hundredth for many classes on a mean that is not normalised.
 """
 
 import copy

@@ -100,6 +100,17 @@ def test_the_plain_mean_of_an_earlier_release_exports_to_the_stock_class(tmp_pat
     assert_ordinary(model, inputs)
 
 
+def test_an_export_that_only_approximates_the_mean_is_written_and_a_wrong_one_is_not(tmp_path):
+    sentence_model(tmp_path)
+    model, processor, inputs = heads_on(tmp_path, normalisation=None)
+    exported = ExportedModel.of(model, processor, CardFacts("erm"), dict(inputs))
+    exported.model.classifier.weight.data *= 1.01  # As far off as a real run of 77 classes was.
+    exported.write(tmp_path / "near")
+    exported.model.classifier.weight.data *= 1.2
+    with pytest.raises(RuntimeError, match="logits differ"):
+        exported.write(tmp_path / "far")
+
+
 def test_the_mean_of_mpnet_in_an_earlier_release_exports_to_our_class(tmp_path):
     transformer = sentence_model(tmp_path, "mpnet")
     settings = {"modality": "text", "pooling": "mean", "normalisation": "centred", "num_features": 16}
