@@ -162,12 +162,20 @@ class Adapter(ClassifierMixin, BaseEstimator):
         return bool(np.mean(before != after) > _SETTLED)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Return the probabilities, (rows, classes), given features `X`, (rows, features)."""
+        """Return the probabilities, (rows, classes).
+
+        Args:
+            X: Features, (rows, features).
+        """
         check_is_fitted(self)
         return softmax(self._head(self._checked(X)), 1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return the classes, (rows,), given features `X`, (rows, features)."""
+        """Return the classes, (rows,).
+
+        Args:
+            X: Features, (rows, features).
+        """
         indices = self.predict_proba(X).argmax(1)
         return self.classes_[indices]
 

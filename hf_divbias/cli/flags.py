@@ -29,7 +29,7 @@ EVERYDAY = {
     "the run": "output_dir resume_from_checkpoint seed use_cpu",
 }
 _CHOICES = {"method": METHODS, "dataset": NAMES}
-_MISSPELLING = 0.85  # No other setting's name is so similar to one of `RunSettings` or an everyday one.
+_MISSPELLING = 0.87  # No other setting's name is so similar to one of `RunSettings` or an everyday one.
 
 
 @dataclass

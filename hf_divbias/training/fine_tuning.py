@@ -46,7 +46,8 @@ def fine_tune_backbone(trainer: StrataTrainer, plain_trainer: type, resume: bool
     set_seed(args.seed)
     probe = model.with_plain_head().requires_grad_()
     plain = plain_trainer(probe, args, collator, trainer.train_dataset, validation, trainer.processing_class)
-    plain.remove_callback(PrinterCallback)  # Without a bar, it would print every point of the loss curve.
+    if PrinterCallback not in map(type, trainer.callback_handler.callbacks):  # Print the loss only if that one does.
+        plain.remove_callback(PrinterCallback)
     plain.inferred, plain.held_out = trainer.inferred, trainer.held_out
     path = processes.on_main(lambda: cache_folder("backbones") / f"{_key(plain)}.safetensors")
     with ExitStack() as held:

@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 import pytest
 import yaml
 
+from hf_divbias import cli
 from hf_divbias.cli import commands
 from hf_divbias.errors import UserError
 from tests.children import quick_train
@@ -24,7 +25,7 @@ def sweep(tmp_path, monkeypatch):
 
     def run(*flags, **sections):
         (tmp_path / "sweeps" / "s.yaml").write_text(yaml.safe_dump({"recipe": "toy.yaml", **sections}, sort_keys=False))
-        commands.sweep(ArgumentParser(), ["sweeps/s.yaml", "--output_dir", "out", *flags])
+        commands.sweep(ArgumentParser(), ["sweeps/s.yaml", "--output_dir", "out", *flags], cli.main)
 
     return run
 

@@ -28,7 +28,7 @@ def contents(folder):
 
 def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     found = results(quick(diversity_weight=1))
-    assert (found["format_version"], found["method"], found["seed"]) == (2, "diverse", 42)
+    assert (found["format_version"], found["method"], found["seed"]) == (3, "diverse", 42)
     assert list(found["candidates"]) == ["control", "diverse-1", "diverse-2", "diverse-3"]
     assert set(found["splits"]) == {"train", "validation", "selection", "test"}
     test, on_selection = found["splits"]["test"], found["splits"]["selection"]["heads"]["each"]
@@ -232,7 +232,7 @@ def test_a_stored_run_is_never_overwritten(quick, capsys):
 def test_a_loss_that_turns_non_finite_is_named_with_its_step(quick, capsys, method):
     run = quick(status=2, method=method, optim="sgd", learning_rate=1e30, max_grad_norm=0, head_hidden_sizes=4)
     assert "The risk became nan at step 2" in capsys.readouterr().err
-    assert [path.name for path in run.glob("[!.]*")] == ["run.yaml"]
+    assert {path.name for path in run.glob("[!.]*")} == {"run.yaml", "fingerprints.json"}
 
 
 def test_a_model_that_predicts_one_class_is_warned_of(quick, tmp_path, caplog):

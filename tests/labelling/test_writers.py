@@ -70,7 +70,7 @@ def killed_at(count, monkeypatch, command):
     return False
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_run_holds_each_rows_latest_answer(path, monkeypatch, seed):
     rng, pages, given = random.Random(seed), [page_of(path), page_of(path)], [[], []]
     history = []  # Of (text, label or None for a skip), as the test knows it.

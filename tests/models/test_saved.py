@@ -14,6 +14,7 @@ from hf_divbias.models.checkpoints import load_classifier, load_processor
 from hf_divbias.models.saved import load_trained
 from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.settings.declarations import Reading
+from tests.frozen.freeze import ROOT_MARK
 from tests.tiny import CLASSES, ROOT
 
 
@@ -31,6 +32,7 @@ def lays_on_white(folder, processor=None):
 def test_a_run_of_format_1_still_lays_images_on_white_after_it_is_saved_again(tmp_path):
     with tarfile.open(ROOT / "tests/frozen/version-1.tar.xz") as archive:
         archive.extractall(tmp_path, [one for one in archive if one.name.startswith("pixels/")], filter="data")
+    (recipe := tmp_path / "pixels/run.yaml").write_text(recipe.read_text().replace(ROOT_MARK, str(tmp_path)))
     heads, processor = load_trained(str(tmp_path / "pixels/heads"))
     save_model(heads.single_head(), processor, tmp_path / "again")
     assert all(lays_on_white(tmp_path / folder) for folder in ("pixels/heads", "pixels/model", "again"))

@@ -34,8 +34,8 @@ def make(models, tmp_path):
         fixed = chosen.fixed if chosen.plain else {}
         args = chosen.trainer.config_class(tmp_path / "out", **USUAL | fixed | settings)
         args._n_gpu = gpus or args._n_gpu  # Where transformers keeps the number that it found.
-        if method in ("diverse", "dfr"):
-            model = MultiHeadModel.from_backbone(folder, labels=CLASSES, num_heads=3 * chosen.pooled)
+        if method in ("diverse", "dfr", "adapt"):
+            model = MultiHeadModel.from_backbone(folder, labels=CLASSES, num_heads=3 * (method == "diverse"))
         else:
             model = load_classifier(folder, CLASSES)[0]
         further = chosen.trainer.further_splits(args, {"train": rows, "selection": rows})
