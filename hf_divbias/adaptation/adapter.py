@@ -63,6 +63,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
         (True, True)
     """
 
+    _labelled: np.ndarray
+    _posterior: Posterior
+
     def __init__(self, metric: str = "balanced_accuracy", negative_slope: float = 0.0) -> None:
         self.metric, self.negative_slope = metric, negative_slope
 

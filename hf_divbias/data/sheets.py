@@ -51,7 +51,7 @@ def questions_among(
     numbers: Iterable[int], rows: Iterable[Sequence[str | Stored]], target: str | None = None
 ) -> list[Question]:
     """Return a target's rows as questions, given their numbers and inputs. Images that lie in no file are left out."""
-    cells = ([one if isinstance(one, str) else one["bytes"] is None and one["path"] for one in row] for row in rows)
+    cells = ([one if isinstance(one, str) else "" if one["bytes"] else one["path"] for one in row] for row in rows)
     return [Question(number, tuple(own), target) for number, own in zip(numbers, cells, strict=True) if all(own)]
 
 
@@ -63,7 +63,8 @@ class SheetMatcher:
     """
 
     def __init__(self, questions: Iterable[Question], layout: Layout) -> None:
-        self.layout, self._by_row = layout, defaultdict(list)
+        self.layout = layout
+        self._by_row: dict[str, list[Question]] = defaultdict(list)
         for question in questions:
             self._by_row[str(question.asked_row)].insert(0, question)
 

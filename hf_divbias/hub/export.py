@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
@@ -86,7 +87,7 @@ class ExportedModel:
         commit_message: str | None = None,
         include_heads: bool = False,
         edit_card: Callable[[Path], None] = lambda path: None,
-    ) -> str:
+    ) -> CommitInfo:
         """Upload the model, processor and card in one commit, and return its URL.
 
         `include_heads` adds the whole `MultiHeadModel`, under `heads/`.
@@ -94,7 +95,7 @@ class ExportedModel:
 
         private = self.private if private is None else private
 
-        def push() -> str:
+        def push() -> CommitInfo:
             with tempfile.TemporaryDirectory() as scratch:
                 folders = {"": Path(scratch, "model")}
                 self.write(folders[""], repo_id)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
 
@@ -27,13 +28,13 @@ from hf_divbias.storage.target import Target
 logger = logging.getLogger(__name__)
 
 
-def entry_for(folder: RunFolder, inputs: Sequence[str | Stored], **fields: object) -> Entry:
+def entry_for(folder: RunFolder, inputs: Sequence[str | Stored], **fields: Any) -> Entry:
     """Return an entry with a row's inputs. An image that lies in no file is given one in the run's folder."""
     paths = (value if isinstance(value, str) else image_file(value, folder.images) for value in inputs)
     return Entry(inputs=[path if isinstance(path, str) else folder.relative(path) for path in paths], **fields)
 
 
-def target_entry(folder: RunFolder, target: Target, index: int, **fields: object) -> Entry:
+def target_entry(folder: RunFolder, target: Target, index: int, **fields: Any) -> Entry:
     """Return an entry about a row that was picked from a target."""
     known = {"row": target.index.ids[index], "group": target.index.groups[index]}
     origin = {"asked": True, "target": target.index.name, "asked_row": target.index.numbers[index]}
@@ -46,7 +47,7 @@ def inputs_of(folder: RunFolder, inputs: Sequence[str], modality: str) -> list[s
     return [*(paths if modality == "image" else inputs)]
 
 
-def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: object) -> list[Entry]:
+def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: Any) -> list[Entry]:
     """Return an entry for each of some checked rows, whose labels are a `ClassLabel`."""
     label, column = layout.columns["label"], layout.columns.get("group")
     groups = read_categories(rows, column) if column and column in rows.column_names else None
@@ -82,7 +83,7 @@ class AnswerReader:
         table = self._open(data)
         table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
         read = self.reader.read(table, "some", split="selection")
-        common = {"source": str(table.path), "asked": bool(questions) or None}
+        common: dict[str, Any] = {"source": str(table.path), "asked": bool(questions) or None}
         labels = label_entries(self.folder, read.rows, self.reader.layout or self.layout, self.ignore_case, **common)
         entries = dict(zip(read.kept, labels, strict=True))
         for index, (reason, inputs) in read.rejected.items():

@@ -11,6 +11,7 @@ largest one, and by up to a hundredth for many classes on a mean that is not nor
 
 import copy
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from scipy.fft import dct
@@ -67,7 +68,7 @@ def needs_pooling_layer(backbone: PreTrainedConfig, pooling: str) -> bool:
 
 def fits_stock_class(config: EncoderConfig) -> bool:
     """Say whether `stock_classifier` can hold a linear head on these features."""
-    backbone = config.backbone_config
+    backbone: Any = config.backbone_config
     if backbone is None or not can_pool(backbone, config.pooling) or needs_pooling_layer(backbone, config.pooling):
         return False
     if config.dense_layers or config.unpooled_tokens or config.normalisation == "l2":
@@ -90,7 +91,7 @@ def stock_classifier(backbone: PreTrainedModel, config: EncoderConfig, weight: T
     family, weight = _FAMILIES[backbone.config.model_type], weight.cpu().float()
     model, layers = _classifier_of(backbone, int(config.pooling == "mean" or bool(config.normalisation)))
     model.config.id2label, model.config.label2id = dict(config.id2label), dict(config.label2id)
-    model.config.problem_type, model.num_labels = "single_label_classification", len(bias)  # type: ignore[assignment]
+    model.config.problem_type, model.num_labels = "single_label_classification", len(bias)
     if config.pooling == "mean" and not config.normalisation:
         weight = _average_without_normalising(layers, family, weight)
     else:
@@ -120,7 +121,7 @@ def _classifier_of(backbone: PreTrainedModel, more_layers: int) -> tuple[PreTrai
 def _average(layers: nn.ModuleList, family: _Family) -> None:
     """Make the last layer give the layer norm of the tokens' mean. A rotation and its inverse carry the gain."""
     _shrink(layers[-2])
-    value, output = layers[-1].get_submodule(family.value), layers[-1].get_submodule(family.output)
+    value, output = _value_and_output(layers[-1], family)
     rotation = torch.from_numpy(dct(torch.eye(value.in_features).numpy(), norm="ortho"))
     value.weight.copy_(_GAIN * rotation.T)
     output.weight.copy_(_GAIN * rotation)
@@ -133,7 +134,7 @@ def _average_without_normalising(layers: nn.ModuleList, family: _Family, weight:
     that keeps its layer norms linear.
     """
     weight = weight / _shrink(layers[-2])
-    value, output = layers[-1].get_submodule(family.value), layers[-1].get_submodule(family.output)
+    value, output = _value_and_output(layers[-1], family)
     basis = _row_basis(weight)
     copies = _signed_copies(len(basis) + 1, weight.shape[1], paired=True)
     signal, constant, count = copies[:, :-1], copies[:, -1], float(copies[:, 0].abs().sum())
@@ -156,6 +157,10 @@ def _read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, b
     classifier = model.get_submodule(family.classifier)
     classifier.weight = nn.Parameter(weight @ basis.T @ (copies / copies.abs().sum(0)).T / (gain * slope))
     classifier.bias, classifier.out_features = nn.Parameter(bias.float()), len(bias)
+
+
+def _value_and_output(layer: nn.Module, family: _Family) -> list[nn.Linear]:
+    return [cast(nn.Linear, layer.get_submodule(name)) for name in (family.value, family.output)]
 
 
 def _row_basis(weight: Tensor) -> Tensor:

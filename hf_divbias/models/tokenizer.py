@@ -10,8 +10,19 @@ from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 from hf_divbias.errors import UserError
 
 # Their convolutions, pooling or approximate attention let padding in, whatever the attention mask says.
-_SEE_PADDING = ("big_bird", "bigbird_pegasus", "canine", "convbert", "fnet", "funnel", "mobilebert", "mra")
-_SEE_PADDING += ("nystromformer", "reformer", "yoso")
+_SEE_PADDING = (
+    "big_bird",
+    "bigbird_pegasus",
+    "canine",
+    "convbert",
+    "fnet",
+    "funnel",
+    "mobilebert",
+    "mra",
+    "nystromformer",
+    "reformer",
+    "yoso",
+)
 
 
 def sees_padding(config: PreTrainedConfig) -> bool:

@@ -81,6 +81,7 @@ def _most_informative(run: RunState, values: np.ndarray, ids: np.ndarray, labell
     sampled = allowed[adapter.graph_.indices] if adapter else allowed[:0]
     if adapter is None or sampled.sum() < min(len(ids), max(count, len(sampled) // 4)):
         adapter, own, allowed = run.selector.adapter_for(values), ids, np.ones(len(ids), dtype=bool)
+    assert labelled.labels is not None
     asked = own[adapter.update(labelled.values, labelled.labels, forget=True).query(count, allowed)]
     order = ids.argsort()
     chosen = order[np.searchsorted(ids, asked, sorter=order)]

@@ -117,7 +117,7 @@ class RunState:
         The backbone runs only on rows whose features the run lacks. `inputs` is given their positions among `ids`.
         """
         values, missing = np.empty((len(ids), self.pool.model.config.num_features), np.float32), np.arange(len(ids))
-        for known in filter(None, map(self.rows.splits.get, ("target", "selection"))):
+        for known in self._with_features():
             order, found = known.keys.argsort(kind="stable"), np.isin(ids[missing], known.keys)
             values[missing[found]] = known.values[order[np.searchsorted(known.keys, ids[missing[found]], sorter=order)]]
             missing = missing[~found]
@@ -126,11 +126,12 @@ class RunState:
             values[missing] = FeatureStore(self.pool.model, BATCH_SIZE, self.rows.precision, False).features(rows, name)
         return values
 
+    def _with_features(self) -> list[Split]:
+        return [self.rows.splits[name] for name in ("target", "selection") if name in self.rows.splits]
+
     def labelled_split(self, answers: Answers) -> Split:
         """Return the rows that have a label, with their features."""
-        stored = np.concatenate(
-            [split.keys for name, split in self.rows.splits.items() if name in ("target", "selection")] or [[]]
-        )
+        stored = {row for known in self._with_features() for row in known.keys.tolist()}
         entries = [entry for row, entry in answers.labels.items() if entry.inputs or row in stored]
         if lost := len(answers.labels) - len(entries):
             logger.warning(

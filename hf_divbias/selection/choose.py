@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy.special import betaincc
 
 from hf_divbias.adaptation.adapter import CANDIDATES_PRIOR, Adapter
@@ -91,7 +92,11 @@ class Selector:
             shares = {name: round(share, 4) for name, share in sorted(adapter.weights_.items(), key=lambda s: -s[1])}
             details = {"of": shares} | ({} if head == CONTROL else {"base": head})
             head = "adapted" + suffix(split)
-            pool.add("adapted", {head: Candidate(adapter.layers_, details)}, split)
+            pool.add(
+                "adapted",
+                {head: Candidate([(torch.from_numpy(w), torch.from_numpy(b)) for w, b in adapter.layers_], details)},
+                split,
+            )
         own, control = (
             adapter.held_out_.argmax(1) == rows.labels,
             pool.answers_of(CONTROL, rows.features) == rows.labels,

@@ -98,7 +98,7 @@ def _settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results(stored: dict[str, Any]) -> dict[str, Any]:
-    results = stored | {"format_version": FORMAT_VERSION}
+    results: dict[str, Any] = stored | {"format_version": FORMAT_VERSION}
     if results.get("selecting"):
         results["selecting"] = _settings(results["selecting"])
     for choice in results["choices"].values():
@@ -120,7 +120,7 @@ def _answers(folder: RunFolder) -> list[Entry]:
     names = _json(folder.heads / "config.json").get("id2label", {})
     labels, log, stored = [], folder.home / "answers.jsonl", folder.rows / "selection.f32"
     if (rows := StoredRows.load(folder.rows).splits.get("selection")) and rows.labels is not None and rows.groups:
-        common = {"source": _SOURCE, "time": _written_at(stored), "asked": rows.facts.get("disputed")}
+        common: dict[str, Any] = {"source": _SOURCE, "time": _written_at(stored), "asked": rows.facts.get("disputed")}
         for row, label, code in zip(rows.keys.tolist(), rows.labels.tolist(), rows.groups.codes, strict=True):
             group = rows.groups.names[code].removeprefix(names[str(label)]).removeprefix(" / ") or None
             labels.append(Entry(event=Event.LABEL, row=row, label=names[str(label)], group=group, **common))

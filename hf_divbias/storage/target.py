@@ -93,7 +93,7 @@ class Target:
             return None
         stored, lists = json.loads(metadata), {name: table.columns[column] for column, name in _LISTS.items()}
         frame = table.original.iloc[:, : -len(_LISTS)].set_axis(stored.pop("columns"), axis=1)
-        return cls(frame, Index(**stored, **lists))
+        return cls(frame, Index(**stored | lists))
 
     def save(self, path: Path) -> None:
         """Write a Parquet file, whole or not at all. Images that lie in files stay there."""

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -36,7 +37,7 @@ class AdaptTrainer(BaseTrainer):
 
     config_class = AdaptConfig
 
-    def __init__(self, *arguments: object, target_dataset: Dataset | None = None, **named: object) -> None:
+    def __init__(self, *arguments: Any, target_dataset: Dataset | None = None, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._check_heads()
         self.args, self.target_dataset = copy.copy(self.args), target_dataset

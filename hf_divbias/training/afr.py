@@ -1,6 +1,7 @@
 """AFR: plain training on most rows, and then the last layer refitted on the model's errors among the rest."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,7 +70,7 @@ class AFRTrainer(BaseTrainer):
     config_class = AFRConfig
     held_out: np.ndarray
 
-    def __init__(self, *arguments: object, **named: object) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.focus = self.args.afr_focus
         self.layer = LastLayer.require(self.data, self.train_dataset, "AFR")

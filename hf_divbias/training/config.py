@@ -126,7 +126,7 @@ class BaseConfig(TrainingArguments):
                 require_range(name, getattr(self, name), least)
         self.refuse_unsupported()
         if self.disable_tqdm is None and not can_show_bars():
-            self.disable_tqdm = True
+            self.disable_tqdm: bool = True
         if self.bf16 and not torch.accelerator.is_available():
             self.use_cpu = True  # Or transformers refuses bfloat16, which a CPU can do.
         super().__post_init__()

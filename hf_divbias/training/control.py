@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -44,7 +45,7 @@ def control_logits(
 
 def _plain_config(trainer: BaseTrainer, settings: Mapping[str, object], folder: Path) -> IRMConfig:
     """Environments that the user gave are balanced as they were for IRM. In all other cases the rows are shuffled."""
-    values = {one.name: settings[one.name] for one in fields(IRMConfig) if one.name in settings}
+    values: dict[str, Any] = {one.name: settings[one.name] for one in fields(IRMConfig) if one.name in settings}
     balanced = isinstance(trainer.args, IRMConfig) and trainer.args.sampling == "environments" and not trainer.inferred
     values["sampling"] = "environments" if balanced else "shuffled"
     values["max_steps"] = trainer.state.max_steps or trainer.args.max_steps  # DFR makes no update.

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -49,7 +50,7 @@ class DFRTrainer(BaseTrainer):
 
     config_class = DFRConfig
 
-    def __init__(self, *arguments: object, balancing_dataset: Dataset, **named: object) -> None:
+    def __init__(self, *arguments: Any, balancing_dataset: Dataset, **named: Any) -> None:
         super().__init__(*arguments, **named)
         rows, name = balancing_dataset, self.args.dfr_split
         self.rows, self.labels = rows, self.data.labels(rows, name)

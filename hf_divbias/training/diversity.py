@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ class DiversityTrainer(AdaptTrainer):
 
     config_class = DiversityConfig
 
-    def __init__(self, *arguments: object, **named: object) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         if self.args.refit is None:  # A backbone spreads each cue over all of its features, so claims gain nothing.
             self.args.refit = self.args.automatic and self.data.model.backbone is None

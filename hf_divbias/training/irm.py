@@ -65,7 +65,7 @@ class IRMTrainer(BaseTrainer):
     config_class = IRMConfig
     last: PenalisedLayer | None = None
 
-    def __init__(self, *arguments: object, **named: object) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.stopper = Stopper(self.args.early_stopping, self.args.early_stopping_patience)
         if self.stops_early:

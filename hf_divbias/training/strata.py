@@ -3,6 +3,7 @@
 import copy
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -34,6 +35,7 @@ class StrataTrainer(SavingTrainer):
         held_out: A mask of the training rows that no batch may hold.
     """
 
+    args: Any
     train_dataset: Dataset
     inferred: Categories | None = None
     inference_problem: str | None = None
