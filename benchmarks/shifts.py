@@ -115,15 +115,12 @@ def main() -> None:
         found[task] = measure(task, given.data_root, given.output_dir / task, given.draws)
         print(f"{task}: {time.process_time() - began:.0f} s", flush=True)
     table = pd.DataFrame(found).T
-    if (release := given.output_dir / "release.json").exists():
-        table = table.join(pd.read_json(release).T.add_prefix("0.1.0 "))
     table.loc["mean of those set aside"] = table[table.index.isin(SET_ASIDE)].mean()
     table.loc["mean"] = table.loc[list(found)].mean(skipna=False)
     for names in (
-        ["0.1.0 selected", "control", "no label", "regression 32", "random 32", "batch 32", "asked 32"],
+        ["control", "no label", "regression 32", "random 32", "batch 32", "asked 32"],
         ["regression 128", "random 128", "asked 128", "all labels"],
         [
-            "0.1.0 error",
             *(f"{kind} {name}" for kind in ("error", "covered", "width") for name in ("asked 32", "asked 128")),
         ],
     ):

@@ -107,8 +107,10 @@ def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) 
         chosen = ({"label": table.label} if table.label else {}) | own | chosen
     elif table.label:
         chosen.setdefault("label", table.label)
-    asked = {"label": "label", "image": ASKED_IMAGE} if ASKED in table.columns else {}
-    return chosen | {role: name for role, name in asked.items() if role == "label" or name in table.columns}
+    if ASKED in table.columns:  # A sheet has its own names, unless the user names another of its columns.
+        asked = [("label", "label"), ("label", given.get("label")), ("image", ASKED_IMAGE)]
+        chosen |= {role: name for role, name in asked if name and named(name, list(table.columns))}
+    return chosen
 
 
 def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout | None) -> dict[str, str | None]:

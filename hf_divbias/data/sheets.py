@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from hf_divbias.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_LEAST_SHARED_WORDS = 0.7
 _LOST_LETTERS = re.compile(r"\ufffd|\?{3,}\W+\?{2,}|^\?{3,}")
 _FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]|Err:\d+")  # What a spreadsheet shows for a text that it tried to compute.
 
@@ -79,6 +81,8 @@ class SheetMatcher:
             return replace(sheet, faults=faults), found
         for position, name in enumerate(self._columns(sheet)):
             columns[name] = [guarded((q.inputs if q else cells)[position]) for q, cells in zip(found, own, strict=True)]
+        if count := sum(bool(q) and not self._is_edit(cells, q.inputs) for q, cells in zip(found, own, strict=True)):
+            logger.warning(f"{sheet.path}: {count:,} texts are not those that were asked. Their labels go by {ASKED}.")
         if others := [index for index, question in enumerate(found) if not question and any(own[index])]:
             logger.warning(
                 f"{sheet.path}: {len(others):,} rows, such as row {sheet.numbers[others[0]]}, are not among those that "
@@ -92,6 +96,9 @@ class SheetMatcher:
         candidates = [self._by_row.get(_key(cell), []) for cell in sheet.columns[ASKED]]
         numbers = sheet.columns.get("asked_number") or sheet.columns.get("number") or [None] * len(sheet)
         found = [self._best(*row) for row in zip(own, candidates, map(_key, numbers), strict=True)]
+        unlike = [i for i, question in enumerate(found) if question and not self._is_edit(own[i], question.inputs)]
+        if 2 * len(unlike) <= len(sheet):  # These were typed over. If most differ, the column was translated.
+            found = [None if index in unlike else question for index, question in enumerate(found)]
         ours = 2 * sum(map(bool, found)) > len(sheet)  # Or it is another run's sheet, which matches here by chance.
         on_sheet = {self._content(question.inputs) for row in candidates for question in row}
         misplaced = [i for i in range(len(sheet)) if self._is_misplaced(own[i], candidates[i], on_sheet)]
@@ -119,6 +126,13 @@ class SheetMatcher:
 
         best = max(candidates, key=evidence, default=None)
         return best if best and any(evidence(best)) else None
+
+    def _is_edit(self, cells: Inputs, asked: Inputs) -> bool:
+        """Say whether the cells are damaged or slightly corrected inputs, rather than different ones."""
+        if self._resembles(cells, asked) or any(map(_LOST_LETTERS.search, cells)):
+            return True
+        words = (" ".join(_plain(inputs)).split() for inputs in (cells, asked))
+        return SequenceMatcher(None, *words, autojunk=False).ratio() >= _LEAST_SHARED_WORDS
 
     def _resembles(self, cells: Inputs, asked: Inputs) -> bool:
         """Say whether the cells can be what is left of the inputs after letters were lost or replaced."""

@@ -82,9 +82,18 @@ class AnswerReader:
         """Return an entry for each labelled row and each rejected one, and the number of rows that give no label."""
         table = self._open(data)
         table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
-        read = self.reader.read(table, "some", split="selection")
+        try:
+            read = self.reader.read(table, "some", split="selection")
+        except UserError as error:
+            if not questions and {"number", "label"} <= table.columns.keys():
+                error.add_note(f"If ask wrote this file, it needs its column {ASKED}, or else its texts unchanged.")
+            raise
         common: dict[str, Any] = {"source": str(table.path), "asked": bool(questions) or None}
         labels = label_entries(self.folder, read.rows, self.reader.layout or self.layout, self.ignore_case, **common)
+        if repeats := len(labels) - len({entry.row for entry in labels}):
+            logger.warning(
+                f"{table.path}: {repeats:,} of {len(labels):,} labelled rows repeat another, and count once."
+            )
         entries = dict(zip(read.kept, labels, strict=True))
         for index, (reason, inputs) in read.rejected.items():
             row = row_key(inputs, self.ignore_case) if inputs else None
@@ -97,6 +106,8 @@ class AnswerReader:
 
     def refuse_to_overwrite(self, path: Path) -> None:
         """Refuse to write over a file, unless it can be shown to hold no answers that the ledger lacks."""
+        if self._own and path.resolve() == Path(self._own.index.name).resolve():
+            raise UserError(f"{path} is the run's target file, so it is not replaced. Name another --output_file.")
         if len(path.read_bytes().strip().splitlines()) < 2 and path.suffix.lower() in (".csv", ".tsv"):
             return  # A header at most.
         try:
@@ -130,7 +141,10 @@ class AnswerReader:
             return sum(map(bool, labels)) + _class_names_in(table, classes, {"label"})
         if not labels or not self._matcher.is_intact(table):
             raise UserError("its columns or texts are not those that ask wrote")
-        stored = {(row, entry.label) for row, entry in self.folder.ledger.read().labels.items()}
+        answers = self.folder.ledger.read()
+        stored = {(row, entry.label) for row, entry in answers.labels.items()}
+        listed = "\n".join(answers.rejected)
+        labels = ["" if f"{table.where(n)}: the label {text!r}" in listed else text for n, text in enumerate(labels)]
         names = {text: classes[index] for text, index in match_labels(labels, classes).items() if index >= 0}
         inputs = (inputs_of(self.folder, q.inputs, self.layout.modality) for q in self._matcher.match(table) if q)
         rows = (row_key(own, self.ignore_case) for own in inputs)

@@ -52,7 +52,7 @@ class Choice:
 
     def __str__(self) -> str:
         if self.rule == BY_ID:
-            return f"{self.head} was chosen by its id."
+            return f"The head {self.head} was taken as you asked, and no label had a say in it."
         if self.rule == BY_NAME:
             return "The model was repaired by name, with no target label."
         rows = f"{self.rows} labelled selection rows"

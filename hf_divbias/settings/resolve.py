@@ -21,7 +21,7 @@ from hf_divbias.data.paths import existing_path
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
 from hf_divbias.settings.declarations import RunSettings
-from hf_divbias.training.config import BaseConfig
+from hf_divbias.training.config import HEAD_DEFAULTS, BaseConfig
 from hf_divbias.training.methods import METHODS, Method, get_method
 
 logger = logging.getLogger(__name__)
@@ -164,7 +164,9 @@ def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
     if unused := [name for name in given if name not in known]:
         logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
     # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
-    changed = {name for name, value in given.items() if value != _default(all_fields()[name])}
+    changed = {
+        name for name, value in given.items() if value not in (_default(all_fields()[name]), HEAD_DEFAULTS.get(name))
+    }
     if method == "adapt" and (idle := [name for name in _OF_TRAINED_HEADS if name in changed]):
         logger.warning(f"The method adapt trains no heads, and so does not use: {', '.join(idle)}.")
     elif "num_heads" in changed and not get_method(method).pooled:

@@ -191,3 +191,22 @@ def test_images_count_by_their_ids_after_their_copies_are_deleted_and_the_run_is
     shutil.rmtree(tmp_path / "q_images")
     moved = Run.open(run.path.rename(tmp_path / "moved")).select(sheet)
     assert sorted([*sheet.index, *moved.ask(10).index]) == list(range(10))
+
+
+def test_a_row_that_was_typed_over_counts_as_it_stands_and_a_corrected_one_by_its_id(run):
+    sheet = answered(run.ask(6))
+    run.select(sheet.assign(text=["a ticket of my own", f"{sheet.text.iloc[1]} indeed", *sheet.text[2:]]))
+    assert {*counted(run)} == {("a ticket of my own",), *((text,) for text in sheet.text[1:])}
+
+
+@pytest.mark.parametrize("kept", [{}, {"label": ""}])
+def test_answers_may_stand_in_a_column_that_is_named(run, trained, kept):
+    assert select(run, trained[1].rename(columns={"label": "Queue"}).assign(**kept), "--label_column", "Queue") == 0
+    assert len(counted(run)) == 12
+
+
+def test_the_target_file_is_not_written_over_and_a_sheet_with_listed_rejects_is(run, trained):
+    with pytest.raises(ValueError, match="is the run's target file"):
+        run.ask(4, output_file=trained[0] / "new.csv", overwrite=True)
+    assert select(run, trained[1].assign(label=["unsure", *trained[1].label[1:]]), "--skip_bad_rows") == 0
+    assert len(run.ask(4, output_file=run.path / "filled.csv", overwrite=True)) == 4

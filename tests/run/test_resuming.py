@@ -46,10 +46,11 @@ def test_a_file_that_was_changed_is_refused(quick, tmp_path, capsys, finished):
     assert main(resume) == 0  # A finished run needs its data no more.
 
 
-def test_a_finished_run_is_not_returned_for_new_rows(quick):
+def test_a_finished_run_is_not_returned_for_new_rows(quick, caplog):
     rows = {"train": reviews(30, 0), "target": reviews(20, 1)}
     Run.train(**rows, **quick)
     assert Run.train(**rows, **quick, resume_from_checkpoint=True).results.choice is None
+    assert "does not use" not in caplog.text
     for split in ("selection", "target", "test"):
         with pytest.raises(ValueError, match=f"labels of {split} are not"):
             Run.train(**rows | {split: reviews(9, 2)}, **quick, resume_from_checkpoint=True)
