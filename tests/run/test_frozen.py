@@ -114,7 +114,7 @@ def answered(questions):
     return questions.assign(label=[CLASSES["great" in text] for text in questions.text])
 
 
-@LABELLED
+@pytest.mark.parametrize("frozen", ["2-labels", "3-labels"], indirect=True)
 def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
     wanted = wanted_of(frozen)
     target, *seen = ({*pd.read_csv(frozen / f"{split}.csv").text} for split in ("target", "train", "selection"))
@@ -127,14 +127,14 @@ def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
             continue
         count = wanted["labels"][name] + 2 * (name == "page")  # The page left two labels and a skip.
         assert run.select().results.choice.rows == count
-        # The stored labels have no inputs, yet a new answer for the same text replaces one.
+        # Before format 3, labels have no inputs, yet a new answer for the same text replaces one.
         assert run.select(frozen / "selection.csv").results.choice.rows == count
         questions = run.ask(100)
         assert name != "page" or not wanted["page"].keys() & {*questions.text}
         assert run.select(answered(questions)).results.choice.rows == count + len(questions)
         assert len(questions) == len(unseen) - 4 - 3 * (name == "page")
     assert Run.open(frozen / "blind").results.candidates["adapted"].details["base"] == "blind"
-    assert Run.open(frozen / "posterior").results.choice.rule == "adapt"
+    assert all(Run.open(frozen / name).results.choice.rule == "adapt" for name in wanted["labels"])
 
 
 @LABELLED
