@@ -77,9 +77,7 @@ class SheetMatcher:
         for index in (index for index, question in enumerate(found) if not question):
             if any(map(_LOST_LETTERS.search, own[index])):
                 faults.setdefault(index, f"the text is garbled, and {ASKED} names no row that this run asked")
-        if not any(found):
-            return replace(sheet, faults=faults), found
-        for position, name in enumerate(self._columns(sheet)):
+        for position, name in enumerate(self._columns(sheet) if any(found) else ()):
             columns[name] = [guarded((q.inputs if q else cells)[position]) for q, cells in zip(found, own, strict=True)]
         if count := sum(bool(q) and not self._is_edit(cells, q.inputs) for q, cells in zip(found, own, strict=True)):
             logger.warning(f"{sheet.path}: {count:,} texts are not those that were asked. Their labels go by {ASKED}.")
