@@ -79,7 +79,7 @@ class SheetMatcher:
                 faults.setdefault(index, f"the text is garbled, and {ASKED} names no row that this run asked")
         for position, name in enumerate(self._columns(sheet) if any(found) else ()):
             columns[name] = [guarded((q.inputs if q else cells)[position]) for q, cells in zip(found, own, strict=True)]
-        if count := sum(bool(q) and not self._is_edit(cells, q.inputs) for q, cells in zip(found, own, strict=True)):
+        if count := sum(not self._is_edit(cells, q.inputs) for q, cells in zip(found, own, strict=True) if q):
             logger.warning(f"{sheet.path}: {count:,} texts are not those that were asked. Their labels go by {ASKED}.")
         if others := [index for index, question in enumerate(found) if not question and any(own[index])]:
             logger.warning(
@@ -129,8 +129,8 @@ class SheetMatcher:
         """Say whether the cells are damaged or slightly corrected inputs, rather than different ones."""
         if self._resembles(cells, asked) or any(map(_LOST_LETTERS.search, cells)):
             return True
-        words = (" ".join(_plain(inputs)).split() for inputs in (cells, asked))
-        return SequenceMatcher(None, *words, autojunk=False).ratio() >= _LEAST_SHARED_WORDS
+        given, wanted = (" ".join(_plain(inputs)).split() for inputs in (cells, asked))
+        return SequenceMatcher(None, given, wanted, autojunk=False).ratio() >= _LEAST_SHARED_WORDS
 
     def _resembles(self, cells: Inputs, asked: Inputs) -> bool:
         """Say whether the cells can be what is left of the inputs after letters were lost or replaced."""
