@@ -1,6 +1,7 @@
 """How good the adapted head is on the target, judged from the labels that it was fitted with."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 from scipy.special import softmax
@@ -26,14 +27,47 @@ class Estimate:
 
     Attributes:
         baseline: The score of always answering the commonest class.
-        recalls: The estimated recall of each class.
+        recalls: The estimated recall of each class, or None for one that the target seems to lack.
+        control: The control's estimated score on the same rows.
     """
 
     value: float
     low: float
     high: float
     baseline: float
-    recalls: list[float]
+    recalls: list[float | None]
+    control: float | None = None
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The estimated metric minus the control's, with a 90% interval from `low` to `high`."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class SourceScores:
+    """The metric on rows like the training ones, before and after the repair.
+
+    Attributes:
+        unseen_by_control: Whether the control was not trained on these rows. If it may have been, its score is too high.
+    """
+
+    rows: int
+    control: float
+    model: float
+    unseen_by_control: bool = True
+
+
+class LabelProblem(StrEnum):
+    """Why the labels look wrong."""
+
+    ONE_CLASS = "one_class"  # All are of one class, although the control finds several in the target.
+    SWAPPED = "swapped"  # They go against the control so regularly that the classes' names may be mixed up.
+    NO_SIGNAL = "no_signal"  # No fit predicts them better than guessing does.
 
 
 def estimate_metric(fitted: Posterior, metric: str) -> Estimate:

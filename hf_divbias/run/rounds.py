@@ -1,7 +1,7 @@
 """Active learning on a finished run: ask about target rows, and choose the head anew with the ledger's labels."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -98,6 +98,15 @@ def next_round(run: RunState, target: Target, count: int) -> tuple[Results, list
     return run.results, []
 
 
+def finish(run: RunState, fine_tune: bool, progress: Callable[[float, float], None]) -> Results:
+    """Take in all answers, with any fine-tuning. `progress` is given the share of it that is done and the seconds left."""
+    choice = run.results.choice
+    due = fine_tune and choice and choice.teaching and choice.teaching.ahead and not choice.fine_tuned
+    if due or not run.is_fitted_to(run.folder.ledger.read()):
+        select(run, fine_tune=fine_tune, progress=progress)
+    return run.results
+
+
 def select(
     run: RunState,
     tables: Sequence[Data] = (),
@@ -105,6 +114,8 @@ def select(
     forget: bool = False,
     changes: Mapping[str, str] | None = None,
     reading: Reading | None = None,
+    fine_tune: bool = False,
+    progress: Callable[[float, float], None] | None = None,
 ) -> None:
     """Add these labels to the ledger and choose on all of its labels, or take `head`. Then export and report.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from pandas import DataFrame
 
-from hf_divbias.coercion import require_range
+from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
@@ -146,6 +146,7 @@ class Run:
         forget_labels: bool = False,
         metric: str | None = None,
         rule: str | None = None,
+        fine_tune: bool = True,
         **reading: object,
     ) -> Self:
         """Add labels to the earlier ones, fit the model to all of them, export it, and renew the report.
@@ -156,12 +157,15 @@ class Run:
             forget_labels: Whether to drop all earlier labels first.
             metric: What to adapt for from now on: `balanced_accuracy`, `accuracy`, `macro_f1` or `worst_group`.
             rule: Overrides the run's `selection_rule`, this once.
+            fine_tune: Whether your own classifier is fine-tuned where that clearly beats a new last layer.
             reading: The flags for reading `answers`.
         """
         names = {"selection_rule": rule, "metric": metric}
         changes = {name: value.replace("-", "_") for name, value in names.items() if value}
         with self._working() as state:
-            rounds.select(state, answers, head, forget_labels, changes, Reading.of(reading))
+            rounds.select(
+                state, answers, head, forget_labels, changes, Reading.of(reading), coerce("fine_tune", fine_tune, bool)
+            )
         return self
 
     def label(

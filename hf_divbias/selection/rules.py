@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_divbias.adaptation.estimate import Estimate
+from hf_divbias.adaptation.estimate import Estimate, Gain, LabelProblem, SourceScores
 from hf_divbias.data.roles import Role, suffix
 from hf_divbias.errors import require_choice
 from hf_divbias.heads.blind import BLIND
@@ -19,6 +19,25 @@ NEEDED_PROBABILITY = 0.8
 
 _DRAWS, _WEIGHTS_AT_ONCE = 2000, 2**23
 _LEAST_PROBABILITY = 0.01  # No one row, perhaps mislabelled, costs more likelihood than this.
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """What a teacher on a pretrained backbone offers the user's own classifier.
+
+    Attributes:
+        estimate, gain: The teacher's.
+        ahead: Whether it is clearly better than a new last layer, so that fine-tuning is worth its time.
+        done: Whether the model was fine-tuned on its answers. The choice's `head` is then not what was exported.
+        seconds: The time that the fine-tuning took.
+    """
+
+    backbone: str
+    estimate: Estimate | None
+    gain: Gain | None
+    ahead: bool
+    done: bool = False
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +53,11 @@ class Choice:
         disputed: Whether the rows are those that `ask` picked, and so no fair sample.
         shifted: Whether the target rows can be told from the training rows. This and the rest are known under `adapt`.
         estimate: Of the metric in use, once there are enough labels.
+        gain: Of that metric, over the control.
+        source: What the repair costs on rows like the training ones.
         label_more: Whether the head is still learning from further labels.
+        label_problem: Why the labels look wrong, if they do.
+        teaching: Known for the user's own classifier, once there are enough labels.
     """
 
     head: str
@@ -48,7 +71,16 @@ class Choice:
     disputed: bool = False
     shifted: bool | None = None
     estimate: Estimate | None = None
+    gain: Gain | None = None
+    source: SourceScores | None = None
     label_more: bool | None = None
+    label_problem: LabelProblem | None = None
+    teaching: Teaching | None = None
+
+    @property
+    def fine_tuned(self) -> bool:
+        """Whether the exported model is the user's own, fine-tuned on a teacher's answers."""
+        return self.teaching is not None and self.teaching.done
 
     def __str__(self) -> str:
         if self.rule == BY_ID:
