@@ -11,13 +11,14 @@ import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
+from hf_divbias.coercion import setting
 from hf_divbias.errors import Failure, UserError
 from hf_divbias.settings.declarations import Machine, Reading
 
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 
 _FILE = "CSV, TSV, xlsx, JSON, JSON Lines, Parquet or a folder of images"
 _RUN, _TABLE = "The run's output_dir.", "A .csv, .xlsx or other table."
+
+
+@dataclass
+class _Repair:
+    fine_tune: bool = setting(True, "Fine-tune it where that clearly beats a new last layer. It can take minutes.")
 
 
 def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
@@ -90,7 +96,7 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def select(parser: ArgumentParser, argv: list[str]) -> None:
-    """Adapt a run's head with labelled rows, export it to model/ and renew the report. The backbone is not trained."""
+    """Adapt a run's model with labelled rows, export it to model/ and renew the report."""
     add = parser.add_argument
     add("run", type=Path, help=_RUN)
     text = f"Labelled rows from where the model will be used: {_FILE}. They add to the run's."
@@ -100,6 +106,7 @@ def select(parser: ArgumentParser, argv: list[str]) -> None:
     add("--head", metavar="ID", help="Take this head, such as control or diverse-7.")
     text = "adapt, accuracy, likelihood, worst_group or worst_class. Default: the run's."
     add("--rule", "--selection_rule", help=text)
+    add_flags(parser, "your own classifier", fields(_Repair))
     flags = _with_reading(parser, argv)
     _summarise(_open(flags).select(*flags.pop("selection_file"), **flags))
 
@@ -112,6 +119,7 @@ def label(parser: ArgumentParser, argv: list[str]) -> None:
     add("--rows", type=int, default=32, help="The page pauses after so many labels. Default: 32.")
     add("--round_size", type=int, default=8, help="Answers between two refits. Default: 8.")
     add("--port", type=int, help="Default: the first free one from 7860.")
+    add_flags(parser, "your own classifier", fields(_Repair))
     flags = _with_reading(parser, argv)
     run = _open(flags)
     page = run.label(target=flags.pop("target_file"), **flags)

@@ -174,6 +174,7 @@ class Run:
         round_size: int = 8,
         target: Data | None = None,
         port: int | None = None,
+        fine_tune: bool = True,
         **reading: object,
     ) -> "LabelPage":
         """Start the page for labelling, which a notebook shows in place. The result has its `url`, and `close`.
@@ -183,8 +184,10 @@ class Run:
             round_size: The model is refitted and exported after each so many labels.
             target: Unlabelled rows to pick from. Default: the run's own.
             port: Default: the first free one from 7860.
+            fine_tune: Whether Finish fine-tunes your own classifier where that clearly beats a new last layer.
             reading: The flags for reading `target`.
         """
+        coerce("fine_tune", fine_tune, bool)
         if not find_spec("gradio"):
             raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
         labelling = self._labelling(rows, round_size, target, Reading.of(reading))
