@@ -25,7 +25,7 @@ from hf_divbias.builders.build import build_dataset
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.features.store import FeatureStore
 from hf_divbias.models.checkpoints import load_processor, modality_of
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 
 BATCH = 32
 CASES = ("images", "photos", "texts")

@@ -15,7 +15,7 @@ import pandas as pd
 from timing import Verdicts
 
 from hf_divbias import Run
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 
 OPINIONS = {"bad": ["awful", "dull", "poor", "weak"], "good": ["great", "fine", "lovely", "superb"]}
 

@@ -27,6 +27,7 @@ from hf_divbias.models.labels import label_settings
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 from hf_divbias.settings.declarations import RunSettings
 from hf_divbias.settings.resolve import Settings
 from hf_divbias.training.base import BaseTrainer
@@ -34,11 +35,6 @@ from hf_divbias.training.diversity import DiversityTrainer
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_BACKBONES = {
-    "image": "facebook/dinov2-small",
-    "text": "intfloat/e5-small-v2",
-    "pair": "cross-encoder/nli-MiniLM2-L6-H768",
-}
 LARGEST_RAW_SIDE = 64
 
 _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}

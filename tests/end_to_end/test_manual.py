@@ -12,7 +12,7 @@ import pytest
 from hf_divbias import Run, builders
 from hf_divbias.cli import main
 from hf_divbias.heads.pool import KINDS
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 from hf_divbias.settings import resolve as settings
 from hf_divbias.training.methods import METHODS
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows

@@ -5,7 +5,7 @@ from datasets import DatasetDict, load_dataset
 from transformers import pipeline
 
 from hf_divbias.builders.build import build_dataset
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 from tests.tiny import CLASSES, ROOT, image_rows, results, text_rows
 
 pytestmark = pytest.mark.real_data

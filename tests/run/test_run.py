@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from hf_divbias import IRMConfig, IRMTrainer, MultiHeadModel, Run
 from hf_divbias.cli import main
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 from hf_divbias.settings.resolve import resolve
 from tests.tiny import CLASSES, ROOT, flags, image_rows, text_rows, weights
 
