@@ -21,7 +21,7 @@ from hf_divbias.models.multi_head import CONTROL, MultiHeadModel
 logger = logging.getLogger(__name__)
 
 _MOST_MODEL_ROWS, _ROWS_PER_MODEL_ROW = 600, 4
-_MOST_READ = {"text": 4000, "image": 500}
+MOST_READ = {"text": 4000, "image": 500}
 
 
 def audit_control(model: MultiHeadModel, preprocessor: Preprocessor, task: Task, seed: int) -> Audit | None:
@@ -33,7 +33,7 @@ def audit_control(model: MultiHeadModel, preprocessor: Preprocessor, task: Task,
     budget = min(_MOST_MODEL_ROWS, sum(map(len, splits.values())) // _ROWS_PER_MODEL_ROW)
     if budget < LEAST_BUDGET:
         return None
-    model, most = model.eval(), _MOST_READ[task.modality]
+    model, most = model.eval(), MOST_READ[task.modality]
     labels, control = splits["train"].with_format("arrow")[LABELS].to_numpy(), model.head_index(CONTROL)
     encode, batches = (
         model.encode if model.backbone is None else _cached_encode(model),

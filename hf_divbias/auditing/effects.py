@@ -14,6 +14,7 @@ from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.records import Contrast, Effect
 from hf_divbias.auditing.sample import Row
 from hf_divbias.errors import UserError
+from hf_divbias.metrics.functions import LEVEL
 
 Function: TypeAlias = Callable[[Sequence[Row]], np.ndarray]
 """Takes up to 128 rows, and returns (rows, classes) logits or (rows, features) features."""
@@ -72,10 +73,11 @@ def measure_effect(
     answers = model.probabilities(one for pair in contrasts for one in pair).reshape(len(indices), 2, -1)
     own, chosen = answers[..., cue.label], answers.argmax(2) == cue.label
     changes = (own[:, 1] - own[:, 0]).round(6)  # Padding moves the last digits.
-    margin, best = stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes), int(changes.argmax())
+    margin, best = stats.t.ppf((1 + LEVEL) / 2, len(changes) - 1) * stats.sem(changes), int(changes.argmax())
     return Effect(
         change=changes.mean(),
         interval=(changes.mean() - margin, changes.mean() + margin),
+        level=LEVEL,
         flipped=(chosen[:, 1] & ~chosen[:, 0]).mean(),
         rows=len(changes),
         p_value=min(1.0, tests * _signed_rank_test(changes)),

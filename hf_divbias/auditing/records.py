@@ -57,13 +57,15 @@ class Effect(Record):
 
     Attributes:
         change: The mean probability of the class with the cue, less that without it.
-        interval: Its 95% confidence interval.
+        interval: Its confidence interval.
+        level: The confidence of that. Audits that do not store it used 95%.
         flipped: The share of the rows that get the class with the cue, and another one without it.
         p_value: That of Wilcoxon's signed-rank test, times the number of cues changed.
     """
 
     change: float
     interval: tuple[float, float]
+    level: float = 0.95
     flipped: float
     rows: int
     p_value: float
@@ -121,11 +123,19 @@ class Shortcut(Finding):
     examples: list[Example]
 
 
+class BriefFinding(Finding):
+    """A finding with the two shares of its `Correlation` in training."""
+
+    in_class: float | None = None
+    elsewhere: float | None = None
+
+
 class Summary(Record):
-    """An audit without its figures and example rows. The fields are those of `Audit`."""
+    """An audit without its tests and example rows. `shifted` is its `shift.detected`."""
 
     kinds: list[str]
-    shortcuts: list[Finding]
+    shortcuts: list[BriefFinding]
+    shifted: bool = False
 
 
 class Difference(Record):
@@ -185,5 +195,12 @@ class Audit(Record):
 
     def summary(self) -> Summary:
         """Return what was checked and found, and no more."""
-        bare = [Finding(**{name: getattr(found, name) for name in Finding.model_fields}) for found in self.shortcuts]
-        return Summary(kinds=self.kinds, shortcuts=bare)
+        brief = [
+            BriefFinding(
+                **{name: getattr(found, name) for name in Finding.model_fields},
+                in_class=found.tie.in_class,
+                elsewhere=found.tie.elsewhere,
+            )
+            for found in self.shortcuts
+        ]
+        return Summary(kinds=self.kinds, shortcuts=brief, shifted=self.shift.detected)

@@ -46,7 +46,7 @@ def find_shortcuts(
     if model.budget < LEAST_BUDGET:
         raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
     rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
-    candidates, tried = _correlated_cues(kinds, train, labels)
+    candidates, tried = correlated_cues(kinds, train, labels)
     compared = {name: found for name in uses if (found := compare(train, Examples(name, uses[name], classes), rng))}
     differs = {name: name not in compared or compared[name].detected for name in uses}
     findings = _probe(candidates, Examples("train", train, classes), uses, differs, model, seed)
@@ -77,7 +77,7 @@ def require_auditable(train: Sample) -> np.ndarray:
     return np.asarray(train.labels, dtype=int)
 
 
-def _correlated_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) -> tuple[list[Candidate], int]:
+def correlated_cues(kinds: Sequence[type[Cue]], train: Sample, labels: np.ndarray) -> tuple[list[Candidate], int]:
     """Return the cues that are significant after Bonferroni's correction, strongest first, and the number tried."""
     proposals = [kind.propose(train, labels) for kind in kinds]
     tried, candidates = sum(count for _, count in proposals), []

@@ -11,6 +11,7 @@ from hf_divbias.data.rows import sample_indices
 
 MOST_TESTED = 1000  # Rows from each side.
 LEAST_TESTED = 10  # With fewer, the normal approximation to the AUC fails.
+LEAST_TELLING = 50  # With fewer, the test misses most shifts, so that finding none says little.
 _TEST_RIDGE = 0.003  # About the variance of one feature.
 _SIGNIFICANCE = 0.01  # A false alarm costs the control, while a miss is made good by the labels.
 _LEAST_AUC = 0.56  # With thousands of rows, differences too small to matter are significant.

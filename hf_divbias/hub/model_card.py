@@ -27,13 +27,12 @@ class CardFacts:
 
     Attributes:
         choice: Sentences on how `head` was chosen; empty if nothing chose it.
-        origin: How that head was made.
+        headline, figures: The run's verdict on this model, in plain sentences.
         dataset: The name of a built-in data set or a Hub id. None stands for the user's own data.
         sources: The Hub ids of the data.
         splits: This model's scores by split.
         command: The command that repeats the run.
         shows_groups: Whether it may name groups, which are values from the rows. Otherwise it names only the classes.
-        caveats: Sentences on the scores.
         audited: The kinds of cue that the run's control was audited for. The findings quote users' rows, and stay out.
         inferred: Whether the environments were inferred.
         about: This and what follows come from the `Method`.
@@ -43,14 +42,14 @@ class CardFacts:
     settings: Mapping[str, object] = field(default_factory=dict)
     head: str | None = None
     choice: str = ""
-    origin: str = ""
+    headline: str = ""
+    figures: Sequence[str] = ()
     dataset: str | None = None
     sources: Sequence[str] = ()
     splits: Mapping[str, SplitScores] = field(default_factory=dict)
     command: str | None = None
     pair: bool = False
     shows_groups: bool = False
-    caveats: Sequence[str] = ()
     audited: Sequence[str] = ()
     inferred: bool = False
     about: str = ""

@@ -1,6 +1,6 @@
 """Every head's scores on one split, in the form that results.json holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,8 @@ class Scores(Record):
     Attributes:
         confusion: Counts, (true classes, predicted classes).
         auc: The mean over the classes that occur, each against the rest.
+        intervals: For each of `METRICS`, its 90% interval.
+        guessing: For each, the score of always answering the commonest class.
     """
 
     accuracy: float
@@ -56,6 +58,8 @@ class Scores(Record):
     confusion: list[list[int]] | None = None
     auc: float | None = None
     calibration_error: float | None = None
+    intervals: dict[str, tuple[float, float]] = {}
+    guessing: dict[str, float] = {}
 
     def value(self, metric: str) -> float:
         """Return one of `METRICS`."""
@@ -67,6 +71,17 @@ class Scores(Record):
         share, size = max(counts) / sum(counts), len(counts)
         scores = {"accuracy": share, "balanced_accuracy": 1 / size, "macro_f1": 2 * share / (1 + share) / size}
         return scores.get(metric, float(size == 1))
+
+    def only_answer(self) -> str | None:
+        """Return the class that every row was given although their labels differ, if there is one."""
+        rows = [own.rows for own in self.classes.values()]
+        if np.count_nonzero(rows) < 2:
+            return None
+        for index, (name, own) in enumerate(self.classes.items()):
+            given = own.precision and round(own.recall * own.rows / own.precision)
+            if (sum(line[index] for line in self.confusion) if self.confusion else given) == sum(rows):
+                return name
+        return None
 
 
 class Threshold(Record):
@@ -94,12 +109,16 @@ class Comparison(Record):
     """The rows that only the selected head has right, and those that only the control has.
 
     Attributes:
-        gain_intervals: For each of `METRICS`, the 95% interval of the gain.
+        gains: For each of `METRICS`, the selected head's score minus the control's.
+        gain_intervals: Their intervals.
+        level: The confidence of those. Runs that do not store it used 95%.
     """
 
     gained: int
     lost: int
+    gains: dict[str, float] = {}
     gain_intervals: dict[str, tuple[float, float]] = {}
+    level: float = 0.95
 
 
 class SplitScores(Scores):
@@ -186,6 +205,8 @@ def score_logits(blocks: Iterable[Tensor], labels: np.ndarray, groups: Categorie
     precisions, recalls, _, sizes = precision_recall_fscore_support(labels, predictions, labels=every, zero_division=0)
     scores.classes = {classes[n]: ClassScore(rows=sizes[n], precision=precisions[n], recall=recalls[n]) for n in every}
     scores.calibration_error = metrics.calibration_error(confidences, predictions == labels)
+    scores.intervals = _around(_values(scores), metrics.score_intervals(predictions, labels, groups.codes))
+    scores.guessing = {metric: scores.majority_baseline(metric) for metric in METRICS}
     if few:
         scores.confusion = confusion_matrix(labels, predictions, labels=every).tolist()
         indices = sample_indices(len(labels), _MOST_RANKED_ROWS)
@@ -232,9 +253,20 @@ def against_control(predictions: np.ndarray, control: np.ndarray, labels: np.nda
     """Compare a head with the control, row by row."""
     own, other = predictions == labels, control == labels
     gained, lost = int((own & ~other).sum()), int((other & ~own).sum())
-    intervals = metrics.gain_intervals(predictions, control, labels, groups)
-    intervals["accuracy"] = metrics.gain_interval(gained, lost, len(labels))
-    return Comparison(gained=gained, lost=lost, gain_intervals=intervals)
+    named = Categories(groups, tuple(map(str, range(groups.max() + 1))))
+    after, before = (_values(score_model(answers, labels, named)) for answers in (predictions, control))
+    gains = {metric: after[metric] - before[metric] for metric in METRICS}
+    intervals = _around(gains, metrics.gain_intervals(predictions, control, labels, groups))
+    return Comparison(gained=gained, lost=lost, gains=gains, gain_intervals=intervals, level=metrics.LEVEL)
+
+
+def _values(scores: Scores) -> dict[str, float]:
+    return {metric: scores.value(metric) for metric in METRICS}
+
+
+def _around(values: Mapping[str, float], intervals: Mapping[str, metrics.Interval]) -> dict[str, metrics.Interval]:
+    """Stretch each interval to its value. Near 0 and 1, an interval's prior pulls it inwards."""
+    return {name: (min(low, values[name]), max(high, values[name])) for name, (low, high) in intervals.items()}
 
 
 def agreement_with_control(predictions: Predictions, ids: Sequence[str]) -> dict[str, float]:

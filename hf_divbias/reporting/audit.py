@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hf_divbias.auditing.records import Audit, Finding
+from hf_divbias.auditing.records import Audit
+from hf_divbias.reporting.diagnosis import cue_name, leanings
 from hf_divbias.reporting.rendering import PAGES
 
 _NAMED, _MOST_WORDS = 3, 12
@@ -42,19 +43,6 @@ class Step:
 
     text: str
     commands: list[str]
-
-
-def cue_name(found: Finding) -> str:
-    """Return the cue as it can stand in a sentence."""
-    name = "".join(letter if letter.isprintable() else "?" for letter in found.cue)  # It may go to a terminal.
-    name = f"“{name}”" if found.kind == "words" else name
-    return f"{name} in the column {found.column}" if found.column and found.kind != "one_side" else name
-
-
-def leanings(findings: Sequence[Finding]) -> str:
-    """Say in one sentence what the first few cues do to the model."""
-    text = "; ".join(f"{cue_name(found)} pushes it towards {found.class_name}" for found in findings[:_NAMED])
-    return f"{text[:1].upper()}{text[1:]}."
 
 
 def headline(audit: Audit) -> str:

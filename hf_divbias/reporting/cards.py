@@ -10,7 +10,7 @@ from hf_divbias import builders
 from hf_divbias.data.task import Task
 from hf_divbias.hub.model_card import CardFacts, escaped, hub_id
 from hf_divbias.models.multi_head import CONTROL
-from hf_divbias.reporting.verdict import seen_sentences
+from hf_divbias.reporting.quality import Quality
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings
 from hf_divbias.storage.folder import INCIDENTAL
 from hf_divbias.storage.results import Results, RunFacts
@@ -36,17 +36,17 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
     problem = results.inference_problem if list(results.candidates) == [CONTROL] else None
     facts = with_method_text(CardFacts("erm" if problem else results.method, head=CONTROL, **results.card.stored()))
     facts = replace(facts, about=f"{escaped(problem)} **The plain model was kept.**") if problem else facts
-    caveats = [text for name, scores in results.tests.items() for text in seen_sentences(name, scores)]
-    facts = replace(facts, caveats=caveats, audited=results.audit.kinds if results.audit else ())
-    if not results.pooled:
-        return replace(facts, splits=results.tests, inferred=bool(results.inferred_environments))
-    if not selection:
-        tests = {split: scores.model_copy(update=dict(scores.control or {})) for split, scores in results.tests.items()}
-        return replace(facts, splits=tests)
-    # Another test split may hold the rows that made the choice.
-    tests = {split: scores for split, scores in results.tests.items() if scores.chosen_by(selection)}
-    choice = results.choices[selection]
-    return replace(facts, head=choice.head, choice=str(choice), origin=results.describe(choice.head), splits=tests)
+    quality = Quality(results, selection)
+    return replace(
+        facts,
+        head=quality.head if results.pooled else CONTROL,
+        headline=quality.headline,
+        figures=[text for text in (str(quality.main or ""), *quality.notes, quality.source_loss) if text],
+        choice=" ".join(quality.repair) if quality.choice else "",
+        splits={name: scores for name, scores in quality.splits.items() if name in results.tests},
+        audited=results.audit.kinds if results.audit else (),
+        inferred=bool(results.inferred_environments),
+    )
 
 
 def repeat_command(settings: Settings) -> str:

@@ -9,22 +9,18 @@ import numpy as np
 from datasets import Dataset
 
 from hf_divbias.auditing.words import strongest_words
-from hf_divbias.data.columns import Categories
 from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD
-from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.pool import Pool
-from hf_divbias.reporting.views import ShownEnvironment
 from hf_divbias.storage.rows import Examples, Split, StoredRows, WordProbes
 from hf_divbias.training.adapt import AdaptTrainer
 from hf_divbias.training.data import TrainerData
 
 _EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
 _PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
-_ROWS_PER_ENVIRONMENT = 8
 
 
 def gather(
@@ -49,17 +45,6 @@ def gather(
         )
     probes = _probes(data, task, splits["train"].values.shape[1])
     return StoredRows(splits, _examples(pool, task, splits), probes, keys["train"]), scored
-
-
-def environment_examples(task: Task, labels: np.ndarray, environments: Categories) -> list[ShownEnvironment]:
-    """Return a few training rows of each environment, from as many classes as can be."""
-    shown = []
-    for code, name in enumerate(environments.names):
-        members = np.flatnonzero(environments.codes == code)
-        chosen = members[rare_classes_first(labels[members])[:_ROWS_PER_ENVIRONMENT]]
-        inputs = [[_small(value) for value in row] for row in stored_rows(task.splits["train"], task.inputs, chosen)]
-        shown.append(ShownEnvironment.of(name, len(members), inputs, [task.classes[n] for n in labels[chosen]]))
-    return shown
 
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:

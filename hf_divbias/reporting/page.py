@@ -47,7 +47,7 @@ def report_page(
 ) -> str:
     """Return the page. All text from users is escaped."""
     charts = [chart for title in _CHARTS if (chart := _chart(title, results.history))]
-    parts = {"results": results, "views": views, "verdict": verdict(results, folder), "charts": charts}
+    parts = {"results": results, "views": views, "verdict": verdict(results, folder, audit), "charts": charts}
     return PAGES.get_template("report.html").render(
         parts, audit=audit, environments=environments, interval=accuracy_interval
     )

@@ -12,7 +12,9 @@ from rich.text import Text
 from hf_divbias.auditing.survey import Survey
 from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.metrics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
-from hf_divbias.reporting.verdict import baseline_sentences, verdict
+from hf_divbias.reporting.quality import baseline_sentences
+from hf_divbias.reporting.standing import Standing
+from hf_divbias.reporting.verdict import verdict
 from hf_divbias.selection.rules import RULES
 from hf_divbias.storage.results import Results
 
@@ -105,7 +107,7 @@ def class_table(scores: Scores) -> Table:
 def group_table(scores: SplitScores) -> Table:
     """Return one split's accuracy, overall and by group, the weakest groups first."""
     table = Table("Group")
-    for title in ("Rows", "Accuracy", "95% interval"):
+    for title in ("Rows", "Accuracy", "90% interval"):
         table.add_column(title, justify="right")
     whole = GroupScore(rows=scores.rows, accuracy=scores.accuracy)
     for group, cell in [("all", whole), *sorted(scores.groups.items(), key=lambda item: item[1].accuracy)]:
@@ -140,7 +142,7 @@ def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
             Console().print(auc_table(name, scores))
             continue
         Console().print(overview_table(name, scores), class_table(scores), group_table(scores))
-        print(*baseline_sentences(scores, "balanced_accuracy"))
+        print(*baseline_sentences(Standing.measured(name, scores, "balanced_accuracy")))
         if found := scores.threshold:
             flags = shlex.join(["--threshold", repr(found.probability), "--positive_class", found.positive_class])
             print(

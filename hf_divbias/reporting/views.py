@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from hf_divbias.auditing.records import Example
 from hf_divbias.data.images import encoded
 from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.pool import Pool
@@ -54,16 +55,11 @@ class Dispute:
 
 @dataclass(frozen=True)
 class ShownEnvironment:
-    """An inferred environment, with a few of its rows: each one's texts or picture, and its label."""
+    """An inferred environment, with a few of its rows."""
 
     name: str
     rows: int
-    examples: list[tuple[list[str], str | None, str]]
-
-    @classmethod
-    def of(cls, name: str, rows: int, inputs: list[list[str | bytes]], labels: list[str]) -> "ShownEnvironment":
-        """Take rows as `Examples` holds them."""
-        return cls(name, rows, [(*_shown(row), label) for row, label in zip(inputs, labels, strict=True)])
+    examples: list[Example]
 
 
 @dataclass(frozen=True)
@@ -73,19 +69,25 @@ class Views:
     Attributes:
         split: The one on which the heads are compared.
         originals: Images to compare the gradient maps with.
-        differing: The share of rows on which the selected head and the control differ.
+        differing: The share of rows on which the exported model and the control differ, if that is known.
     """
 
     split: str
     head: str
     groups: list[HeadGroup]
     originals: list[str]
-    differing: float
+    differing: float | None
     disputes: list[Dispute]
 
 
-def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: str) -> Views:
-    """Explain the heads, of which `head` is selected."""
+def look_inside(
+    pool: Pool, stored: StoredRows, classes: Sequence[str], head: str, answers: np.ndarray | None = None
+) -> Views:
+    """Explain the heads, of which `head` is selected.
+
+    Args:
+        answers: If the exported model is not that head, its class index for each of `stored.examples`.
+    """
     model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)
     values = rows.values[sample_indices(len(rows.values), _COMPARED_ROWS)]
@@ -112,8 +114,10 @@ def look_inside(pool: Pool, stored: StoredRows, classes: Sequence[str], head: st
         )
         for group, leading in zip(groups, leaders, strict=True)
     ]
-    disputes = _disputes(pool, stored, classes, selected)
-    return Views(stored.examples.split, head, found, originals, float(distances[0, selected]), disputes)
+    predicted = pool.predict(rows.values[stored.examples.indices]).heads
+    disputes = _disputes(stored, classes, predicted[0], predicted[selected] if answers is None else np.asarray(answers))
+    differing = float(distances[0, selected]) if answers is None else None
+    return Views(stored.examples.split, head, found, originals, differing, disputes)
 
 
 def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[str]) -> list[tuple[str, str, float]]:
@@ -123,17 +127,16 @@ def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[st
     ]
 
 
-def _disputes(pool: Pool, stored: StoredRows, classes: Sequence[str], selected: int) -> list[Dispute]:
+def _disputes(stored: StoredRows, classes: Sequence[str], control: np.ndarray, own: np.ndarray) -> list[Dispute]:
     examples, rows = stored.examples, stored.splits[stored.examples.split]
-    predicted = pool.predict(rows.values[examples.indices]).heads
     return [
         Dispute(
             *_shown(examples.inputs[n]),
-            control=classes[predicted[0, n]],
-            selected=classes[predicted[selected, n]],
+            control=classes[control[n]],
+            selected=classes[own[n]],
             label=None if rows.labels is None else classes[rows.labels[examples.indices[n]]],
         )
-        for n in np.flatnonzero(predicted[0] != predicted[selected])[:_DISPUTES]
+        for n in np.flatnonzero(control != own)[:_DISPUTES]
     ]
 
 

@@ -23,7 +23,8 @@ from hf_divbias.labelling.answers import label_entries
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.progress import library_bars
 from hf_divbias.reporting.cards import run_facts
-from hf_divbias.reporting.gather import environment_examples, gather
+from hf_divbias.reporting.environments import explain_environments
+from hf_divbias.reporting.gather import gather
 from hf_divbias.reporting.summary import understood
 from hf_divbias.run.assembly import HeadTracker, control_notes, make_trainer, modality_wanted, with_model_classes
 from hf_divbias.run.conclude import conclude
@@ -162,7 +163,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 rows.splits["selection"] = earlier.splits["selection"]
             if trainer.inferred:
                 labels = trainer.data.labels(trainer.train_dataset, "train")
-                run.environments = environment_examples(task, labels, trainer.inferred)
+                results.inferred_cue, run.environments = explain_environments(task, labels, trainer.inferred)
                 results.inferred_environments = environment_counts(task, labels, trainer.inferred)
             processes.on_main(lambda: _finish(run, task, settings, began))
         except BaseException as error:

@@ -84,40 +84,27 @@ class Choice:
 
     def __str__(self) -> str:
         if self.rule == BY_ID:
-            return f"The head {self.head} was taken as you asked, and no label had a say in it."
+            return f"The {'control' if self.head == CONTROL else 'last layer'} was picked by hand, and not by labels."
         if self.rule == BY_NAME:
-            return "The model was repaired by name, with no target label."
-        rows = f"{self.rows} labelled selection rows"
+            return "The last layer was refitted to ignore a named cue, with no target label."
+        labels = f"{self.rows:,} label{'s' * (self.rows != 1)}"
+        if self.fine_tuned:
+            return f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}."
         if self.rule == ADAPT:
-            return self._adaptation(rows)
+            return self._adaptation(labels)
         rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
-        counts = f"It has {self.right} of them right and the control {self.control_right}"
-        probability = f"the chance that it beats the control on such rows is {_percent(self.chance_better)}"
-        if self.best == self.head == CONTROL:
-            text = f"The control was kept: no head has a higher {rule} on {rows}. It has {self.right} of them right."
-        elif self.best != self.head:
-            text = (
-                f"The control was kept. {self.best} has the highest {rule} on {rows}. {counts}, but {probability}, and "
-                f"{NEEDED_PROBABILITY:.0%} is needed. More labels may settle it."
-            )
-        else:
-            text = (
-                f"{self.head} was chosen by {rule} on {rows}. {counts}; {probability}, and that no other head beats it "
-                f"{_percent(self.chance_best)}."
-            )
-        why = "were picked as the hardest" if self.disputed else "made the choice"
-        return f"{text} These rows {why}, so they do not show accuracy in use."
+        if self.head != CONTROL:
+            return f"Of the candidate last layers, the one with the highest {rule} on {labels} was chosen."
+        return f"The control was kept: no other last layer has a clearly higher {rule} on {labels}."
 
-    def _adaptation(self, rows: str) -> str:
+    def _adaptation(self, labels: str) -> str:
+        if self.head == CONTROL:
+            return f"The control was kept: {labels} gave no reason to change it."
+        if self.head == BLIND:
+            return f"The last layer was refitted to ignore a named cue, and {labels} gave no reason to change it."
         if not self.rows:
-            return "With no label yet, the head was moved towards the clusters that the target rows form."
-        if self.head in (CONTROL, BLIND):
-            return f"The {self.head}{' head' * (self.head != CONTROL)} was kept: {rows} give no reason to change it."
-        hard = "Asked rows are harder than most, so these counts" if self.disputed else "These counts"
-        return (
-            f"The head was adapted with {rows}. Before it sees a row's label, it has {self.right} of them right, "
-            f"and the control {self.control_right}. {hard} do not show accuracy in use."
-        )
+            return "With no label yet, the last layer was refitted with the unlabelled target rows."
+        return f"The last layer was refitted with {labels}."
 
 
 def choose_head(
@@ -190,7 +177,3 @@ def _row_scores(logit_blocks: Iterable[Tensor], labels: np.ndarray) -> tuple[np.
         likelihood.append((probabilities + _LEAST_PROBABILITY).log())
         start += len(logits)
     return torch.cat(right).double().numpy(), torch.cat(likelihood).numpy()
-
-
-def _percent(probability: float) -> str:
-    return "over 99%" if probability > 0.99 else f"{int(100 * probability)}%"

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from hf_divbias.auditing.records import Summary
+from hf_divbias.auditing.records import BriefFinding, Summary
 from hf_divbias.auditing.survey import Survey
 from hf_divbias.data.roles import Role
 from hf_divbias.disk import Record, write_text
@@ -62,6 +62,7 @@ class Results(Record):
     target: TargetScores | None = None
     audit: Summary | None = None
     inferred_environments: dict[str, list[int]] = {}
+    inferred_cue: BriefFinding | None = None
     inference_problem: str | None = None
 
     @classmethod
@@ -86,7 +87,7 @@ class Results(Record):
     @property
     def metric(self) -> str:
         """What the head is chosen for, and the verdict goes by."""
-        return self.selecting.metric if self.selecting else "accuracy"
+        return self.selecting.metric if self.selecting else "balanced_accuracy"
 
     @property
     def choice(self) -> Choice | None:

@@ -1,0 +1,119 @@
+"""What was wrong with a run's control: its shortcut, and any distribution shift."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
+
+from hf_divbias.auditing.records import Audit, BriefFinding, Example, Finding
+from hf_divbias.auditing.sample import tokens_of
+from hf_divbias.auditing.shift import LEAST_TELLING
+from hf_divbias.storage.results import Results
+
+Found = TypeVar("Found", bound=Finding)
+
+_NAMED, _MOST_WORDS = 3, 12
+_GIVEAWAY = 0.5  # The least gap between a cue's share of one class and its share of the others.
+
+
+def printable(text: str) -> str:
+    """Return a user's text on one line, with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text)
+
+
+def cue_name(found: Finding) -> str:
+    """Return the cue as it can stand in a sentence."""
+    name = f"“{found.cue}”" if found.kind == "words" else found.cue
+    return printable(f"{name} in the column {found.column}" if found.column and found.kind != "one_side" else name)
+
+
+def leanings(findings: Sequence[Finding]) -> str:
+    """Say in one sentence what the first few cues do to the model."""
+    text = "; ".join(f"{cue_name(found)} pushes it towards {found.class_name}" for found in findings[:_NAMED])
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def without_class_names(findings: Iterable[Found], classes: Collection[str]) -> list[Found]:
+    """Leave out words that name their own class, such as "billing" or "bills" for billing. They are fair evidence."""
+
+    def names_class(found: Finding) -> bool:
+        words, names = ([word for word in tokens_of(text) if word.isalnum()] for text in (found.cue, found.class_name))
+        own = sum(word == name or (len(word) > 3 and word[:4] == name[:4]) for word in words for name in names)
+        return found.kind == "words" and (found.cue.lower() in map(str.lower, classes) or 0 < len(words) <= 2 * own)
+
+    return [found for found in findings if not names_class(found)]
+
+
+def ignorable_words(findings: Iterable[Finding], classes: Collection[str]) -> list[str]:
+    """Return the words among these findings, in their order, for `ignore_words`."""
+    words = (found.cue for found in without_class_names(findings, classes) if found.kind == "words")
+    return list(dict.fromkeys(word for word in words if word.isprintable()))[:_MOST_WORDS]
+
+
+def culprits(results: Results) -> list[BriefFinding]:
+    """Return the control's shortcuts that were shown, or else the suspected cues that all but give a class away."""
+    found = results.audit.shortcuts if results.audit else []
+    telling = [one for one in found if (one.in_class or 0) - (one.elsewhere or 0) >= _GIVEAWAY]
+    return [one for one in found if one.status == "shown"] or without_class_names(telling, results.classes)
+
+
+def shortcut_sentences(results: Results, control: str) -> list[str]:
+    """Name the shortcut, as surely as the evidence allows. `control` is what to call the model that takes it."""
+    if not results.pooled:
+        return _inferred(results)
+    if results.audit is None:
+        return []
+    found, who = culprits(results), control.capitalize()
+    if found and found[0].status == "shown":
+        return [
+            f"{who} takes a shortcut.",
+            leanings(found),
+            "That works in the training rows, and fails in the target.",
+        ]
+    if found:
+        return [f"{who} leans on {_with_shares(found[0])}.", "Unless that is fair evidence, it is a shortcut."]
+    if suspected := results.audit.shortcuts:
+        doubt = "That may be fair evidence" + "." * bool(results.target)
+        doubt += ": it takes target rows to show a shortcut." * (not results.target)
+        return [f"No shortcut was shown in {control}.", leanings(suspected), doubt]
+    return [f"The audit of {control} found no shortcut of the kinds that it checks."]
+
+
+def shift_sentences(results: Results) -> list[str]:
+    """Say whether the target differs from training. Finding no difference is said only where that means something."""
+    target = results.target
+    if target is None:
+        return []
+    if target.shifted or (results.audit and results.audit.shifted):
+        return ["The target rows differ from the training rows (a distribution shift)."]
+    if target.shifted is None or culprits(results):
+        return []
+    if min(target.rows, results.data.rows["train"]) < LEAST_TELLING:
+        return ["There are too few rows to tell whether the target differs from training."]
+    return ["No difference between the target rows and the training rows was detected."]
+
+
+def marked_example(results: Results, audit: Audit | None) -> Example | None:
+    """Return a training row with the first cue that `shortcut_sentences` names."""
+    if audit is None or results.audit is None:
+        return None
+    first = [(one.cue, one.class_name) for one in (culprits(results) or results.audit.shortcuts)[:1]]
+    return next((row for one in audit.shortcuts if (one.cue, one.class_name) in first for row in one.examples), None)
+
+
+def _with_shares(found: BriefFinding) -> str:
+    return (
+        f"{cue_name(found)}, which is in {found.in_class:.0%} of the training rows of {found.class_name} and "
+        f"{found.elsewhere:.0%} of the others"
+    )
+
+
+def _inferred(results: Results) -> list[str]:
+    if results.inference_problem:
+        return [results.inference_problem]
+    if not results.inferred_environments:
+        return []
+    if found := results.inferred_cue:
+        return [f"Two environments were inferred. They differ in {_with_shares(found)}."]
+    return [
+        "Two environments were inferred, but no cue was found that sets them apart.",
+        "They may be only the easy and the hard rows. The report shows some of each.",
+    ]

@@ -1,0 +1,181 @@
+"""What to do next with a run: advice in words, and one command that runs as printed."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from hf_divbias.adaptation.estimate import LabelProblem
+from hf_divbias.reporting.diagnosis import culprits, ignorable_words
+from hf_divbias.reporting.quality import Quality
+from hf_divbias.reporting.standing import Figure, Outcome
+from hf_divbias.selection.rules import BY_ID, NEEDED_PROBABILITY, RULES
+from hf_divbias.settings.declarations import Reading
+from hf_divbias.settings.resolve import FILE_SPLITS, Values
+from hf_divbias.storage.folder import RunFolder
+
+_PROBLEMS = {
+    LabelProblem.ONE_CLASS: "All labels are of one class, although the target seems to hold several.",
+    LabelProblem.SWAPPED: "The labels go against the control so regularly that the classes may be mixed up.",
+    LabelProblem.NO_SIGNAL: "The labels look random: no fit predicts them more often than guessing does.",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something to do, with its shell command and its line of Python on `run`, where there are such."""
+
+    text: str
+    command: str | None = None
+    python: str | None = None
+
+
+def command_line(verb: str, *paths: object, **flags: object) -> str:
+    """Return a command, quoted for a shell. A list gives a flag several values."""
+    words = ["hf-divbias", verb, *("./" * str(path).startswith("-") + str(path) for path in paths)]
+    for name, value in flags.items():
+        values = [str(one) for one in (value if isinstance(value, list) else [value])]
+        if len(values) == 1 and values[0].startswith("-"):
+            words.append(f"--{name}={values[0]}")
+        else:  # A hyphen would start a flag, and spaces around words and numbers do not count.
+            words += [f"--{name}", *(" " * one.startswith("-") + one for one in values)]
+    return shlex.join(words)
+
+
+def reading_flags(settings: Mapping[str, object]) -> dict[str, object]:
+    """Return the settings for reading rows that are not at their defaults."""
+    given = {found.name: settings[found.name] for found in fields(Reading) if found.name in settings}
+    return {name: value for name, value in given.items() if value != getattr(Reading(), name)}
+
+
+def free_folder(beside: Path, ending: str) -> Path:
+    """Return a path beside a folder at which nothing lies yet."""
+    beside = beside if beside.name not in ("", "..") else beside.resolve()
+    paths = (beside.with_name(f"{beside.name}-{ending}{f'-{n}' * (n > 1)}") for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+@dataclass(frozen=True)
+class Adviser:
+    """Advises on the model in a run's `model/`."""
+
+    quality: Quality
+    folder: RunFolder
+
+    @property
+    def advice(self) -> str:
+        """What the labels call for, with no word of commands. It is empty for a run that takes no labels."""
+        quality, choice = self.quality, self.quality.choice
+        if not quality.results.pooled or (quality.results.selections and choice is None):
+            return ""
+        if choice is None or not choice.rows:
+            return "Label a few dozen rows from where the model will be used."
+        if choice.label_problem:
+            return f"{_PROBLEMS[choice.label_problem]} Check them: a later label for a row replaces the earlier one."
+        if self._has_enough_labels:
+            return "More labels will add little."
+        if choice.label_more:
+            return "More labels are worth giving."
+        unsure = choice.rule in RULES and choice.chance_better < NEEDED_PROBABILITY
+        unproven = quality.main is not None and not quality.beats_guessing
+        return "More labels would make this surer." if unsure or unproven else "More labels may add to it."
+
+    @property
+    def step(self) -> Step | None:
+        """The one thing to do next."""
+        if not self.quality.results.pooled:
+            return self._train_plainly() or self._audit()
+        return self._check_labels() or self._fine_tune() or self._ignore_words() or self._go_back() or self._label()
+
+    @property
+    def _has_enough_labels(self) -> bool:
+        choice = self.quality.choice
+        return choice is not None and choice.label_more is False and self.quality.beats_guessing
+
+    @cached_property
+    def _settings(self) -> Values:
+        return self.folder.stored_settings()
+
+    def _check_labels(self) -> Step | None:
+        if not (choice := self.quality.choice) or not choice.label_problem:
+            return None
+        if self.quality.results.target is None:
+            return Step(self.advice)
+        return Step(self.advice, command_line("label", self.folder.path), "run.label()")
+
+    def _fine_tune(self) -> Step | None:
+        teaching = self.quality.choice.teaching if self.quality.choice else None
+        if teaching is None or not teaching.ahead or teaching.done:
+            return None
+        text = "Fine-tune your classifier on the answers of a teacher, which gains more from these labels."
+        if found := teaching.estimate:
+            text += f" The teacher's estimate is {Figure(found.value, found.low, found.high, decimals=0)}."
+        return Step(text, command_line("select", self.folder.path), "run.select()")
+
+    def _ignore_words(self) -> Step | None:
+        """Offer the repair by name, unless the labels have mended the model or are still doing so."""
+        quality, found = self.quality, culprits(self.quality.results)
+        earlier, labelled = self._settings.get("ignore_words") or [], quality.choice and quality.choice.rows
+        named = {word.strip().lower() for word in earlier}
+        words = [word for word in ignorable_words(found, quality.results.classes) if word.lower() not in named]
+        if earlier or not words or (labelled and quality.outcome == Outcome.BETTER and not self._has_enough_labels):
+            return None
+        these = "these words" if len(words) > 1 or " " in words[0] else "this word"
+        text = f"Train a model that ignores {these}" + ", if that is no fair evidence" * (found[0].status != "shown")
+        text += ", and compare the two. It needs no labels." if labelled else ". That needs no labels."
+        return self._train_again(text, "blind", ignore_words=words)
+
+    def _go_back(self) -> Step | None:
+        choice = self.quality.choice
+        if self.quality.outcome != Outcome.WORSE or choice is None or not (choice.rows or choice.rule == BY_ID):
+            return None
+        command = command_line("select", self.folder.path, head="control")
+        return Step(f"Go back to {self.quality.control}. Any labels are kept.", command, 'run.select(head="control")')
+
+    def _label(self) -> Step | None:
+        if not self.advice or self._has_enough_labels:
+            return Step(f"{self.advice} The model is ready to use.") if self.advice else None
+        if self.quality.results.target is None:
+            text = f"{self.advice} The run has no such rows yet: give a file of them to ask, with --target_file."
+            return Step(text, None, "run.select(run.ask(target=YOUR_ROWS).assign(label=YOUR_LABELS))")
+        python = "run.select(run.ask().assign(label=YOUR_LABELS))"
+        return Step(self.advice, command_line("ask", self.folder.path), python)
+
+    def _train_plainly(self) -> Step | None:
+        quality = self.quality
+        if quality.outcome == Outcome.WORSE:
+            text = "Unless the worst group matters most to you, keep to plain training."
+        elif not quality.results.controlled and not quality.is_control:
+            text = "Train a plain control, to see what the method changed."
+        else:
+            return None
+        uneven = {"sampling": "shuffled"} if self._settings.get("sampling") == "groups" else {}
+        return self._train_again(text, "plain", method="erm", **uneven)
+
+    def _audit(self) -> Step | None:
+        text = "Scores do not show which shortcuts a model takes. An audit names them."
+        files = {f"{split}_file": self._settings.get(f"{split}_file") for split in ("train", "target", "test")}
+        if not files["train_file"]:
+            return None if self._settings.get("dataset") else Step(text, None, "audit(run, YOUR_TRAIN)")
+        flags = {name: path for name, path in files.items() if path} | reading_flags(self._settings)
+        flags.pop("environment_column", None)
+        flags["output_dir"] = str(free_folder(self.folder.path, "audit"))
+        keywords = {name.removesuffix("_file"): value for name, value in flags.items()}
+        return Step(text, command_line("audit", self.folder.path, **flags), f"audit(run, {_keywords(keywords)})")
+
+    def _train_again(self, text: str, ending: str, **changes: object) -> Step:
+        """Repeat the run from its run.yaml, which holds the user's files and settings, but not rows from memory."""
+        settings, recipe = self._settings, self.folder.recipe
+        changes |= {"push_to_hub": False} if settings.get("push_to_hub") else {}
+        changes["output_dir"] = str(free_folder(self.folder.path, ending))
+        splits = [split for split in FILE_SPLITS if split in self.quality.results.data.rows]
+        lacking = [] if settings.get("dataset") else [split for split in splits if not settings.get(f"{split}_file")]
+        rows = "".join(f"{split}=YOUR_{split.upper()}, " for split in lacking)
+        python = f"Run.train({str(recipe)!r}, {rows}{_keywords(changes)})"
+        return Step(text, None if lacking else command_line("train", recipe, **changes), python)
+
+
+def _keywords(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
