@@ -7,7 +7,7 @@ Words with accents need no entry, so those here are spelt as people type them wi
 _ENGLISH = """
 the and that this with you your they their them there what which who when where why how from has been were would could
 should can not but about out up it its it's i'm don't can't didn't doesn't isn't my she his him our if or than then just
-get got very some any more only does did because into please need want like know these those after before
+get got very some any more only does did because into please need want like know these those after before for
 """
 
 _OTHERS = {

@@ -14,7 +14,7 @@ from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import FEWEST_ROWS, find_shortcuts
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data, FileReader, UnknownLabelError
-from hf_divbias.data.rows import Preprocessor
+from hf_divbias.data.rows import Preprocessor, as_dataset
 from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import example_inputs
@@ -87,6 +87,8 @@ def audit(
     classifier = Classifier(name, how, class_names, Machine(use_cpu, num_threads), max_length)
     data = {"train": train} | {split: rows for split, rows in (("target", target), ("test", test)) if rows is not None}
     samples = {split: _read(classifier.reader, rows, split, max_rows) for split, rows in data.items()}
+    if samples["train"].form != "image":
+        classifier.check_texts({split: as_dataset(own.rows, own.columns) for split, own in samples.items()})
     with use_threads(parallel=True, limit=classifier.machine.num_threads):
         found = _search(classifier, samples, seed)
     if folder:

@@ -20,6 +20,7 @@ from hf_divbias.data.layout import ASKED, Layout
 from hf_divbias.data.roles import Role, suffix
 from hf_divbias.data.rows import Preprocessor, RawRows, row_keys
 from hf_divbias.data.spelling import value_key
+from hf_divbias.data.text_checks import check_texts
 from hf_divbias.data.writing import check_destination
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.features.inference import BATCH_SIZE, Inference
@@ -99,6 +100,7 @@ class Classifier:
         if self.reader.given.get("group"):
             for read in found.values():
                 require_column("group", list(read.table.columns), self.reader.given["group"])
+        self.check_texts({name: read.rows for name, read in found.items()})
         splits = {}
         for name, read in found.items():
             self._warn_if_seen(name, read)
@@ -130,6 +132,7 @@ class Classifier:
                     "None has the same name. Give the file's names for the model's classes with --class_names."
                 )
             plans[name] = rows, np.array(theirs)[labels_and_groups(rows, reader)[0]], shared
+        self.check_texts({name: plan[0] for name, plan in plans.items()})
         splits = {}
         for name, (rows, labels, shared) in plans.items():
             odds = torch.cat(
@@ -157,6 +160,7 @@ class Classifier:
             check_destination(output, overwrite)
         positive = self._positive(positive_class, {} if threshold is None else {"threshold": threshold})
         read, shown = self.reader.read(data, labels="none"), self.classes * (len(self.classes) <= _MOST_PROBABILITIES)
+        self.check_texts({str(read.table.path): read.rows})
         answers: dict[str, list] = {
             name: [] for name in ("prediction", "confidence", *(f"probability_{n}" for n in shown))
         }
@@ -224,6 +228,14 @@ class Classifier:
         )
         return inference.blocks(self._source(rows), Path(name).name)
 
-    def _source(self, rows: Dataset) -> RawRows:
+    def check_texts(self, files: Mapping[str, Dataset]) -> None:
+        """Say how many of the rows that `reader` gave are cut, and warn if the model cannot read them."""
+        check_texts(self._preprocessor, files, "Its answers there cannot be trusted.")
+
+    @property
+    def _preprocessor(self) -> Preprocessor:
         assert self.reader.layout is not None
-        return RawRows(rows, Preprocessor(self.processor, self.reader.layout.inputs, self.reader.layout.modality))
+        return Preprocessor(self.processor, self.reader.layout.inputs, self.reader.layout.modality)
+
+    def _source(self, rows: Dataset) -> RawRows:
+        return RawRows(rows, self._preprocessor)

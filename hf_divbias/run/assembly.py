@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import ClassLabel, Dataset
 from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 
+from hf_divbias import processes
 from hf_divbias.data.labels import match_labels
 from hf_divbias.data.roles import Role
-from hf_divbias.data.rows import Preprocessor, require_usable_images, sample_indices
+from hf_divbias.data.rows import Preprocessor, Processor, require_usable_images, sample_indices
 from hf_divbias.data.task import LABELS, Task
+from hf_divbias.data.truncation import cut_note, set_truncation_side
 from hf_divbias.errors import UserError
+from hf_divbias.features.store import FeatureStore
 from hf_divbias.models.checkpoints import (
     load_classifier,
     load_processor,
@@ -27,7 +31,10 @@ from hf_divbias.models.labels import label_settings
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
-from hf_divbias.run.backbones import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES as DEFAULT_BACKBONES
+from hf_divbias.run.backbones import default_backbone, default_behind, language_notes, require_readable
+from hf_divbias.run.begun import stored_model, stored_side
+from hf_divbias.run.long_texts import Side, choose_side
 from hf_divbias.settings.declarations import RunSettings
 from hf_divbias.settings.resolve import Settings
 from hf_divbias.training.base import BaseTrainer
@@ -111,15 +118,60 @@ def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
         require_usable_images(split, task.inputs[0], name)
     set_seed(settings.args.seed)
     further = settings.method.trainer.further_splits(settings.args, task.splits)
-    model, processor = _model(settings, task)
+    stored = processes.on_main(lambda: stored_model(settings))
+    name = _backbone(settings.run, task, stored)
+    model, processor = _model(settings, task, name, resumed=stored is not None)
     collator = Preprocessor(processor, task.inputs, task.modality)
     rows = task.splits["train"], _validation(settings, task)
     trainer = settings.method.trainer(model, settings.args, collator, *rows, processor, **further)
+    if task.modality == "text" and name != "toy":
+        side = _truncation_side(settings, task, trainer, name, stored)
+        set_truncation_side(processor, side.name)
+        processor.truncation_reason = side.reason
     if "logging_steps" not in settings.chosen:
         trainer.remove_callback(PrinterCallback)
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(_BarOnly)
     return trainer
+
+
+def text_notes(settings: Settings, task: Task, trainer: BaseTrainer) -> list[str]:
+    """Return notes on the language of the texts, and on those that the trainer's tokenizer cuts."""
+    if task.modality != "text":
+        return []
+    run, tokenizer = settings.run, trainer.processing_class
+    name = _backbone(run, task, processes.on_main(lambda: stored_model(settings)))
+    notes = [] if name == "toy" else language_notes(name, bool(run.model_name_or_path), tokenizer, task)
+    if cut := cut_note(tokenizer, task.splits, task.inputs):
+        notes.append(f"{cut} {getattr(tokenizer, 'truncation_reason', '')}".rstrip())
+    return notes
+
+
+def _backbone(run: RunSettings, task: Task, stored: Path | None) -> str:
+    if run.model_name_or_path:
+        return run.model_name_or_path
+    if stored:
+        return processes.on_main(lambda: default_behind(stored, task))
+    return default_backbone(task.modality, task.inputs, task.splits)
+
+
+def _truncation_side(settings: Settings, task: Task, trainer: BaseTrainer, name: str, stored: Path | None) -> Side:
+    """A run that is resumed keeps its side, and so does a user's classifier that is the control."""
+    args, model, own = settings.args, trainer.data.model, trainer.processing_class.truncation_side
+    if stored:
+        return Side(processes.on_main(lambda: stored_side(stored)) or own)
+    if getattr(model, "own_head", None) and not control_notes(settings, trainer):
+        return Side(own)
+
+    def make_store() -> FeatureStore:
+        encoder = model
+        if not isinstance(model, MultiHeadModel):
+            with torch.random.fork_rng(devices=[]):
+                source = _checkpoint(settings.run) or name
+                encoder = MultiHeadModel.from_backbone(source, labels=task.classes, num_heads=0, pooling="mean")
+        return FeatureStore(encoder.to(args.device), args.eval_batch_size, args.feature_precision, args.disable_tqdm)
+
+    return choose_side(task, trainer.data_collator, make_store)
 
 
 class _BarOnly(ProgressCallback):
@@ -130,9 +182,8 @@ class _BarOnly(ProgressCallback):
             self.training_bar.set_postfix(loss=logs["loss"])
 
 
-def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
+def _model(settings: Settings, task: Task, name: str, resumed: bool) -> tuple[PreTrainedModel, Processor]:
     run, diverse = settings.run, settings.method.pooled
-    name = run.model_name_or_path or DEFAULT_BACKBONES["pair" if len(task.inputs) == 2 else task.modality]
     logger.info(f"Method {run.method}, model {name}, {settings.args.world_size} process(es) on {settings.args.device}.")
     if name == "toy":
         if diverse or settings.args.backbone_training != "joint":
@@ -142,6 +193,8 @@ def _model(settings: Settings, task: Task) -> tuple[PreTrainedModel, object]:
     name = _checkpoint(run) or name
     shape = _pixel_shape(run, task) if name == "none" else None
     processor = pixel_processor(shape) if shape else load_processor(name, run.max_length)
+    if task.modality == "text" and not resumed:
+        require_readable(run.model_name_or_path or name, processor, task)
     own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto" or pools_itself(name)
     labels = trained_classes(name) if run.class_names else task.classes  # Under its own names, a trained head is kept.
     if not own_head and settings.args.backbone_training == "joint":

@@ -16,6 +16,7 @@ from hf_divbias.metrics.scores import agreement_with_control
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.cards import with_select_command
 from hf_divbias.run.conclude import conclude
+from hf_divbias.run.later_texts import check_labelled, check_target
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice
 from hf_divbias.settings.declarations import Reading
@@ -36,8 +37,8 @@ class NothingToAskError(UserError):
 def read_target(run: RunState, data: Data | None, reading: Reading) -> Target:
     """Return these rows, or else the run's own. A run that has no target keeps the one that it is given."""
     if data is None:
-        return run.own_target()
-    target = run.target_of(run.reader(reading).read(data, "none", name="target", split="target"))
+        return check_target(run, run.own_target())
+    target = check_target(run, run.target_of(run.reader(reading).read(data, "none", name="target", split="target")))
     if "target" not in run.rows.splits:
         indices = sample_indices(len(target.ids), MOST_POOL_ROWS)
         values = run.target_features(target, indices)
@@ -129,6 +130,7 @@ def select(
     reader, answers = answer_reader(run, reading or Reading()), run.folder.ledger.read()
     read = [reader.read(table) for table in tables]
     new = [Entry(event=Event.FORGET, source="select")] * forget + [entry for own, _ in read for entry in own]
+    check_labelled(run, new)
     _warn_of_revisions(Answers() if forget else answers, new)
     had_labels, relabelled = "selection" in run.rows.splits, not run.is_fitted_to(answers.apply(new)) or bool(tables)
     if relabelled:

@@ -26,7 +26,14 @@ from hf_divbias.reporting.cards import run_facts
 from hf_divbias.reporting.environments import explain_environments
 from hf_divbias.reporting.gather import gather
 from hf_divbias.reporting.summary import understood
-from hf_divbias.run.assembly import HeadTracker, control_notes, make_trainer, modality_wanted, with_model_classes
+from hf_divbias.run.assembly import (
+    HeadTracker,
+    control_notes,
+    make_trainer,
+    modality_wanted,
+    text_notes,
+    with_model_classes,
+)
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import selections_among
@@ -110,7 +117,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     data = processes.on_main(lambda: survey(task, keys))
     logger.info(understood(data, task.classes))
     trainer = make_trainer(settings, task)
-    for note in notes or control_notes(settings, trainer):
+    for note in (notes or control_notes(settings, trainer)) + text_notes(settings, task, trainer):
         data.findings.append(note)
         logger.info(f"Note: {note}")
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
