@@ -1,12 +1,15 @@
 """Split texts into words."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-WORD = re.compile(r"<\w+>|\w+(?:['’]\w+)?")
+# Accents, and the vowel signs of Thai, Hindi or Arabic. They belong to their word, but `\w` leaves them out.
+_MARKS = "".join(one for one in map(chr, range(0x300, 0x2000)) if unicodedata.category(one)[0] == "M")
+WORD = re.compile(rf"<\w+>|\w[\w{_MARKS}]*(?:['’]\w+)?")
 
 
 def word_table(rows: Sequence[Sequence[str]], most: int, least_rows: int) -> tuple[list[str], np.ndarray]:

@@ -76,7 +76,7 @@ def language_notes(name: str, named: bool, tokenizer: PreTrainedTokenizerBase, t
 def advice(name: str | None, columns: Sequence[str]) -> str:
     """Return a sentence on what to train in place of the backbone `name`, which does not know the texts' language."""
     if name == multilingual_backbone(columns):
-        return "Give --model_name_or_path a model for that language, or google/canine-s, which reads any characters."
+        return "Give --model_name_or_path a model that was trained on that language."
     return f"Train with a multilingual backbone, such as --model_name_or_path {multilingual_backbone(columns)}."
 
 

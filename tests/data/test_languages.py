@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset
 
 from hf_divbias.data.truncation import CutRows, cut_note
+from hf_divbias.data.words import WORD
 from hf_divbias.models.checkpoints import load_processor
 from hf_divbias.run.backbones import DEFAULT_BACKBONES, default_backbone
 
@@ -47,6 +48,10 @@ def test_a_tenth_of_any_split_but_the_test_decides():
     assert backbone(train=ENGLISH * 5 + OTHER) == backbone(train=ENGLISH, target=OTHER) == multilingual
     assert backbone(train=ENGLISH * 20 + OTHER) == backbone(train=ENGLISH, test=OTHER) == english
     assert backbone(train=ENGLISH, selection=ENGLISH[:7] + OTHER[:1]) == english
+
+
+def test_words_keep_their_vowel_signs():
+    assert WORD.findall("मेरा पार्सल, พัสดุ: don't") == ["मेरा", "पार्सल", "พัสดุ", "don't"]
 
 
 def test_either_text_of_a_pair_decides(monkeypatch):
