@@ -36,15 +36,18 @@ class CutRows:
     def of(
         cls, tokenizer: PreTrainedTokenizerBase, rows: Dataset, columns: Sequence[str], most: int = _MOST_CHECKED_ROWS
     ) -> Self:
-        """Look only at rows with more bytes than there is room for tokens, and at `most` of those."""
-        sizes = sum(pc.binary_length(arrow_column(rows, name)).to_numpy().astype(np.int64) for name in columns)
+        """Look only at rows with more bytes than there is room for tokens, and at `most` of those.
+
+        The longest are always among them, so that a few cut rows in a large file are not missed.
+        """
+        sizes = np.sum([pc.binary_length(arrow_column(rows, name)).to_numpy() for name in columns], axis=0, dtype=int)
         room = tokenizer.model_max_length - added_tokens(tokenizer, len(columns)) - len(columns)
         long = np.flatnonzero(sizes > float(room))
-        checked = long[sample_indices(len(long), most)]
-        parts = (checked[start : start + _ROWS_AT_ONCE] for start in range(0, len(checked), _ROWS_AT_ONCE))
-        cut = [own for part in parts for own in _are_cut(tokenizer, stored_rows(rows, columns, part))]
-        found = checked[np.array(cut, dtype=bool)]
-        return cls(found, round(len(found) * len(long) / max(len(checked), 1)), len(rows), len(checked) == len(long))
+        longest, rest = np.split(long[np.argsort(-sizes[long], kind="stable")], [most // 8])
+        sample = rest[sample_indices(len(rest), most - len(longest))]
+        first, second = (_cut_among(tokenizer, rows, columns, np.sort(part)) for part in (longest, sample))
+        count = len(first) + round(len(second) * len(rest) / max(len(sample), 1))
+        return cls(np.union1d(first, second), count, len(rows), len(sample) == len(rest))
 
 
 def cut_note(tokenizer: PreTrainedTokenizerBase, splits: Mapping[str, Dataset], columns: Sequence[str]) -> str | None:
@@ -69,6 +72,14 @@ def set_truncation_side(tokenizer: PreTrainedTokenizerBase, side: str) -> None:
 def added_tokens(tokenizer: PreTrainedTokenizerBase, texts: int = 1) -> int:
     """Return how many special tokens, and tokens of a prompt, a row of one or two texts gets."""
     return len(tokenizer(*["a"] * texts)["input_ids"]) - texts
+
+
+def _cut_among(
+    tokenizer: PreTrainedTokenizerBase, rows: Dataset, columns: Sequence[str], indices: np.ndarray
+) -> np.ndarray:
+    parts = (indices[start : start + _ROWS_AT_ONCE] for start in range(0, len(indices), _ROWS_AT_ONCE))
+    cut = [own for part in parts for own in _are_cut(tokenizer, stored_rows(rows, columns, part))]
+    return indices[np.array(cut, dtype=bool)]
 
 
 def _are_cut(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Sequence[str]]) -> list[bool]:

@@ -73,3 +73,8 @@ def test_the_count_of_a_large_file_is_an_estimate(models):
     rows = Dataset.from_dict({"text": ["film " * 70, "secretword " * 9, "film"] * 3000})
     note = cut_note(load_processor(models("bert")), {"big.csv": rows}, ["text"])
     assert abs(int(note.split("about ")[1].split()[0].replace(",", "")) - 3000) < 100 and "9,000 rows of big" in note
+
+
+def test_one_cut_row_in_a_large_file_is_found(models):
+    rows = Dataset.from_dict({"text": ["secretword " * 9] * 5000 + ["film " * 70]})
+    assert CutRows.of(load_processor(models("bert")), rows, ["text"], most=16).count == 1
