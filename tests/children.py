@@ -120,6 +120,7 @@ def _train(words, env, log, rank, command="train", kill_at=None, largest_file=No
     gc.freeze()  # As the command does after its imports.
     from hf_divbias.cli import main
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores Ctrl-C.
     os.environ.clear()
     os.environ.update(env)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -7,10 +7,8 @@ import os
 import shlex
 import signal
 import sys
-import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from importlib import import_module
 from itertools import count
@@ -18,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
-from hf_divbias.coercion import setting
+from hf_divbias.coercion import require_range, setting
 from hf_divbias.errors import Failure, UserError
 from hf_divbias.settings.declarations import Machine, Reading
 
@@ -121,15 +119,13 @@ def label(parser: ArgumentParser, argv: list[str]) -> None:
     add("--port", type=int, help="Default: the first free one from 7860.")
     add_flags(parser, "your own classifier", fields(_Repair))
     flags = _with_reading(parser, argv)
+    if flags["port"] is not None:
+        require_range("port", flags["port"], 0, 65535)
     run = _open(flags)
     page = run.label(target=flags.pop("target_file"), **flags)
-    print(
-        f"Open {page.url} and label the rows. Each answer is stored at once. Finish there, or with Ctrl-C.", flush=True
-    )
-    with suppress(KeyboardInterrupt):
-        page.finished.wait()
-        time.sleep(1)  # The page gets its last answer.
-    page.close()
+    print(f"Open {page.url} and label the rows. Each answer is stored at once. Finish there, or with Ctrl-C.")
+    print(page.advice, flush=True)
+    page.wait()
     _summarise(run)
 
 

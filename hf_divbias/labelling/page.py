@@ -1,144 +1,96 @@
-"""The page for labelling: a Gradio app on the loopback address, which serves no file and reaches no other host."""
+"""The page for labelling, from its start to its end."""
 
-import base64
-import html
-import os
+import logging
 import threading
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 
-os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # Gradio reads this on import, too.
+from hf_divbias.errors import UserError
+from hf_divbias.labelling.notebook import remote_advice, show_in_notebook
+from hf_divbias.labelling.server import HOST, Server
+from hf_divbias.labelling.session import Labelling
+from hf_divbias.labelling.site import LabelSite
 
-import gradio as gr
-from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.requests import Request
-from starlette.responses import Response
-
-from hf_divbias.data.images import Stored, encoded, thumbnail
-from hf_divbias.errors import UserError, first_line
-from hf_divbias.labelling.session import SKIP, Labelling
-from hf_divbias.reporting.verdict import estimate_sentences, verdict
-
-_KEYS, _PICTURE_SIDE = "1234567890", 640
-_FILE_ROUTES = tuple(f"/gradio_api/{name}" for name in ("file", "upload", "proxy", "stream"))
-_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-_SHORTCUTS = """<script>document.addEventListener("keydown", event => {
-  if (event.repeat || event.ctrlKey || event.metaKey || event.altKey || event.target.tagName === "INPUT") return;
-  document.getElementById("key-" + event.key.toLowerCase())?.click();
-});</script>"""
-_STYLE = """#row {min-height: 14em} #row p {font-size: 1.25em; white-space: pre-wrap; overflow-wrap: anywhere}
-#row img {height: 45vh; max-width: 100%; object-fit: contain; margin: auto} .gradio-container {max-width: 60em}"""
+logger = logging.getLogger(__name__)
 
 
 class LabelPage:
-    """A running page.
+    """A running page. A notebook shows it at once.
+
+    Args:
+        begin: Prepares the labelling. It is called once the port is known to be free.
 
     Attributes:
-        finished: It is set when the user presses Finish.
+        url: Its address. Whoever has it can read the rows and change the labels.
+        advice: How to reach it from another machine.
+        finished: It is set once the model has all answers, after Finish or `close`.
     """
 
-    def __init__(self, labelling: Labelling, port: int | None) -> None:
-        self._labelling, self._lock, self.finished = labelling, threading.Lock(), threading.Event()
-        self._app, hosts = self._build(), Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+    def __init__(self, begin: Callable[[], Labelling], port: int | None) -> None:
+        self._server = server = Server.on(port)
         try:
-            self.url: str = self._app.launch(
-                server_name="127.0.0.1",
-                server_port=port,
-                share=False,
-                ssr_mode=False,
-                mcp_server=False,
-                run_history=False,
-                enable_monitoring=False,
-                quiet=True,
-                prevent_thread_lock=True,
-                footer_links=[],
-                theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-                css=_STYLE,
-                head=_SHORTCUTS,
-                app_kwargs={"middleware": [hosts, Middleware(BaseHTTPMiddleware, dispatch=_confined)]},
-            )[1]
-        except OSError as error:
-            raise UserError(f"The page cannot listen on the port {port}. Give another with --port.") from error
+            self._labelling = begin()
+        except BaseException:
+            server.close()
+            raise
+        self.url, self.advice = f"http://{HOST}:{server.port}{server.path}", remote_advice(server.port, server.path)
+        self.finished, self._pressed, self._awaited = threading.Event(), threading.Event(), False
+        self._site = LabelSite(self._labelling, self._on_finish)
+        server.start(self._site)
+        self._labelling.refit_in_background()
+        show_in_notebook(server.port, server.path)
+
+    def wait(self) -> None:
+        """Wait for Finish or Ctrl-C, and `close`. The last fit runs in this thread, so that Ctrl-C abandons it."""
+        self._awaited = True
+        try:
+            while not self.finished.is_set() and self._is_pressed():
+                self._try_to_finish()
+            self.close()
+        finally:
+            self._shut()
 
     def close(self) -> None:
-        """Take any open answers into the run, and stop the server."""
-        with self._lock:
-            self._labelling.finish()
-        self._app.close(verbose=False)
+        """Take all answers into the model, as Finish does, and stop the server."""
+        try:
+            self._finish()
+            self._site.show_last_screen()
+        finally:
+            self._shut()
 
-    def _build(self) -> gr.Blocks:
-        labelling, classes = self._labelling, self._labelling.results.classes
-        with gr.Blocks(title="hf_divbias: labelling", analytics_enabled=False) as app:
-            progress, row, key = gr.HTML(elem_id="progress"), gr.HTML(elem_id="row"), gr.Textbox(visible="hidden")
-            with gr.Row() as choices:
-                named = zip(_KEYS, classes, strict=False) if len(classes) <= len(_KEYS) else ()
-                buttons = [gr.Button(f"{name} ({own})", variant="primary", elem_id=f"key-{own}") for own, name in named]
-                search = gr.Dropdown(
-                    classes, value=None, type="index", label="Type to find the class", visible=not buttons
-                )
-            with gr.Row():
-                skip, undo = gr.Button("Skip (s)", elem_id="key-s"), gr.Button("Undo (u)", elem_id="key-u")
-                more, finish = gr.Button("Label more", visible=False), gr.Button("Finish", elem_id="finish")
-            status = gr.HTML(elem_id="status")
-            shown: dict = {
-                "outputs": [progress, row, key, status, search, choices, skip, more, undo, finish],
-                "show_progress": "hidden",
-            }
-            for label, button in [*enumerate(buttons), (SKIP, skip)]:
-                button.click(partial(self._answer, label), key, **shown)
-            search.select(self._answer, [search, key], **shown)
-            for button, action in ((undo, labelling.undo), (more, labelling.go_on), (finish, self._finish)):
-                button.click(partial(self._after, action), **shown)
-            app.load(partial(self._after, lambda: None), **shown)
-        return app
+    def __repr__(self) -> str:
+        return f"LabelPage({self.url!r})"
 
-    def _answer(self, label: int | None, key: str) -> tuple:
-        return self._after(lambda: None if label is None or not key else self._labelling.answer(int(key), label))
+    def _on_finish(self) -> None:
+        self._labelling.stop()
+        self._pressed.set()
+        if not self._awaited:
+            threading.Thread(target=self._try_to_finish, name="hf_divbias finish", daemon=True).start()
+
+    def _is_pressed(self) -> bool:
+        try:
+            while not self._pressed.wait(0.5):  # On Windows, Ctrl-C does not end a wait without a limit.
+                pass
+        except KeyboardInterrupt:
+            logger.info("\nTaking the answers into the model. Press Ctrl-C again to abandon that.")
+            return False
+        return True
+
+    def _try_to_finish(self) -> None:
+        """After a failure that the user can mend, the page says why, and Finish can be pressed again."""
+        self._pressed.clear()
+        try:
+            self._finish()
+        except (UserError, OSError) as error:
+            logger.warning(f"The model could not be finished: {error}")
 
     def _finish(self) -> None:
-        self._labelling.finish()
+        try:
+            self._labelling.finish()
+        except KeyboardInterrupt as error:
+            error.add_note("The answers are stored. select or label takes them into the model.")
+            raise
         self.finished.set()
 
-    def _after(self, action: Callable[[], None]) -> tuple:
-        """Act, and return the new content of the page's parts."""
-        with self._lock:
-            labelling = self._labelling
-            try:
-                action()
-            except (UserError, OSError) as error:
-                raise gr.Error(_as_text(first_line(error)), print_exception=False) from error
-            asking, found = labelling.current is not None, verdict(labelling.results, labelling.folder.path)
-            if asking:
-                row, status = "".join(map(_shown, labelling.inputs())), estimate_sentences(labelling.results)
-            else:
-                row = _paragraphs(found.headline, f"The model is in {labelling.folder.model()}.")
-                status = [*found.quality, *(sentence.replace(":", ".") for sentence in found.advice)]
-            live, progress = not self.finished.is_set(), f"<b>{labelling.count} of {labelling.goal} labelled</b>"
-            progress = progress if live else f"<b>Finished, with {labelling.count} labels.</b> You can close this page."
-            parts = (gr.update(visible=shown) for shown in (asking, asking, live and not asking, live, live))
-            return progress, row, str(labelling.current or ""), _paragraphs(*status), None, *parts
-
-
-async def _confined(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
-    """Close Gradio's routes for files, and keep the browser from loading anything from elsewhere."""
-    response = Response(status_code=404) if request.url.path.startswith(_FILE_ROUTES) else await respond(request)
-    response.headers["Content-Security-Policy"] = _POLICY
-    return response
-
-
-def _shown(value: str | Stored) -> str:
-    if isinstance(value, str):
-        return _paragraphs(value)
-    picture = base64.b64encode(encoded(thumbnail(value, _PICTURE_SIDE), "JPEG")).decode()
-    return f'<img src="data:image/jpeg;base64,{picture}" alt="The image to label">'
-
-
-def _paragraphs(*texts: str) -> str:
-    return "".join(f"<p>{_as_text(text)}</p>" for text in texts)
-
-
-def _as_text(text: str) -> str:
-    """Escape HTML, and the marks of Gradio's own templates."""
-    return html.escape(text).translate({ord(mark): f"&#{ord(mark)};" for mark in "${}`"})
+    def _shut(self) -> None:
+        self._labelling.abandon()
+        self._server.close()

@@ -1,26 +1,64 @@
-"""Labelling one row at a time, with a refit after each round. The page only shows this."""
+"""Labelling one row at a time, while the model is refitted in the background. The page only shows this."""
 
+import logging
+import threading
+import time
 from collections.abc import Callable
+from enum import StrEnum
+from itertools import takewhile
 
 from hf_divbias.data.images import Stored
-from hf_divbias.labelling.answers import target_entry
+from hf_divbias.data.layout import Layout
+from hf_divbias.errors import UserError, first_line
+from hf_divbias.labelling.answers import inputs_of, target_entry
 from hf_divbias.storage.folder import RunFolder
-from hf_divbias.storage.ledger import Entry, Event
+from hf_divbias.storage.ledger import Answers, Entry, Event
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.target import Target
 
+logger = logging.getLogger(__name__)
+
 SKIP = -1
 
+Progress = Callable[[float, float], None]
+"""It is given the share of the work that is done, and the seconds left."""
+
 _SOURCE = "page"
+_SPARE_ROWS = 32  # Asked beyond a round, to be labelled while the next is fitted.
+_KEPT_ROWS = 2  # A refit leaves the row that is shown, and the next, whose picture is loaded, at the head of the queue.
+_TICK, _LONGEST_RETRY = 0.5, 60  # Seconds.
+
+
+class RefusedError(UserError):
+    """An answer that cannot be stored, however often it is tried."""
+
+
+class Phase(StrEnum):
+    """How far the labelling is. Answers are taken only while it is open."""
+
+    OPEN = "open"
+    FINISHING = "finishing"
+    FINISHED = "finished"
 
 
 class Labelling:
-    """Each answer is in the ledger before the next row is shown. Others may write to the ledger meanwhile.
+    """A queue of rows to label, and their answers, which go straight to the ledger. Others may write to it meanwhile.
+
+    Any thread may call its methods. Rows are named by their ids, and classes by their indices.
 
     Args:
         next_round: Fits the run to the ledger. Returns its results, and up to so many indices of rows to ask.
+        finish: Fits the run to the ledger for the last time, with any fine-tuning.
         rows: Labels are asked until their number reaches a multiple of this.
         round_size: The model is refitted whenever their number reaches a multiple of this.
+
+    Attributes:
+        goal: The number of labels at which the page pauses.
+        exhausted: Whether the queue holds all rows that are left.
+        refitting: Whether a round is being fitted.
+        held: Whether a fit waits for another command, which holds the run.
+        problem: Why the latest fit failed, if it did.
+        progress: The share of the fine-tuning that is done, and the seconds left.
     """
 
     def __init__(
@@ -28,64 +66,192 @@ class Labelling:
         folder: RunFolder,
         target: Target,
         next_round: Callable[[int], tuple[Results, list[int]]],
+        finish: Callable[[Progress], Results],
         rows: int,
         round_size: int,
     ) -> None:
-        self.folder, self._target, self._next_round = folder, target, next_round
-        self._rows, self._round_size = rows, round_size
+        self.folder, self.target, self.rows, self.round_size = folder, target, rows, round_size
+        self._next_round, self._finish = next_round, finish
+        self.phase, self.refitting, self.held, self._abandoned = Phase.OPEN, False, False, False
+        self.problem: str | None = None
+        self.progress: tuple[float, float] | None = None
+        self.lock, self._fitting, self._changed = threading.RLock(), threading.Lock(), threading.Event()
+        self._indices = {row: index for index, row in reversed(list(enumerate(target.index.ids)))}
         self._queue: list[int] = []
-        self._given: list[tuple[int, Entry]] = []
+        self._undone: dict[int, Entry] = {}
+        self._answers, self._stamp = Answers(), (0, 0)
         self.go_on()
+        self._refit()
+
+    @property
+    def answers(self) -> Answers:
+        """What the ledger holds now."""
+        with self.lock:
+            path = self.folder.ledger.path
+            stamp = (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else (0, 0)
+            if stamp != self._stamp:
+                self._answers, self._stamp = self.folder.ledger.read(), stamp
+            return self._answers
 
     @property
     def count(self) -> int:
         """The number of labelled rows, those that await the refit among them."""
-        return len(self.folder.ledger.read().labels)
+        return len(self.answers.labels)
+
+    @property
+    def queue(self) -> list[int]:
+        """The rows to ask, the next one first."""
+        with self.lock:
+            answered = self.answers.history
+            return [row for row in self._queue if row not in answered]
 
     @property
     def current(self) -> int | None:
-        """The id of the row to show, or None at the end."""
-        return self._target.index.ids[self._queue[0]] if self._queue else None
+        """The next row to ask, if there is one."""
+        return next(iter(self.queue), None)
 
-    def inputs(self) -> list[str | Stored]:
-        """Return the texts or the image of the current row."""
-        return self._target.inputs(self._queue[:1])[0]
+    @property
+    def modality(self) -> str:
+        """That of the run's rows."""
+        return Layout(self.results.data.columns).modality
+
+    @property
+    def fitted(self) -> bool:
+        """Whether `results` has all the labels."""
+        return _labels(self.answers) == _labels(self._fitted_to)
+
+    def inputs(self, row: int | None = None) -> list[str | Stored]:
+        """Return the texts or the image of a row, by default of the current one. An unknown row has none."""
+        row = self.current if row is None else row
+        if row in self._indices:
+            return self.target.inputs([self._indices[row]])[0]
+        earlier = None if row is None else self._earlier(row)
+        return inputs_of(self.folder, earlier.inputs or (), self.modality) if earlier else []
+
+    def undoable(self) -> list[Entry]:
+        """Return the answers from this page and earlier ones that no file has overruled, oldest first."""
+        own = (takewhile(lambda e: e.source == _SOURCE, reversed(one)) for one in self.answers.history.values())
+        return sorted((entry for entries in own for entry in entries), key=lambda entry: entry.time)
 
     def answer(self, row: int, label: int) -> None:
-        """Store a class index, or `SKIP`. One for an earlier row, as a double click gives, is no answer."""
-        if row != self.current or not SKIP <= label < len(self.results.classes):
-            return
-        answer = (
-            {"event": Event.SKIP} if label == SKIP else {"event": Event.LABEL, "label": self.results.classes[label]}
-        )
-        entry = target_entry(self.folder, self._target, self._queue[0], source=_SOURCE, **answer)
-        self.folder.append([entry])
-        self._given.append((self._queue.pop(0), entry))
-        answered = set(self.folder.ledger.read().answered)
-        self._queue = [index for index in self._queue if self._target.index.ids[index] not in answered]
-        if not self._queue or self.count >= self.goal:
-            self._refit()
+        """Store a class index, or `SKIP`. It replaces any earlier label of the row."""
+        classes = self.results.classes
+        if not SKIP <= label < len(classes):
+            raise RefusedError(f"The run has no class number {label}.")
+        event, name = (Event.SKIP, None) if label == SKIP else (Event.LABEL, classes[label])
+        fields = {"event": event, "label": name, "source": _SOURCE}
+        with self.lock:
+            if (earlier := self._earlier(row)) and earlier.inputs:
+                self._store(Entry(**earlier.model_dump(exclude={"time", "reason"}) | fields))
+            elif row in self._indices:
+                self._store(target_entry(self.folder, self.target, self._indices[row], **fields))
+            else:
+                raise RefusedError("The run no longer has that row, so its answer was not stored.")
 
-    def undo(self) -> None:
-        """Take this page's latest answer back, and show its row again."""
-        if self._given:
-            index, entry = self._given[-1]
-            self.folder.append([Entry(event=Event.UNDO, source=_SOURCE, row=entry.row, undoes=entry.time)])
-            self._queue = [index, *(other for other in self._queue if other != index)]
-            self._given.pop()
+    def undo(self, row: int) -> None:
+        """Take back a page's latest answer for this row. Left without an answer, it is the next to ask."""
+        with self.lock:
+            if entries := [entry for entry in self.undoable() if entry.row == row]:
+                self._store(Entry(event=Event.UNDO, source=_SOURCE, row=row, undoes=entries[-1].time))
+                self._undone[row] = entries[-1]
+                self._queue = [row, *(other for other in self._queue if other != row)]
 
     def go_on(self) -> None:
         """Ask for more labels."""
-        self.goal = (self.count // self._rows + 1) * self._rows
-        self._refit()
+        self.goal = (self.count // self.rows + 1) * self.rows
+
+    def refit_in_background(self) -> None:
+        """From now on, fit each round in another thread."""
+        threading.Thread(target=self._keep_fitted, name="hf_divbias refits", daemon=True).start()
+
+    def refit_if_due(self) -> None:
+        """Fit a round if one is complete, if the queue runs low, or if the page has stopped asking."""
+        with self._fitting:
+            due = self.phase == Phase.OPEN and self._is_due()
+            self.held = due and self._is_held()
+            if due and not self.held:
+                self._refit()
+
+    def stop(self) -> None:
+        """Take no more answers, and start no more rounds."""
+        with self.lock:
+            self.phase = Phase.FINISHING if self.phase == Phase.OPEN else self.phase
 
     def finish(self) -> None:
-        """Take all answers into the model, and ask no more."""
-        self.goal = self.count
-        self._refit()
+        """Take all answers into the model. If that fails, the labelling is open again."""
+        self.stop()
+        with self._fitting:
+            if self.phase == Phase.FINISHED:
+                return
+            try:
+                self.held, answers = self._is_held(), self.answers
+                self.results, self._fitted_to = self._finish(self._report), answers
+                self.phase, self.problem = Phase.FINISHED, None
+            except Exception as error:
+                self.phase, self.problem = Phase.OPEN, first_line(error)
+                raise
+            finally:
+                self.progress, self.held = None, False
+
+    def abandon(self) -> None:
+        """End the background work. A fine-tuning in another thread stops at its next step, and changes nothing."""
+        self._abandoned = True
+        self.stop()
+
+    def _report(self, share: float, seconds_left: float) -> None:
+        if self._abandoned:
+            raise UserError("The fine-tuning was abandoned.")
+        self.progress, self.held = (share, seconds_left), False
+
+    def _earlier(self, row: int) -> Entry | None:
+        return (self.answers.history.get(row) or [self._undone.get(row)])[-1]
+
+    def _store(self, entry: Entry) -> None:
+        if self.phase != Phase.OPEN:
+            raise RefusedError("The labelling had been finished, so your last answer was not stored.")
+        self.folder.append([entry])
+        self._changed.set()
+
+    def _is_due(self) -> bool:
+        count, left, size = self.count, len(self.queue), self.round_size
+        if count // size > len(self._fitted_to.labels) // size or (left < _SPARE_ROWS // 2 and not self.exhausted):
+            return True
+        return self.answers.history != self._fitted_to.history and (count >= self.goal or not left)
+
+    def _is_held(self) -> bool:
+        try:
+            with self.folder.locked(patience=_TICK):
+                return False
+        except UserError:
+            return self.folder.writable  # If it is not, the fit says so.
 
     def _refit(self) -> None:
-        count = self.count
-        self.results, self._queue = self._next_round(
-            min(self._round_size - count % self._round_size, self.goal - count)
-        )
+        answers, wanted, self.refitting = self.answers, self.round_size + _SPARE_ROWS, True
+        try:
+            results, indices = self._next_round(wanted)
+        finally:
+            self.refitting = False
+        with self.lock:
+            undone = [row for row in self.queue if row in self._undone]
+            kept = self.queue[:_KEPT_ROWS] if self.count < self.goal else []
+            self._queue = list(dict.fromkeys([*kept, *undone, *(self.target.index.ids[index] for index in indices)]))
+            self.results, self._fitted_to, self.exhausted, self.problem = results, answers, len(indices) < wanted, None
+
+    def _keep_fitted(self) -> None:
+        delay = 1
+        while self.phase != Phase.FINISHED and not self._abandoned:
+            self._changed.wait(_TICK)  # Other commands change the ledger unannounced.
+            self._changed.clear()
+            try:
+                self.refit_if_due()
+                delay = 1
+            except Exception as error:
+                if self.problem != first_line(error):
+                    expected = isinstance(error, UserError | OSError)
+                    logger.warning(f"The model could not be refitted: {error}", exc_info=not expected)
+                self.problem, delay = first_line(error), min(2 * delay, _LONGEST_RETRY)
+                time.sleep(delay)
+
+
+def _labels(answers: Answers) -> dict[int, str | None]:
+    return {row: entry.label for row, entry in answers.labels.items()}

@@ -4,21 +4,21 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from html import escape
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pandas import DataFrame
 
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data
-from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.answers import target_entry
+from hf_divbias.labelling.page import LabelPage
 from hf_divbias.labelling.questions import check_output, question_sheet
-from hf_divbias.labelling.session import Labelling
+from hf_divbias.labelling.session import Labelling, Progress
 from hf_divbias.metrics.scores import SplitScores
 from hf_divbias.prediction.classifier import Classifier
+from hf_divbias.progress import library_bars
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
 from hf_divbias.run.state import RunState
@@ -31,9 +31,6 @@ from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import Results
 from hf_divbias.threads import use_threads
-
-if TYPE_CHECKING:
-    from hf_divbias.labelling.page import LabelPage
 
 logger = logging.getLogger(__name__)
 
@@ -176,24 +173,21 @@ class Run:
         port: int | None = None,
         fine_tune: bool = True,
         **reading: object,
-    ) -> "LabelPage":
+    ) -> LabelPage:
         """Start the page for labelling, which a notebook shows in place. The result has its `url`, and `close`.
 
         Args:
             rows: The page pauses after each so many labels.
-            round_size: The model is refitted and exported after each so many labels.
+            round_size: The model is refitted and exported, in the background, after each so many labels.
             target: Unlabelled rows to pick from. Default: the run's own.
             port: Default: the first free one from 7860.
             fine_tune: Whether Finish fine-tunes your own classifier where that clearly beats a new last layer.
             reading: The flags for reading `target`.
         """
-        coerce("fine_tune", fine_tune, bool)
-        if not find_spec("gradio"):
-            raise UserError('The page needs Gradio. In the checkout, run: pip install -e ".[label]"')
-        labelling = self._labelling(rows, round_size, target, Reading.of(reading))
-        from hf_divbias.labelling.page import LabelPage
-
-        return LabelPage(labelling, port)
+        for name, value in (("rows", rows), ("round_size", round_size)):
+            require_range(name, coerce(name, value, int), 1, MOST_QUESTIONS)
+        how, fine_tune = Reading.of(reading), coerce("fine_tune", fine_tune, bool)
+        return LabelPage(lambda: self._labelling(int(rows), int(round_size), target, how, fine_tune), port)
 
     def predict(
         self,
@@ -264,27 +258,32 @@ class Run:
         return f"Run({str(self.path)!r})\n{verdict(self.results, self.path)}"
 
     def _repr_html_(self) -> str:
-        found = verdict(self.results, self.path)
-        sentences = "".join(f"<p>{escape(sentence)}</p>" for sentence in found.sentences)
-        step = "<pre>run.select(run.ask().assign(label=YOUR_LABELS))</pre>" * bool(found.commands)
-        return f"<h3>{escape(found.headline)}</h3>{sentences}{step}<p>Report: {escape(str(self._folder.report))}</p>"
+        return f"{verdict(self.results, self.path).html()}<p>Report: {escape(str(self._folder.report))}</p>"
 
     def _classifier(self, reading: Mapping[str, object]) -> Classifier:
         return Classifier(str(self.path), Reading.of(reading), machine=self._machine)
 
     def _labelling(
-        self, rows: int, round_size: int, target: Data | None = None, reading: Reading | None = None
+        self,
+        rows: int,
+        round_size: int,
+        target: Data | None = None,
+        reading: Reading | None = None,
+        fine_tune: bool = True,
     ) -> Labelling:
-        for name, value in (("rows", rows), ("round_size", round_size)):
-            require_range(name, value, 1, MOST_QUESTIONS)
         with self._working() as state:
             source = rounds.read_target(state, target, reading or Reading())
 
         def next_round(count: int) -> tuple[Results, list[int]]:
-            with self._working() as state:
-                return rounds.next_round(state, source, count)
+            with self._working() as state, library_bars(hidden=True):  # They would land under any cell of a notebook.
+                results, indices = rounds.next_round(state, source, count)
+                return results.model_copy(deep=True), indices  # The next round changes the state's own.
 
-        return Labelling(self._folder, source, next_round, rows, round_size)
+        def finish(progress: Progress) -> Results:
+            with self._working() as state:
+                return rounds.finish(state, fine_tune, progress).model_copy(deep=True)
+
+        return Labelling(self._folder, source, next_round, finish, rows, round_size)
 
     @contextmanager
     def _working(self, changes: bool = True) -> Iterator[RunState]:

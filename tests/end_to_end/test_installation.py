@@ -44,6 +44,8 @@ def test_the_demo_runs_from_an_installed_copy(source, tmp_path, way):
         (requirement,) = tmp_path.glob("*.whl")
         tops = {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
         assert {top for top in tops if not top.endswith(".dist-info")} == {"hf_divbias"}
+        static = {file.relative_to(ROOT).as_posix() for file in ROOT.glob("hf_divbias/labelling/static/*")}
+        assert static and static <= {*zipfile.ZipFile(requirement).namelist()}
     else:
         commit_all(source)
         requirement = f"git+{source.as_uri()}"

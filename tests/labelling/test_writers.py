@@ -11,6 +11,7 @@ import pytest
 
 from hf_divbias import Run
 from hf_divbias.cli import main
+from hf_divbias.labelling.screen import class_keys
 from hf_divbias.labelling.session import SKIP
 from hf_divbias.storage.ledger import Entry, Event, Ledger
 from hf_divbias.storage.rows import StoredRows
@@ -72,8 +73,9 @@ def killed_at(count, monkeypatch, command):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_run_holds_each_rows_latest_answer(path, monkeypatch, seed):
-    rng, pages, given = random.Random(seed), [page_of(path), page_of(path)], [[], []]
+    rng, pages = random.Random(seed), [page_of(path), page_of(path)]
     history = []  # Of (text, label or None for a skip), as the test knows it.
+    given = []  # Of (row, answer): those of either page, before or after a restart, that no file has overruled.
 
     def wanted():
         return {text: label for text, label in history if label}
@@ -84,19 +86,21 @@ def test_the_run_holds_each_rows_latest_answer(path, monkeypatch, seed):
             pages[who],
             rng.choices(["answer", "undo", "restart", "select", "forget", "ask"], [9, 2, 1, 2, 0.3, 1])[0],
         )
-        if action == "answer" and page.current is not None:
+        row = rng.choice(given)[0] if given and rng.random() < 0.2 else page.current  # A change of mind, or a new row.
+        if action == "answer" and row is not None:
             label = rng.choice([SKIP, 0, 1])
-            history.append(answer := [page.inputs()[0], None if label == SKIP else CLASSES[label]])
-            given[who].append(answer)
-            page.answer(page.current, label)
-        elif action == "undo" and given[who]:
-            undone = given[who].pop()
+            history.append(answer := [page.inputs(row)[0], None if label == SKIP else CLASSES[label]])
+            given.append((row, answer))
+            page.answer(row, label)
+            page.refit_if_due()
+        elif action == "undo" and given:
+            undone = given.pop()[1]
             history = [answer for answer in history if answer is not undone]
-            page.undo()
+            page.undo(page.undoable()[-1].row)
         elif action == "restart":  # It was killed while it wrote a line.
             with (path / "ledger.jsonl").open("a") as file:
                 file.write('{"event":"label","row":1,"la')
-            pages[who], given[who] = page_of(path), []
+            pages[who] = page_of(path)
         elif action in ("select", "forget"):
             rows = TARGET.sample(3, random_state=rng.randrange(99)).assign(label=rng.choices(CLASSES, k=3))
             after = (history if action == "select" else []) + rows.values.tolist()
@@ -106,12 +110,14 @@ def test_the_run_holds_each_rows_latest_answer(path, monkeypatch, seed):
             Run.open(path)
             if not died or len(Ledger(path / "ledger.jsonl").entries()) > before[1]:
                 history = after
+                given = [one for one in given if action == "select" and one[1][0] not in {*rows.text}]
                 assert run.results.choice.rows == len(wanted())
             else:
                 assert (path / "results.json").read_bytes() == before[0]
         elif action == "ask" and (answered := {text for text, _ in history}) != {*TARGET.text}:
             assert {*Run.open(path).ask(100).text} == {*TARGET.text} - answered
         assert held(path) == wanted()
+        assert [entry.row for entry in page.undoable()] == [row for row, _ in given]
     pages[0].finish()
     fitted = StoredRows.load(path / "rows").splits["selection"]
     assert sorted(CLASSES[label] for label in fitted.labels) == sorted(wanted().values())
@@ -129,6 +135,43 @@ def test_answers_that_a_killed_page_left_count_for_ask_and_select_and_can_be_for
     assert page_of(path).count == 2 and held(path)[texts[0]] == "good"
     run.select(forget_labels=True)
     assert page_of(path).count == 0 and {*run.ask(100).text} == {*TARGET.text}
+
+
+def test_a_refit_follows_each_round_of_labels_and_skips_do_not_count(path):
+    page, fitted = page_of(path, round_size=3), []
+    for label in (SKIP, 0, 1, 0, SKIP, 1, 0, 1):
+        page.answer(page.current, label)
+        shown = page.current
+        page.refit_if_due()
+        assert page.current == shown
+        fitted.append(getattr(Run.open(path).results.choice, "rows", 0))
+    assert fitted == [0, 0, 0, 3, 3, 3, 3, 6]
+
+
+def test_a_label_from_a_file_is_changed_though_its_row_is_not_in_the_target(path):
+    Run.open(path).select(pd.DataFrame({"text": ["great great", "awful awful"], "label": "good"}))
+    page = page_of(path)
+    (row,) = (row for row in page.answers.labels if page.inputs(row) == ["awful awful"])
+    page.answer(row, CLASSES.index("bad"))
+    assert held(path) == {"great great": "good", "awful awful": "bad"}
+    page.undo(row)
+    page.undo(row)
+    assert held(path)["awful awful"] == "good"
+
+
+@pytest.mark.parametrize(
+    ("classes", "keys"),
+    [
+        (["bad", "good"], "12"),
+        (["LABEL_0", "LABEL_1"], "01"),
+        (["2 stars", "1 star", "5 stars"], "215"),
+        (["-1", "0", "1"], "201"),
+        (["mp3", "vinyl"], "12"),
+        (["1", "10", *"23456789"], "1023456789"),
+    ],
+)
+def test_no_class_has_the_key_that_names_another(classes, keys):
+    assert class_keys(classes) == list(keys)
 
 
 def test_writers_at_the_same_moment_lose_no_line(tmp_path):
