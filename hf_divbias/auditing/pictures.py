@@ -16,10 +16,12 @@ from hf_divbias.auditing.sample import GRID, Row, Sample, image_of
 
 _HUES = {"red": "#f00", "orange": "#f80", "yellow": "#ff0", "green": "#0f0", "cyan": "#0ff", "blue": "#00f"}
 _HUES |= {"magenta": "#f0f"}
-_COLOURS = [*_HUES.items(), ("black", "#000"), ("grey", "#888"), ("white", "#fff"), ("green", "#282")]
+_GREYS = [("black", "#000"), ("grey", "#888"), ("white", "#fff")]
+_COLOURS = [*_HUES.items(), *_GREYS, ("green", "#282")]
 _COLOURS += [("brown", "#853"), ("beige", "#db9"), ("light blue", "#9be"), ("purple", "#808"), ("pink", "#f9b")]
 _LEVELS, _TOLERANCE = 4, 40  # Of each channel: the levels that the search tells apart, and what counts as the same.
 _LEAST_GAP, _NEAR_BEST, _LARGEST_MARK = 0.2, 0.6, 0.6
+_LEAST_CHROMA, _LEAST_CAST = 24, 2  # Under these, a mark is grey, and pictures have no tint.
 _MATCHED = np.linspace(0.1, 0.9, 9)
 
 
@@ -56,12 +58,13 @@ class Mark(Cue):
                 cues.append(
                     cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours)._with_threshold(train, own)
                 )
-        return cues, tried
+        return [cue for cue in cues if not any(cue._is_absence_of(other, train) for other in cues)], tried
 
     @property
     def name(self) -> str:
         middle = np.median(self.colours, 0)
-        colour = min(_COLOURS, key=lambda named: np.linalg.norm(ImageColor.getrgb(named[1]) - middle))[0]
+        known = _GREYS if np.ptp(middle) < _LEAST_CHROMA else _COLOURS
+        colour = min(known, key=lambda named: np.linalg.norm(ImageColor.getrgb(named[1]) - middle))[0]
         return f"{'an' if colour == 'orange' else 'a'} {colour} {_shape(self.mask)}"
 
     def present(self, sample: Sample) -> np.ndarray:
@@ -83,6 +86,20 @@ class Mark(Cue):
         """The mask with its blurred edge."""
         wider = binary_dilation(self.mask, np.ones((3, 3)), iterations=2)
         return self.mask if wider.all() else wider
+
+    def _is_absence_of(self, other: "Mark", train: Sample) -> bool:
+        """Say whether this is only the background that shows where another class has its mark."""
+        if other is self or other._around[self.mask].mean() < 0.5:
+            return False
+        covered = self._around | other._around
+        beside = binary_dilation(covered, np.ones((3, 3)), iterations=2) & ~covered
+        return beside.any() and self._contrast(train, beside) < min(_TOLERANCE, other._contrast(train, beside) / 2)
+
+    def _contrast(self, train: Sample, beside: np.ndarray) -> float:
+        """Return how far its colour lies from that of these pixels, on average over the images that have it."""
+        grids = train.grids[self.present(train)]
+        gaps = np.abs(grids[:, self.mask].mean(1) - grids[:, beside].mean(1)).max(1)
+        return float(gaps.sum() / max(len(gaps), 1))
 
     def _matched(self, sample: Sample) -> np.ndarray:
         distances = np.abs(sample.grids[:, self.mask] - self.colours.astype(np.int16))
@@ -138,6 +155,11 @@ class Tint(Brightness):
     def direction(self) -> np.ndarray:
         colour = np.array(ImageColor.getrgb(_HUES[self.hue]), dtype=float)
         return (colour - colour.mean()) / np.linalg.norm(colour - colour.mean())
+
+    def _fits(self, train: Sample, labels: np.ndarray) -> list[tuple[float, Self]]:
+        """Beside tinted pictures, neutral ones have no tint of the opposite hue. Ties go to the strongest cast."""
+        fits = super()._fits(train, labels)
+        return [(fit + 1e-9 * (cue.high - cue.low), cue) for fit, cue in fits if abs(cue.high) >= _LEAST_CAST]
 
 
 class Saturation(Measured):

@@ -22,9 +22,13 @@ from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.reporting.audit import Subject, audit_page
+from hf_divbias.reporting.quality import Quality
+from hf_divbias.reporting.steps import reading_flags
+from hf_divbias.selection.rules import main_selection
 from hf_divbias.settings.declarations import Machine, Reading
 from hf_divbias.settings.loading import labels_and_groups
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.migration import open_folder
 from hf_divbias.threads import use_threads
 
 PAGE, FINDINGS = "report.html", "audit.json"
@@ -92,7 +96,8 @@ def audit(
     with use_threads(parallel=True, limit=classifier.machine.num_threads):
         found = _search(classifier, samples, seed)
     if folder:
-        write_text(folder / PAGE, audit_page(found, _subject(name, data, how, class_names or ())))
+        flags = reading_flags(asdict(how)) | {"class_names": class_names, "max_length": max_length}
+        write_text(folder / PAGE, audit_page(found, _subject(name, data, flags)))
         write_text(folder / FINDINGS, found.model_dump_json(indent=1) + "\n")
     return found
 
@@ -152,10 +157,13 @@ def _read(reader: FileReader, data: Data, split: str, most: int | None) -> Sampl
     return replace(sample, indices=[read.kept[index] for index in sample.indices or ()])
 
 
-def _subject(model: str, data: Mapping[str, Data], how: Reading, class_names: Sequence[str]) -> Subject:
-    files = {split: str(rows) for split, rows in data.items() if isinstance(rows, str | Path)}
-    given = {name: value for name, value in asdict(how).items() if value != getattr(Reading(), name)}
-    listed = ([f"--{name}", *(value if isinstance(value, list) else [value])] for name, value in given.items())
-    flags = [str(word) for words in listed for word in words]
-    run = RunFolder(model)
-    return Subject(model, str(run.model()) if run.recipe.is_file() else model, files, flags, class_names)
+def _subject(model: str, data: Mapping[str, Data], flags: Mapping[str, object]) -> Subject:
+    files = {split: str(rows) if isinstance(rows, str | Path) else None for split, rows in data.items()}
+    subject = Subject(model, model, files, {name: value for name, value in flags.items() if value is not None})
+    run = RunFolder(Path(model).parent if Path(model).name == "model" else model)
+    if not (run.recipe.is_file() and run.results.is_file()):
+        return subject
+    results = open_folder(run.path).read_results()
+    repaired = not Quality(results, main_selection(results.selections)).is_control
+    labels = str(run.path) if results.pooled and results.target else None
+    return replace(subject, weights=str(run.model()), run=labels, repaired=repaired)

@@ -1,48 +1,44 @@
 """Describe an audit: what is wrong, what to do next, and the HTML page."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hf_divbias.auditing.records import Audit
-from hf_divbias.reporting.diagnosis import cue_name, leanings
+from hf_divbias.auditing.shift import LEAST_TELLING
+from hf_divbias.reporting.diagnosis import cue_name, ignorable_words, leanings, names_its_class
 from hf_divbias.reporting.rendering import PAGES
+from hf_divbias.reporting.steps import Step, command_line, free_folder, python_keywords
 
-_NAMED, _MOST_WORDS = 3, 12
+_SUSPECTED_WORDS = 3
 
 
 @dataclass(frozen=True)
 class Subject:
-    """The model and the files that were audited, as a command names them.
+    """The model and the rows that were audited, as a command names them.
 
     Attributes:
         weights: What `train` can start from: `model`, or the exported model if that is a run.
-        files: By split, the paths of those that were files.
+        files: By split, the path of its file, or None for rows that came from memory.
         flags: The flags for reading them that the user gave.
+        run: The run that made the model, if more labels can be given to it.
+        repaired: Whether a run has already done something about the model's shortcuts.
     """
 
     model: str
     weights: str
-    files: Mapping[str, str] = field(default_factory=dict)
-    flags: Sequence[str] = ()
-    class_names: Sequence[str] = ()
+    files: Mapping[str, str | None] = field(default_factory=dict)
+    flags: Mapping[str, object] = field(default_factory=dict)
+    run: str | None = None
+    repaired: bool = False
 
-    def reading(self, splits: Sequence[str]) -> list[str]:
-        """Return the flags that read these splits, with a placeholder for each that has no file."""
-        files = (word for split in splits for word in (f"--{split}_file", self.files.get(split, split.upper())))
-        return [*files, *self.flags, *["--class_names", *self.class_names] * bool(self.class_names)]
-
-    def train(self, splits: Sequence[str], *more: str) -> str:
-        """Return a command that trains from this model."""
-        return shlex.join(["hf-divbias", "train", "--model_name_or_path", self.weights, *self.reading(splits), *more])
-
-
-@dataclass(frozen=True)
-class Step:
-    """Something to do, and the commands for it."""
-
-    text: str
-    commands: list[str]
+    def train(self, text: str, folder: str, files: Mapping[str, str | None], **more: object) -> Step:
+        """Return a step that trains from this model. Rows from memory leave it without a shell command."""
+        flags = {"model_name_or_path": self.weights} | {f"{split}_file": path for split, path in files.items() if path}
+        settings = {**flags, **self.flags, **more, "output_dir": str(free_folder(Path("runs", folder)))}
+        rows = "".join(f"{split}=YOUR_{split.upper()}, " for split, path in files.items() if not path)
+        command = None if rows else command_line("train", **settings)
+        return Step(text, command, f"Run.train({rows}{python_keywords(settings)})")
 
 
 def headline(audit: Audit) -> str:
@@ -56,7 +52,7 @@ def headline(audit: Audit) -> str:
 
 def sentences(audit: Audit) -> list[str]:
     """Return the sentences that explain the headline."""
-    leans = leanings(audit.shown or audit.suspected)
+    leans = leanings(sorted(audit.shown or audit.suspected, key=names_its_class))
     if audit.shown:
         found = f"{leans} That works in the training rows, and fails where the model is used."
     elif audit.suspected:
@@ -68,18 +64,21 @@ def sentences(audit: Audit) -> list[str]:
 
 
 def next_steps(audit: Audit, subject: Subject) -> list[Step]:
-    """Return the further checks, and the repairs, that fit the findings."""
-    steps = [_audit_again(subject)] * (len(audit.rows) == 1) + _repair_by_name(audit, subject)
-    if audit.shown or audit.shift.detected:
-        text = f"{'Or repair' if steps else 'Repair'} it with a few labels: train, label what ask writes, and select."
-        train = subject.train(["train", "target"], "--output_dir", "runs/repaired")
-        select = "hf-divbias select runs/repaired --selection_file runs/repaired/questions.csv"
-        steps.append(Step(text, [train, "hf-divbias ask runs/repaired", select]))
-    elif audit.suspected:
-        steps.insert(
-            0, Step("Look at the suspected cues. One that is a fair reason for its class needs no repair.", [])
-        )
-    return steps or [Step("Nothing needs repair. Audit again when your rows change.", [])]
+    """Return the repairs and further checks that fit the findings, the most useful first."""
+    steps = _repair_by_name(audit, subject)
+    if audit.shown:
+        return [*steps, _label(subject, f"{'Or adapt' if steps else 'Adapt'} it with a few labels.")]
+    if audit.suspected:
+        steps.insert(0, Step("Look at the suspected cues. One that is a fair reason for its class needs no repair."))
+    if len(audit.rows) == 1:
+        again = "Audit again with rows from where the model will be used: --target_file, or with labels --test_file."
+        return [*steps, Step(again)]
+    if audit.shift.detected and subject.repaired:
+        done = "This model has been repaired. A repair changes the model and not the rows, so they still differ."
+        return [*steps, Step(done)]
+    if audit.shift.detected:
+        return [*steps, _label(subject, "If the model does poorly on the new rows, adapt it with a few labels.")]
+    return steps or [Step("Nothing needs repair. Audit again when your rows change.")]
 
 
 def audit_page(audit: Audit, subject: Subject) -> str:
@@ -98,24 +97,23 @@ def audit_summary(audit: Audit) -> str:
     return "\n".join([f"{headline(audit)}.", *lines, _shift_sentence(audit)])
 
 
-def _audit_again(subject: Subject) -> Step:
-    text = "Audit again with rows from where the model will be used. Labelled ones (--test_file) tell the most."
-    end = [*subject.reading(["train", "target"]), "--output_dir", "audit-2"]
-    return Step(text, [shlex.join(["hf-divbias", "audit", subject.model, *end])])
+def _label(subject: Subject, text: str) -> Step:
+    if subject.run:
+        return Step(text, command_line("ask", subject.run))
+    files = {**subject.files, "target": subject.files.get("target", subject.files.get("test"))}
+    return subject.train(f"{text} This prepares it, and then says how to label:", "repaired", files)
 
 
 def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
-    named = [found.cue for found in audit.shown if found.kind == "words"]
     text = "Make the model blind to these words. It needs no new labels."
-    if named:  # The model would turn next to the cues that fail in use, although it does without them now.
+    if any(found.kind == "words" for found in audit.shown):
+        # The model would turn next to the cues that fail in use, although it does without them now.
         failing = (one for one in audit.cleared if any(use.verdict == "fails" for use in one.in_use.values()))
-        named += [found.cue for found in failing if found.kind == "words"]
-    if not named:
-        named = [found.cue for found in audit.suspected[:_NAMED] if found.kind == "words"]
+        words = ignorable_words([*audit.shown, *failing])
+    else:
+        words = ignorable_words(audit.suspected)[: _SUSPECTED_WORDS * (not subject.repaired)]
         text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."
-    words = [" " * cue.startswith("-") + cue for cue in dict.fromkeys(named)]  # Or a hyphen would start a flag.
-    command = subject.train(["train"], "--ignore_words", *words[:_MOST_WORDS], "--output_dir", "runs/blind")
-    return [Step(text, [command])] * bool(words)
+    return [subject.train(text, "blind", subject.files, ignore_words=words)] if words else []
 
 
 def _shift_sentence(audit: Audit) -> str:
@@ -123,6 +121,8 @@ def _shift_sentence(audit: Audit) -> str:
         return f"The {' and the '.join(differing)} rows differ from the training rows (a distribution shift)."
     if audit.shift.detected:
         return "The new rows look like the training rows, but a cue has lost its meaning (a distribution shift)."
-    if audit.shift.tested:
+    if len(audit.rows) == 1:
+        return "No target or test rows were given to look for a shift."
+    if any(min(audit.rows[name], audit.rows["train"]) >= LEAST_TELLING for name in audit.shift.splits):
         return "No distribution shift was detected: the new rows look like the training rows."
-    return f"{'No' if len(audit.rows) == 1 else 'Too few'} target or test rows were given to look for a shift."
+    return "Too few rows were given to tell whether there is a distribution shift."

@@ -16,6 +16,9 @@ from hf_divbias.storage.folder import INCIDENTAL
 from hf_divbias.storage.results import Results, RunFacts
 from hf_divbias.training.methods import with_method_text
 
+_TAUGHT = """Its owner's classifier was fine-tuned as a whole, and keeps its architecture and label ids. The teacher is a
+linear classifier on a pretrained backbone, adapted with labelled rows from where the model will be used."""
+
 
 def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
     """Return what every card of this run says."""
@@ -37,6 +40,8 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
     facts = with_method_text(CardFacts("erm" if problem else results.method, head=CONTROL, **results.card.stored()))
     facts = replace(facts, about=f"{escaped(problem)} **The plain model was kept.**") if problem else facts
     quality = Quality(results, selection)
+    if quality.choice and quality.choice.fine_tuned:
+        facts = replace(facts, about=_TAUGHT, settings={})
     return replace(
         facts,
         head=quality.head if results.pooled else CONTROL,

@@ -1,16 +1,14 @@
 """What was wrong with a run's control: its shortcut, and any distribution shift."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import TypeVar
+import re
+from collections.abc import Iterable, Sequence
 
 from hf_divbias.auditing.records import Audit, BriefFinding, Example, Finding
-from hf_divbias.auditing.sample import tokens_of
 from hf_divbias.auditing.shift import LEAST_TELLING
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.storage.results import Results
 
-Found = TypeVar("Found", bound=Finding)
-
-_NAMED, _MOST_WORDS = 3, 12
+_NAMED, _MOST_WORDS, _STEM = 3, 12, 4
 _GIVEAWAY = 0.5  # The least gap between a cue's share of one class and its share of the others.
 
 
@@ -31,28 +29,26 @@ def leanings(findings: Sequence[Finding]) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def without_class_names(findings: Iterable[Found], classes: Collection[str]) -> list[Found]:
-    """Leave out words that name their own class, such as "billing" or "bills" for billing. They are fair evidence."""
-
-    def names_class(found: Finding) -> bool:
-        words, names = ([word for word in tokens_of(text) if word.isalnum()] for text in (found.cue, found.class_name))
-        own = sum(word == name or (len(word) > 3 and word[:4] == name[:4]) for word in words for name in names)
-        return found.kind == "words" and (found.cue.lower() in map(str.lower, classes) or 0 < len(words) <= 2 * own)
-
-    return [found for found in findings if not names_class(found)]
+def names_its_class(found: Finding) -> bool:
+    """Say whether a cue is its class's own name, as "billing" and "bills" are for billing. That is fair evidence."""
+    words, names = (re.findall(r"[^\W_]+", text.lower()) for text in (found.cue, found.class_name))
+    stems = {name[:_STEM] for name in names}
+    return found.kind == "words" and bool(words) and all(word[:_STEM] in stems for word in words)
 
 
-def ignorable_words(findings: Iterable[Finding], classes: Collection[str]) -> list[str]:
-    """Return the words among these findings, in their order, for `ignore_words`."""
-    words = (found.cue for found in without_class_names(findings, classes) if found.kind == "words")
-    return list(dict.fromkeys(word for word in words if word.isprintable()))[:_MOST_WORDS]
+def ignorable_words(findings: Iterable[Finding]) -> list[str]:
+    """Return the words among these findings, for `ignore_words`. A class's own name comes last, and only if shown."""
+    kept = [one for one in findings if one.kind == "words" and (one.status == "shown" or not names_its_class(one))]
+    words = dict.fromkeys(one.cue for one in sorted(kept, key=names_its_class) if one.cue.isprintable())
+    return list(words)[:_MOST_WORDS]
 
 
 def culprits(results: Results) -> list[BriefFinding]:
     """Return the control's shortcuts that were shown, or else the suspected cues that all but give a class away."""
     found = results.audit.shortcuts if results.audit else []
     telling = [one for one in found if (one.in_class or 0) - (one.elsewhere or 0) >= _GIVEAWAY]
-    return [one for one in found if one.status == "shown"] or without_class_names(telling, results.classes)
+    shown = sorted((one for one in found if one.status == "shown"), key=names_its_class)
+    return shown or [one for one in telling if not names_its_class(one)]
 
 
 def shortcut_sentences(results: Results, control: str) -> list[str]:
@@ -92,11 +88,12 @@ def shift_sentences(results: Results) -> list[str]:
 
 
 def marked_example(results: Results, audit: Audit | None) -> Example | None:
-    """Return a training row with the first cue that `shortcut_sentences` names."""
+    """Return a training row with the first cue that the audit's sentences name."""
     if audit is None or results.audit is None:
         return None
     first = [(one.cue, one.class_name) for one in (culprits(results) or results.audit.shortcuts)[:1]]
-    return next((row for one in audit.shortcuts if (one.cue, one.class_name) in first for row in one.examples), None)
+    rows = [row for one in audit.shortcuts if (one.cue, one.class_name) in first for row in one.examples]
+    return min(rows, key=lambda row: sum(len(piece) for text in row.texts for piece in text), default=None)
 
 
 def _with_shares(found: BriefFinding) -> str:
@@ -108,7 +105,7 @@ def _with_shares(found: BriefFinding) -> str:
 
 def _inferred(results: Results) -> list[str]:
     if results.inference_problem:
-        return [results.inference_problem]
+        return [results.inference_problem, *["The plain model was kept."] * (results.head == CONTROL)]
     if not results.inferred_environments:
         return []
     if found := results.inferred_cue:

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hf_divbias.auditing.records import Audit
+from hf_divbias.auditing.records import Audit, Example, Finding
 from hf_divbias.metrics.functions import accuracy_interval
+from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.reporting.views import ShownEnvironment, Views
+from hf_divbias.selection.rules import main_selection
 from hf_divbias.storage.results import Results
+from hf_divbias.training.inferred import NAMES
 
 _MOST_LINES, _MOST_POINTS = 8, 200
+_UNEXPLAINED = ("easy rows", "hard rows")  # Inferred environments that no cue was found to set apart.
 # For each chart, the names of its logged values. Each also stands for its parts, such as risk/ENVIRONMENT.
 _CHARTS = {
     "Risk (cross-entropy)": ("risk", "control_risk", "eval_risk"),
@@ -47,10 +51,26 @@ def report_page(
 ) -> str:
     """Return the page. All text from users is escaped."""
     charts = [chart for title in _CHARTS if (chart := _chart(title, results.history))]
-    parts = {"results": results, "views": views, "verdict": verdict(results, folder, audit), "charts": charts}
+    found, quality = verdict(results, folder, audit), Quality(results, main_selection(results.selections))
+    if results.inferred_cue:
+        found = replace(found, example=_with_cue(environments, results.inferred_cue))
     return PAGES.get_template("report.html").render(
-        parts, audit=audit, environments=environments, interval=accuracy_interval
+        results=results,
+        views=views,
+        verdict=found,
+        quality=quality,
+        charts=charts,
+        audit=audit,
+        environments=environments,
+        renamed=dict(zip(NAMES, _UNEXPLAINED, strict=True)) if environments and not results.inferred_cue else {},
+        interval=accuracy_interval,
     )
+
+
+def _with_cue(environments: Sequence[ShownEnvironment], cue: Finding) -> Example | None:
+    """Return a row of the cue's class from the environment in which the cue holds, if it is marked or a picture."""
+    rows = [row for one in environments[:1] for row in one.examples if row.label == cue.class_name]
+    return next((row for row in rows if row.picture or any(len(pieces) > 1 for pieces in row.texts)), None)
 
 
 def _chart(title: str, history: Sequence[Mapping[str, float]]) -> Chart | None:

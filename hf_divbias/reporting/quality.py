@@ -78,6 +78,24 @@ class Quality:
         return self._on(names[0]) if names else None
 
     @property
+    def cost(self) -> Standing | None:
+        """Its standing on rows like the training ones, at best held-out ones, unless it is the control."""
+        if self.is_control or not (source := self.choice and self.choice.source):
+            return None if self.is_control else self.on_source
+        scores = Figure(source.control), Figure(source.model)
+        return Standing(METRICS[self.results.metric], "like train", source.rows, *scores, None, None, {})
+
+    @property
+    def lines(self) -> list[Standing]:
+        """The figures for a table: the main ones, those of each other split, and the cost."""
+        results, held_out = self.results, self.choice and self.choice.source and self.cost
+        every = {name: Standing.measured(name, own, results.metric) for name, own in results.fair_splits.items()}
+        lines = [*[self.main] * (self.main is self.estimate), *map(every.pop, results.tests), held_out]
+        lines += [one for name, one in reversed(every.items()) if name != Role.TRAIN or not held_out]
+        shown = [line for line in lines if line]
+        return [] if self.choice and [line.split for line in shown] == [Role.TRAIN] else shown
+
+    @property
     def outcome(self) -> Outcome:
         """How it compares with the control where it will be used."""
         return Outcome.UNCHANGED if self.is_control else self.main.outcome if self.main else Outcome.UNKNOWN
@@ -90,22 +108,24 @@ class Quality:
     @property
     def headline(self) -> str:
         """The result in one sentence."""
-        shown = self.main or self.on_source
+        shown, joint = self.main or self.on_source, "but" if self.outcome == Outcome.BETTER else "and"
         if shown and shown.split and self.splits[shown.split].only_answer():
-            return f"{self._comparison()}, and gives all of {shown.where} one class."
+            return f"{self._comparison()}, {joint} it gives one class to all rows of {shown.split}."
         if shown is None or shown.beats_guessing:
             return f"{self._comparison()}."
-        doubt = "is not shown to beat guessing" if shown is self.main else f"does not beat guessing on {shown.where}"
-        return f"{self._comparison()}, {'but' if self.outcome == Outcome.BETTER else 'and'} {doubt}."
+        where = f" even on {shown.where}" * (shown is not self.main)
+        return f"{self._comparison()}, {joint} it is not shown to beat guessing{where}."
 
     def _comparison(self) -> str:
         main, source, outcome = self.main, self.on_source, self.outcome
         where = f" on {main.split}" if main and main.split not in (None, Role.TEST) else ""
+        if self.results.selections and not self.selection:
+            return f"Each selection_X chose a model_X of its own, while the main model is still {self.control}"
         if self.is_control:
             plain = not self.results.pooled and self.results.method == "erm"
             return "The model is a plain one" if plain else f"Nothing has changed: the model is still {self.control}"
-        if outcome == Outcome.UNCHANGED:
-            return f"Nothing has changed{where}: the model answers as {self.control} does"
+        if main and outcome == Outcome.UNCHANGED:
+            return f"Nothing has changed on {main.where}: the model answers as {self.control} does"
         if outcome in (Outcome.BETTER, Outcome.WORSE):
             return f"The new model is {outcome} than {self.control}{where}"
         if outcome == Outcome.UNCLEAR:
@@ -121,17 +141,13 @@ class Quality:
     @property
     def source_loss(self) -> str:
         """What the repair costs on rows like the training ones, or nothing if that is not known."""
-        source, measured, name = self.choice and self.choice.source, self.on_source, METRICS[self.results.metric]
-        if self.is_control:
+        source, found = self.choice.source if self.choice else None, self.cost
+        if found is None or found.before is None:
             return ""
-        if source:
-            change = _change(name, Figure(source.control), Figure(source.model))
-            seen = " The control was probably trained on these rows, which overstates any loss."
-            return f"On {source.rows:,} rows like the training ones, {change}.{seen * (not source.unseen_by_control)}"
-        if measured is None or measured.before is None:
-            return ""
-        seen = " The control was trained on these rows, which overstates any loss." * (measured.split == Role.TRAIN)
-        return f"On {measured.where}, {_change(name, measured.before, measured.after)}.{seen}"
+        where = f"{source.rows:,} rows like the training ones" if source else found.where
+        seen = not source.unseen_by_control if source else found.split == Role.TRAIN
+        doubt = f" The control was {'probably ' * bool(source)}trained on these rows, so any loss is overstated." * seen
+        return f"On {where}, {_change(found.metric, found.before, found.after)}.{doubt}"
 
     @property
     def repair(self) -> list[str]:
@@ -140,7 +156,7 @@ class Quality:
         if not results.pooled:
             return self._training()
         if choice is None:
-            return ["Each selection_X chose a model of its own, which is in model_X."] * bool(results.selections)
+            return []
         sentences, details = [str(choice)], results.candidates[self.head].details
         cue = results.candidates[details.get("base") or self.head].details
         if "before" in cue and "after" in cue and not choice.fine_tuned:
@@ -184,6 +200,8 @@ class Quality:
             sentences.append("No test rows were given, so how good it is in use is not known.")
         for one in self.tests:
             sentences += [*[str(one)] * (one is not main), *_seen_rows(str(one.split), self.splits[str(one.split)])]
+        for name in (name for name in self.results.tests if name not in self.splits):
+            sentences.append(f"{name} is not paired with {self.selection}, so its score is not that of this model.")
         for name, rows in self.results.unscored.items():
             sentences.append(f"All {rows:,} rows of {name} were also trained or chosen on, so it has no score.")
         if self.results.pooled and self.results.candidates[CONTROL].details.get("shares_backbone"):
@@ -226,7 +244,7 @@ def baseline_sentences(standing: Standing) -> list[str]:
     """Give the score of guessing, and the recall of the weakest classes."""
     recalls = standing.recalls
     lowest = set(sorted(recalls, key=lambda name: recalls[name].value)[:_NAMED_CLASSES])
-    listed = ", ".join(f"{name} {recall.text}" for name, recall in recalls.items() if name in lowest)
+    listed = ", ".join(f"{recall.text} for {name}" for name, recall in recalls.items() if name in lowest)
     title = ("Lowest recalls" if len(recalls) > len(lowest) else "Recall") + " (estimated)" * (standing.split is None)
     guessing = [f"Guessing the commonest class gives {standing.guessing.text}."] if standing.guessing else []
     return [*guessing, *[f"{title}: {listed}."] * bool(recalls)]

@@ -135,10 +135,16 @@ class Standing:
         return next((f"the {name} rows" for role, name in usual.items() if role == self.split), self.split)
 
     @property
+    def title(self) -> str:
+        """The rows, as a table names them."""
+        return self.split or "target, estimated"
+
+    @property
     def basis(self) -> str:
         """A line that says what the figures are and where they come from."""
-        how = f"estimated from {self.rows:,} labels" if self.split is None else f"measured on {self.rows:,} rows"
-        return f"{self.metric[0].upper()}{self.metric[1:]} on {self.where}, {how}"
+        where = f"{self.rows:,} test rows" if self.split == Role.TEST else f"{self.rows:,} rows of {self.split}"
+        where = f"the target rows, estimated from {self.rows:,} labels" if self.split is None else where
+        return f"{self.metric[0].upper()}{self.metric[1:]} on {where}"
 
     def __str__(self) -> str:
         if self.before is None or self.outcome == Outcome.UNCHANGED:

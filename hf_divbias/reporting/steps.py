@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from hf_divbias.adaptation.estimate import LabelProblem
+from hf_divbias.data.roles import Role
 from hf_divbias.reporting.diagnosis import culprits, ignorable_words
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.standing import Figure, Outcome
@@ -50,11 +51,11 @@ def reading_flags(settings: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in given.items() if value != getattr(Reading(), name)}
 
 
-def free_folder(beside: Path, ending: str) -> Path:
-    """Return a path beside a folder at which nothing lies yet."""
-    beside = beside if beside.name not in ("", "..") else beside.resolve()
-    paths = (beside.with_name(f"{beside.name}-{ending}{f'-{n}' * (n > 1)}") for n in count(1))
-    return next(path for path in paths if not path.exists())
+def free_folder(path: Path, ending: str = "") -> Path:
+    """Return this path with an ending, and with a number too if something lies there already."""
+    path = path if path.name not in ("", "..") else path.resolve()
+    paths = (path.with_name(f"{path.name}{ending}{f'-{n}' * (n > 1)}") for n in count(1))
+    return next(one for one in paths if not one.exists())
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Adviser:
         quality, choice = self.quality, self.quality.choice
         if not quality.results.pooled or (quality.results.selections and choice is None):
             return ""
+        if choice and choice.rule == BY_ID and Role.SELECTION in quality.results.splits:
+            return "With more labels, the last layer is chosen anew."
         if choice is None or not choice.rows:
             return "Label a few dozen rows from where the model will be used."
         if choice.label_problem:
@@ -87,12 +90,19 @@ class Adviser:
         """The one thing to do next."""
         if not self.quality.results.pooled:
             return self._train_plainly() or self._audit()
-        return self._check_labels() or self._fine_tune() or self._ignore_words() or self._go_back() or self._label()
+        return self._check_labels() or self._fine_tune() or self._go_back() or self._ignore_words() or self._label()
 
     @property
     def _has_enough_labels(self) -> bool:
         choice = self.quality.choice
         return choice is not None and choice.label_more is False and self.quality.beats_guessing
+
+    @property
+    def _is_blind(self) -> bool:
+        """Whether most of the model is the candidate head that ignores give-away words."""
+        heads, head = self.quality.results.candidates, self.quality.head
+        shares = heads[head].details.get("of", {}) if heads[head].kind == "adapted" else {head: 1}
+        return sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
 
     @cached_property
     def _settings(self) -> Values:
@@ -115,17 +125,17 @@ class Adviser:
         return Step(text, command_line("select", self.folder.path), "run.select()")
 
     def _ignore_words(self) -> Step | None:
-        """Offer the repair by name, unless the labels have mended the model or are still doing so."""
-        quality, found = self.quality, culprits(self.quality.results)
-        earlier, labelled = self._settings.get("ignore_words") or [], quality.choice and quality.choice.rows
-        named = {word.strip().lower() for word in earlier}
-        words = [word for word in ignorable_words(found, quality.results.classes) if word.lower() not in named]
-        if earlier or not words or (labelled and quality.outcome == Outcome.BETTER and not self._has_enough_labels):
+        """Offer the repair by name, unless the labels are mending the model or have had the same effect."""
+        quality, settings, found = self.quality, self._settings, culprits(self.quality.results)
+        words, labelled = ignorable_words(found), quality.choice and quality.choice.rows
+        mended = quality.outcome == Outcome.BETTER and (self._is_blind or (labelled and not self._has_enough_labels))
+        named = settings.get("ignore_words") or settings.get("ignore_column")
+        if not words or mended or named or settings.get("backbone_training") == "joint":
             return None
-        these = "these words" if len(words) > 1 or " " in words[0] else "this word"
-        text = f"Train a model that ignores {these}" + ", if that is no fair evidence" * (found[0].status != "shown")
-        text += ", and compare the two. It needs no labels." if labelled else ". That needs no labels."
-        return self._train_again(text, "blind", ignore_words=words)
+        text = "Train" if found[0].status == "shown" else "If the cue is a shortcut, train"
+        text += f" a model that ignores {'these words' if len(words) > 1 else f'“{words[0]}”'}"
+        text += ", and compare the two." if labelled else ". That needs no labels."
+        return self._train_again(text, "-blind", ignore_words=words)
 
     def _go_back(self) -> Step | None:
         choice = self.quality.choice
@@ -152,18 +162,18 @@ class Adviser:
         else:
             return None
         uneven = {"sampling": "shuffled"} if self._settings.get("sampling") == "groups" else {}
-        return self._train_again(text, "plain", method="erm", **uneven)
+        return self._train_again(text, "-plain", method="erm", **uneven)
 
     def _audit(self) -> Step | None:
-        text = "Scores do not show which shortcuts a model takes. An audit names them."
+        text = "Audit the model, since its scores do not show which shortcuts it takes."
         files = {f"{split}_file": self._settings.get(f"{split}_file") for split in ("train", "target", "test")}
         if not files["train_file"]:
             return None if self._settings.get("dataset") else Step(text, None, "audit(run, YOUR_TRAIN)")
         flags = {name: path for name, path in files.items() if path} | reading_flags(self._settings)
         flags.pop("environment_column", None)
-        flags["output_dir"] = str(free_folder(self.folder.path, "audit"))
+        flags["output_dir"] = str(free_folder(self.folder.path, "-audit"))
         keywords = {name.removesuffix("_file"): value for name, value in flags.items()}
-        return Step(text, command_line("audit", self.folder.path, **flags), f"audit(run, {_keywords(keywords)})")
+        return Step(text, command_line("audit", self.folder.path, **flags), f"audit(run, {python_keywords(keywords)})")
 
     def _train_again(self, text: str, ending: str, **changes: object) -> Step:
         """Repeat the run from its run.yaml, which holds the user's files and settings, but not rows from memory."""
@@ -173,9 +183,10 @@ class Adviser:
         splits = [split for split in FILE_SPLITS if split in self.quality.results.data.rows]
         lacking = [] if settings.get("dataset") else [split for split in splits if not settings.get(f"{split}_file")]
         rows = "".join(f"{split}=YOUR_{split.upper()}, " for split in lacking)
-        python = f"Run.train({str(recipe)!r}, {rows}{_keywords(changes)})"
+        python = f"Run.train({str(recipe)!r}, {rows}{python_keywords(changes)})"
         return Step(text, None if lacking else command_line("train", recipe, **changes), python)
 
 
-def _keywords(values: Mapping[str, object]) -> str:
+def python_keywords(values: Mapping[str, object]) -> str:
+    """Return flags as the keywords of a call."""
     return ", ".join(f"{name}={value!r}" for name, value in values.items())

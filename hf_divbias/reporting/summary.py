@@ -12,19 +12,13 @@ from rich.text import Text
 from hf_divbias.auditing.survey import Survey
 from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.metrics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
-from hf_divbias.reporting.quality import baseline_sentences
+from hf_divbias.reporting.quality import Quality, baseline_sentences
 from hf_divbias.reporting.standing import Standing
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.selection.rules import RULES
+from hf_divbias.selection.rules import RULES, main_selection
 from hf_divbias.storage.results import Results
 
 _MOST_LINES, _MOST_COLUMNS = 30, 6
-_SINGLE = {
-    "Accuracy": "accuracy",
-    "Balanced": "balanced_accuracy",
-    "Macro-F1": "macro_f1",
-    "Worst group": "worst_group_accuracy",
-}
 
 
 def understood(data: Survey, classes: Sequence[str]) -> str:
@@ -49,31 +43,36 @@ def understood(data: Survey, classes: Sequence[str]) -> str:
     return "\n".join([*opening, drawn.get().rstrip(), *(f"Note: {finding}" for finding in data.findings)])
 
 
-def summary_table(results: Results) -> Table:
-    """Return the scores of every split but the selection ones."""
-    splits, chosen = results.fair_splits, bool(results.selections)
-    # The paper's figures, which a number as diversity_weight is for.
-    paper = results.selecting is not None and results.selecting.selection_rule in RULES
-    metric = "accuracy" if paper else results.metric
-    rows = {
-        name: _heads(one, metric, chosen, paper) if results.pooled else _single(one) for name, one in splits.items()
-    }
-    caption = (
-        "Ensemble and oracle cover only the heads diverse-N. The oracle is their best in hindsight: no model to use."
-    )
-    title = f"{results.method}, seed {results.seed} ({f'{METRICS[metric]}, ' * results.pooled}percent)"
-    table = Table(title=title, caption=caption * paper)
-    table.add_column("Split", overflow="fold")
-    for title in ("Rows", *rows["train"], *["Head"] * chosen):
-        table.add_column(title, justify="right", no_wrap=True)
+def summary_table(results: Results) -> Table | None:
+    """Return the verdict's figures and those of the other splits, unless only the training rows have any."""
+    lines = Quality(results, main_selection(results.selections)).lines
+    if not lines:
+        return None
+    compared = any(line.before for line in lines) and (not results.pooled or bool(results.selections))
+    levels = sorted({f"{line.gain.level:.0%}" for line in lines if line.gain and line.gain.limits} or {"90%"})
+    titles = ["Control", "Model", "Gain", f"{' or '.join(levels)} interval"]
+    titles = titles if compared else ["Control" if results.pooled else "Model"]
+    table = _table(f"{METRICS[results.metric]}, percent", "Rows", *titles)
+    for line in lines:
+        cells = [one.number if one else "" for one in (line.before, line.after, line.gain)]
+        cells = [*cells, line.gain.limits if line.gain else ""] if compared else cells[1:2]
+        table.add_row(Text(line.title), f"{line.rows:,}" + " labels" * (line.split is None), *cells)
+    return table
+
+
+def paper_table(results: Results) -> Table | None:
+    """Return the diversity paper's accuracies, for a run that chooses its head by one of the papers' rules."""
+    if results.selecting is None or results.selecting.selection_rule not in RULES:
+        return None
+    rows = {name: _heads(one, bool(results.selections)) for name, one in results.fair_splits.items()}
+    table = _table("accuracy of the heads, percent", *rows["train"])
+    table.caption = "The oracle is the best diverse head in hindsight: no model to use."
     for name, row in rows.items():
-        head = [heads.selected_head] if chosen and (heads := splits[name].heads) else []
-        table.add_row(Text(name), f"{splits[name].rows:,}", *map(_percent, row.values()), *head)
+        table.add_row(Text(name), *map(_percent, row.values()))
     own_selection = [rows[name] for name in rows if name.replace("test_", "selection_", 1) in results.selections]
     if len(own_selection) > 1:
         table.add_section()
-        means = (fmean(row[title] for row in own_selection) for title in rows["train"])
-        table.add_row("mean of tests", "", *map(_percent, means))
+        table.add_row("mean of tests", *(_percent(fmean(row[key] for row in own_selection)) for key in rows["train"]))
     return table
 
 
@@ -129,10 +128,10 @@ def auc_table(name: str, scores: Transfer) -> Table:
 
 
 def print_summary(results: Results, folder: Path) -> None:
-    """Print the table and the verdict."""
-    Console().print(summary_table(results))
+    """Print the tables and the verdict."""
+    Console().print(*filter(None, [paper_table(results), summary_table(results)]))
     print(verdict(results, folder))
-    print(f"The model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
+    print(f"\nThe model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
 
 
 def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
@@ -150,21 +149,16 @@ def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
             )
 
 
-def _heads(scores: SplitScores, metric: str, chosen: bool, paper: bool) -> dict[str, float]:
-    assert scores.heads is not None and scores.control is not None
-    own = {"Control": scores.control.value(metric)} | ({"Selected": scores.value(metric)} if chosen else {})
-    diverse = {"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle} if paper else {}
+def _table(title: str, *numbers: str) -> Table:
+    columns = (Column(number, justify="right", no_wrap=True) for number in numbers)
+    return Table(Column("Split", overflow="fold"), *columns, title=title, min_width=len(title))
+
+
+def _heads(scores: SplitScores, chosen: bool) -> dict[str, float]:
+    assert scores.heads is not None
+    own = {"Control": scores.heads.control} | ({"Selected": scores.accuracy} if chosen else {})
+    diverse = {"Ensemble": scores.heads.ensemble, "Oracle": scores.heads.oracle}
     return own | {title: value for title, value in diverse.items() if value is not None}
-
-
-def _single(scores: SplitScores) -> dict[str, float]:
-    if not scores.control:
-        return {title: getattr(scores, key) for title, key in _SINGLE.items()}
-    return {
-        f"{who}\n{title.lower()}": getattr(own, _SINGLE[title])
-        for title in ("Accuracy", "Worst group")
-        for who, own in (("Control", scores.control), ("Model", scores))
-    }
 
 
 def _percent(fraction: float) -> str:

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from hf_divbias.auditing.correlations import loss_with_labels
+from hf_divbias.auditing.division import dividing_cues
 from hf_divbias.auditing.phrases import Phrase
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
@@ -240,3 +241,44 @@ def test_rows_that_cannot_be_audited_are_refused():
             find_shortcuts(wrong, CLASSES, reader())
     with pytest.raises(UserError, match="finite"):
         find_shortcuts(rows, CLASSES, model(lambda text: np.nan))
+
+
+def grey(mark=lambda image: image):
+    return lambda image: mark(image.convert("L").point(lambda value: 70 + value // 5).convert("RGB"))
+
+
+def marked_by_class(*marks):
+    plain = pictures(80, 0, lambda image: image)
+    images = [marks[label](plain.image(index)) for index, label in enumerate(plain.labels)]
+    return Sample([[{"bytes": encoded(image, "BMP"), "path": None}] for image in images], plain.labels)
+
+
+@pytest.mark.parametrize(
+    ("other", "frames"),
+    [
+        (grey(), {"a red frame"}),
+        (grey(boxed((0, 0, 63, 63), outline="blue", width=4)), {"a red frame", "a blue frame"}),
+        (grey(boxed((0, 0, 63, 63), outline="#bbb", width=4)), {"a red frame", "a grey frame"}),
+    ],
+)
+def test_the_lack_of_a_frame_is_no_frame(other, frames):
+    rows = marked_by_class(other, grey(boxed((0, 0, 63, 63), outline="red", width=4)))
+    audit = find_shortcuts(rows, CLASSES, model(lambda image: image.getpixel((1, 30)) == (255, 0, 0)))
+    assert statuses(audit).keys() == frames
+
+
+def test_the_lack_of_a_tint_is_no_tint():
+    rows = marked_by_class(grey(), grey(lambda image: Image.blend(image, Image.new("RGB", image.size, "red"), 0.2)))
+    audit = find_shortcuts(rows, CLASSES, model(lambda image: np.asarray(image).mean((0, 1)) @ [1, -1, 0] > 20))
+    assert [found.cue for found in audit.shortcuts + audit.cleared if found.kind == "tint"] == ["a red tint"]
+
+
+def test_only_a_cue_that_divides_the_rows_explains_inferred_environments():
+    rng, plain = np.random.default_rng(0), reviews(600, 0, mark=None)
+    failed = rng.random(600) < 0.1
+    cued = (plain.labels == 1) != failed
+    planted = replace(
+        plain, rows=[[text + f" {PHRASE}" * int(cue)] for (text,), cue in zip(plain.rows, cued, strict=True)]
+    )
+    assert dividing_cues(planted, failed)[0].cue.name == PHRASE
+    assert not dividing_cues(plain, failed)

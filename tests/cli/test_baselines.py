@@ -73,7 +73,7 @@ def test_with_no_marked_training_row_the_worst_group_rises_above_that_of_a_plain
     assert worst(test) > worst(plain) + 0.1
     assert "| Control |" in (run / "model/README.md").read_text()
     assert not (run / ".control").exists()
-    assert page.count('alt="A training image"') == 16 * inferring
+    assert page.count('alt="Row ') == 13 * inferring  # Six of each environment, and one in the verdict.
     if inferring:
         rows = marked(1000, 0.95, 0)
         fails = np.array(rows["label"][:])[np.not_equal(rows["label"][:], rows["mark"][:])]

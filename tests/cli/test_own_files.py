@@ -94,7 +94,7 @@ def test_a_partly_filled_file_selects_the_model_that_a_pipeline_then_is(run, tra
     said = pipeline("text-classification", run / "model")([row["Review"] for row in test])
     right = sum(answer["label"] == row["Sentiment"] for answer, row in zip(said, test, strict=True))
     assert right / len(test) == found["splits"]["test"]["accuracy"]
-    assert "No head is selected" not in (run / "report.html").read_text()
+    assert "was refitted with" in (run / "report.html").read_text()
 
 
 def test_a_workbook_chooses_as_a_csv_does(run, trained):

@@ -38,7 +38,7 @@ def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     assert (heads["control"], heads["oracle"]) == (control, max(diverse))
     assert heads["mean"] == pytest.approx(sum(diverse) / 3)
     assert {"total", "features", "training"} <= set(found["seconds"])
-    assert "21 labelled selection rows" in capsys.readouterr().out
+    assert "21 labels" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

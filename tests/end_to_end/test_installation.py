@@ -34,7 +34,7 @@ def test_the_demo_under_accelerate_needs_no_hub(tmp_path, hub):
     words = ["accelerate", "launch", ROOT / "trainers/run.py", "--dataset", "digits", "--output_dir", "run"]
     output = program(*words, "--max_steps=100", "--num_threads=1", cwd=tmp_path)  # Other tests use the other cores.
     assert_the_demo_worked(tmp_path / "run")
-    assert all(title in output for title in ("Control", "Selected"))
+    assert all(title in output for title in ("Control", "Model"))
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -98,7 +98,7 @@ def test_from_the_sources_to_a_pipeline_on_the_hub(hub, quick, models, images, p
 
     cards = [hub.files(f"user/{name}")["README.md"].decode() for name in ("nli", "pictures", "mlp")]
     assert ModelCard(cards[0]).data.datasets == ["user/biased-snli"]
-    assert "with 8 labelled selection rows" in cards[1]
+    assert "with 8 labels" in cards[1]
     output = children.without_our_package("\n".join(map(snippet, cards)), tmp_path)
     answers = re.findall(r"^\[?\{'label': '(\w+)'", output, re.MULTILINE)
     assert (

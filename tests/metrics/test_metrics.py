@@ -35,8 +35,8 @@ def test_calibration_error_by_hand():
 
 
 def test_the_bootstrap_of_a_gain_is_near_the_normal_interval():
-    """Recall rises by 0.2 in one class of 400 rows: a gain of 0.1, give or take 1.96 × √(0.2 × 0.8 / 400) / 2."""
+    """Recall rises by 0.2 in one class of 400 rows: a gain of 0.1, give or take 1.645 × √(0.2 × 0.8 / 400) / 2."""
     truth = np.repeat([0, 1], 400)
     found = metrics.gain_intervals(truth, np.where(np.arange(800) < 80, 1, truth), truth, truth)
-    assert found["balanced_accuracy"] == pytest.approx((0.0804, 0.1196), abs=0.005)
-    assert found["worst_group"] == pytest.approx((0.161, 0.239), abs=0.01)
+    assert found["balanced_accuracy"] == pytest.approx((0.0836, 0.1164), abs=0.005)
+    assert found["worst_group"] == pytest.approx((0.167, 0.233), abs=0.01)

@@ -6,9 +6,6 @@ import pytest
 
 from hf_divbias import Run
 from hf_divbias.auditing import control as control_audit
-from hf_divbias.auditing.records import Finding, Summary
-from hf_divbias.reporting.verdict import verdict
-from hf_divbias.storage.results import TargetScores
 from tests.tiny import results, text_rows
 
 
@@ -47,16 +44,3 @@ def test_it_can_be_turned_off_and_changes_no_weight(run, models, tmp_path):
     assert "audit" not in results(plain.path) and not (plain.path / "rows/audit.json").exists()
     assert "checked for shortcuts" not in (plain.path / "model/README.md").read_text()
     assert plain.results.splits["test"].control == run.results.splits["test"].control
-
-
-@pytest.mark.parametrize(
-    ("shifted", "status", "claimed", "named"),
-    [(False, "suspected", False, False), (False, "shown", True, True), (True, "suspected", False, True)],
-)
-def test_a_shortcut_is_claimed_only_if_it_was_shown(run, shifted, status, claimed, named):
-    found = Finding(cue="north", kind="words", column=None, class_name="bad", status=status)
-    target = TargetScores(rows=1, agreement_with_control={}, shifted=shifted)
-    changed = run.results.model_copy(update={"target": target, "audit": Summary(kinds=[], shortcuts=[found])})
-    text = " ".join(verdict(changed, run.path).problem)
-    assert ("takes a shortcut" in text, "“north”" in text) == (claimed, named)
-    assert not (claimed and "no sign" in text)

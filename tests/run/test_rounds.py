@@ -87,7 +87,7 @@ def test_the_verdict_has_the_estimate_the_baseline_and_each_recall(run):
     for part in (
         "90% interval",
         "commonest class gives 50.0%",
-        f"good {test.classes['good'].recall:.1%}",
+        f"{test.classes['good'].recall:.1%} for good",
     ):
         assert part in text and part in (run.path / "report.html").read_text()
     assert run.select(metric="macro_f1").select().results.metric == "macro_f1"

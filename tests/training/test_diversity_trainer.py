@@ -98,7 +98,7 @@ def test_select_takes_the_head_that_fits_the_rows_and_exports_it(make, tmp_path)
     assert trainer.predict(rows).predictions.argmax(1).tolist() == votes[:, 2].tolist()
     chosen.save_pretrained(tmp_path / "model")
     assert [row["label"] for row in pipeline("text-classification", str(tmp_path / "model"))(rows["text"][:])] == names
-    assert "40 labelled selection rows" in (tmp_path / "model" / "README.md").read_text()
+    assert "40 labels" in (tmp_path / "model" / "README.md").read_text()
 
 
 def test_compute_metrics_gets_plain_logits(make):
