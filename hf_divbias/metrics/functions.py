@@ -86,7 +86,9 @@ def _bootstrap(predictions: np.ndarray, references: np.ndarray, groups: np.ndarr
     """
     real, counts = np.unique(np.vstack([references, groups, predictions]), axis=1, return_counts=True)
     (truth, group), no_class = np.unique(real[:2], axis=1), real.max() + 1
-    answers = [truth, np.full_like(truth, no_class)]
+    classes = np.unique(truth)
+    wrong = np.roll(classes, 1)[np.searchsorted(classes, truth)] if len(classes) > 1 else np.full_like(truth, no_class)
+    answers = [truth, wrong]
     imagined = [np.stack([truth, group, *answers[::order][: len(predictions)]]) for order in (1, -1)]
     cells, counts = np.hstack([real, *imagined]), np.r_[counts, np.full(2 * len(truth), 1 / len(truth))]
     draws = int(np.clip(_MOST_NUMBERS // len(counts), 40, _DRAWS))

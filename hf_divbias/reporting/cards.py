@@ -16,8 +16,8 @@ from hf_divbias.storage.folder import INCIDENTAL
 from hf_divbias.storage.results import Results, RunFacts
 from hf_divbias.training.methods import with_method_text
 
-_TAUGHT = """Its owner's classifier was fine-tuned as a whole, and keeps its architecture and label ids. The teacher is a
-linear classifier on a pretrained backbone, adapted with labelled rows from where the model will be used."""
+_TAUGHT = """Its owner's classifier was fine-tuned as a whole, and keeps its architecture and label ids. The teacher is
+a linear classifier on a pretrained backbone, adapted with labelled rows from where the model will be used."""
 
 
 def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:

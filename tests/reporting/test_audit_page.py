@@ -52,7 +52,7 @@ def reader(given):
 
 def test_the_classes_own_names_are_not_offered_as_words_to_ignore():
     audit = find_shortcuts(tickets(200), ["late_delivery", "billing"], reader)
-    assert [found.cue for found in audit.shortcuts][2] == "via app"
+    assert [found.cue for found in audit.shortcuts if found.kind == "words"][2] == "via app"
     (blind,) = commands(next_steps(audit, Subject("m", "m", {"train": "a.csv"})))
     assert blind[-4:-2] == ["--ignore_words", "via app"]
 

@@ -147,7 +147,7 @@ def test_the_card_says_the_same_without_the_users_words_or_paths(cases, folder):
 
 
 def test_a_planted_phrase_is_named_and_offered_to_be_ignored(folder):
-    found = verdict(made_up(None, {"test": scored(0.5, SAME)}, found=[finding("billing"), finding()]), folder)
+    found = verdict(made_up(None, {"test": scored(0.48, SAME)}, found=[finding("billing"), finding()]), folder)
     assert found.headline.endswith("is still the plain control, and it is not shown to beat guessing.")
     assert f"“{CUE}”, which is in 95% of the training rows of billing" in found.shortcut
     assert "No shortcut" not in found.shortcut and "No difference" not in found.shortcut
