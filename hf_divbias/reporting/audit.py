@@ -38,7 +38,7 @@ class Subject:
         settings = {**flags, **self.flags, **more, "output_dir": str(free_folder(Path("runs", folder)))}
         rows = "".join(f"{split}=YOUR_{split.upper()}, " for split, path in files.items() if not path)
         command = None if rows else command_line("train", **settings)
-        return Step(text, command, f"Run.train({rows}{python_keywords(settings)})")
+        return Step(text, command, f"Run.train({rows}{python_keywords(settings)})", bool(rows))
 
 
 def headline(audit: Audit) -> str:
@@ -67,7 +67,8 @@ def next_steps(audit: Audit, subject: Subject) -> list[Step]:
     """Return the repairs and further checks that fit the findings, the most useful first."""
     steps = _repair_by_name(audit, subject)
     if audit.shown:
-        return [*steps, _label(subject, f"{'Or adapt' if steps else 'Adapt'} it with a few labels.")]
+        remains = [Step("This model has been repaired, but the cues above still sway it.")] * subject.repaired
+        return [*remains, *steps, _label(subject, f"{'Or adapt' if steps else 'Adapt'} it with a few labels.")]
     if audit.suspected:
         steps.insert(0, Step("Look at the suspected cues. One that is a fair reason for its class needs no repair."))
     if len(audit.rows) == 1:

@@ -1,10 +1,12 @@
 """How good one of a run's models is. Nothing here quotes a row or names a path, so a model card may say it all."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hf_divbias.adaptation.estimate import LEAST_LABELS
 from hf_divbias.data.roles import Role
+from hf_divbias.heads.blind import BLIND
 from hf_divbias.metrics.scores import METRICS, Comparison, SplitScores
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.standing import Figure, Outcome, Standing
@@ -132,11 +134,7 @@ class Quality:
             return f"The new model shows no clear gain or loss against {self.control}{where}"
         if main is None and source and source.outcome == Outcome.WORSE and not self.results.pooled:
             return f"The new model is untested in use, and loses to {self.control} on {source.where}"
-        return (
-            "The new model is untested in use"
-            if main is None
-            else f"The new model has no comparison with {self.control}"
-        )
+        return f"The new model is {f'not compared with {self.control}' if main else 'untested in use'}"
 
     @property
     def source_loss(self) -> str:
@@ -158,6 +156,8 @@ class Quality:
         if choice is None:
             return []
         sentences, details = [str(choice)], results.candidates[self.head].details
+        if self.head not in (CONTROL, BLIND) and choice.rule != ADAPT and not choice.fine_tuned:
+            sentences.append(f"It was {self._without_ids(results.describe(self.head))}.")
         cue = results.candidates[details.get("base") or self.head].details
         if "before" in cue and "after" in cue and not choice.fine_tuned:
             sentences.append(
@@ -167,6 +167,10 @@ class Quality:
             if choice.rule == BY_NAME and cue["before"] < _USED:
                 sentences.append("So the control hardly used the cue, and ignoring it changes little.")
         return sentences
+
+    def _without_ids(self, text: str) -> str:
+        ids = "|".join(re.escape(name) for name in self.results.candidates if name != CONTROL)
+        return re.sub(rf"the head (?:{ids})(?![\w-])|\b(?=\w+-\d)(?:{ids})(?![\w-])", "another head", text)
 
     def _training(self) -> list[str]:
         results, details = self.results, self.results.candidates[self.head].details

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from hf_divbias.adaptation.estimate import LabelProblem
+from hf_divbias.adaptation.estimate import LEAST_LABELS, LabelProblem
 from hf_divbias.data.roles import Role
 from hf_divbias.reporting.diagnosis import culprits, ignorable_words
 from hf_divbias.reporting.quality import Quality
@@ -26,11 +26,21 @@ _PROBLEMS = {
 
 @dataclass(frozen=True)
 class Step:
-    """Something to do, with its shell command and its line of Python on `run`, where there are such."""
+    """Something to do, with its shell command and its line of Python on `run`, where there are such.
+
+    Attributes:
+        from_memory: Whether it needs rows that came from memory, so that only Python can do it.
+    """
 
     text: str
     command: str | None = None
     python: str | None = None
+    from_memory: bool = False
+
+    @property
+    def line(self) -> str | None:
+        """What a terminal or a page shows to be run."""
+        return self.python if self.from_memory else self.command
 
 
 def command_line(verb: str, *paths: object, **flags: object) -> str:
@@ -98,11 +108,15 @@ class Adviser:
         return choice is not None and choice.label_more is False and self.quality.beats_guessing
 
     @property
-    def _is_blind(self) -> bool:
-        """Whether most of the model is the candidate head that ignores give-away words."""
-        heads, head = self.quality.results.candidates, self.quality.head
+    def _ignorable(self) -> list[str]:
+        """The shortcut's words, unless a cue was named already or the model is mostly the head that ignores them."""
+        heads, head, settings = self.quality.results.candidates, self.quality.head, self._settings
         shares = heads[head].details.get("of", {}) if heads[head].kind == "adapted" else {head: 1}
-        return sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
+        blind = sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
+        named = settings.get("ignore_words") or settings.get("ignore_column")
+        if blind or named or settings.get("backbone_training") == "joint":
+            return []
+        return ignorable_words(culprits(self.quality.results))
 
     @cached_property
     def _settings(self) -> Values:
@@ -125,16 +139,15 @@ class Adviser:
         return Step(text, command_line("select", self.folder.path), "run.select()")
 
     def _ignore_words(self) -> Step | None:
-        """Offer the repair by name, unless the labels are mending the model or have had the same effect."""
-        quality, settings, found = self.quality, self._settings, culprits(self.quality.results)
-        words, labelled = ignorable_words(found), quality.choice and quality.choice.rows
-        mended = quality.outcome == Outcome.BETTER and (self._is_blind or (labelled and not self._has_enough_labels))
-        named = settings.get("ignore_words") or settings.get("ignore_column")
-        if not words or mended or named or settings.get("backbone_training") == "joint":
+        """Offer the repair by name, unless the labels have only begun or are mending the model."""
+        quality, words = self.quality, self._ignorable
+        labels = quality.choice.rows if quality.choice else 0
+        mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not self._has_enough_labels)
+        if not words or (labels and mending):
             return None
-        text = "Train" if found[0].status == "shown" else "If the cue is a shortcut, train"
+        text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"
         text += f" a model that ignores {'these words' if len(words) > 1 else f'“{words[0]}”'}"
-        text += ", and compare the two." if labelled else ". That needs no labels."
+        text += ", and compare the two." if labels else ". That needs no labels. To give some instead, use ask."
         return self._train_again(text, "-blind", ignore_words=words)
 
     def _go_back(self) -> Step | None:
@@ -151,7 +164,8 @@ class Adviser:
             text = f"{self.advice} The run has no such rows yet: give a file of them to ask, with --target_file."
             return Step(text, None, "run.select(run.ask(target=YOUR_ROWS).assign(label=YOUR_LABELS))")
         python = "run.select(run.ask().assign(label=YOUR_LABELS))"
-        return Step(self.advice, command_line("ask", self.folder.path), python)
+        other = " Or train again with --ignore_words, which needs none." * bool(self._ignorable)
+        return Step(self.advice + other, command_line("ask", self.folder.path), python)
 
     def _train_plainly(self) -> Step | None:
         quality = self.quality
@@ -168,7 +182,9 @@ class Adviser:
         text = "Audit the model, since its scores do not show which shortcuts it takes."
         files = {f"{split}_file": self._settings.get(f"{split}_file") for split in ("train", "target", "test")}
         if not files["train_file"]:
-            return None if self._settings.get("dataset") else Step(text, None, "audit(run, YOUR_TRAIN)")
+            return (
+                None if self._settings.get("dataset") else Step(text, None, "audit(run, YOUR_TRAIN)", from_memory=True)
+            )
         flags = {name: path for name, path in files.items() if path} | reading_flags(self._settings)
         flags.pop("environment_column", None)
         flags["output_dir"] = str(free_folder(self.folder.path, "-audit"))
@@ -184,7 +200,7 @@ class Adviser:
         lacking = [] if settings.get("dataset") else [split for split in splits if not settings.get(f"{split}_file")]
         rows = "".join(f"{split}=YOUR_{split.upper()}, " for split in lacking)
         python = f"Run.train({str(recipe)!r}, {rows}{python_keywords(changes)})"
-        return Step(text, None if lacking else command_line("train", recipe, **changes), python)
+        return Step(text, None if lacking else command_line("train", recipe, **changes), python, bool(lacking))
 
 
 def python_keywords(values: Mapping[str, object]) -> str:

@@ -43,20 +43,9 @@ class Verdict:
     step: Step | None
 
     @property
-    def sentences(self) -> list[str]:
-        """All that follows the headline, but for the example and the command."""
-        parts = [str(self.standing or ""), *self.notes, self.shortcut, self.repair, self.source_loss]
-        return [part for part in (*parts, self.step and self.step.text) if part]
-
-    @property
     def commands(self) -> list[str]:
         """The next step's command, if it has one."""
         return [self.step.command] if self.step and self.step.command else []
-
-    @property
-    def quality(self) -> list[str]:
-        """The figures, in sentences."""
-        return [text for text in (str(self.standing or ""), *self.notes) if text]
 
     def html(self) -> str:
         """Return it for a notebook, with its own styles and the next step in Python. All text is escaped."""
@@ -71,7 +60,7 @@ class Verdict:
             [f"Next: {self.step.text}"] if self.step else [],
         ]
         lines = ("\n".join(printable(line) for line in paragraph if line) for paragraph in paragraphs)
-        return "\n\n".join(filter(None, lines)) + "".join(f"\n  {command}" for command in self.commands)
+        return "\n\n".join(filter(None, lines)) + (f"\n  {self.step.line}" if self.step and self.step.line else "")
 
 
 def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdict:
@@ -96,8 +85,3 @@ def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdi
         advice=adviser.advice,
         step=adviser.step,
     )
-
-
-def estimate_sentences(results: Results) -> list[str]:
-    """Say how good the labels show the model to be."""
-    return [str(found)] if (found := Quality(results, main_selection(results.selections)).estimate) else []

@@ -64,14 +64,15 @@ def test_the_files_name_the_shortcut_and_its_repair(command, classifier, tmp_pat
     assert shown == {("south", "good"), ("north", "bad")} and stored["shift"]["detected"] is True
     assert "takes 2 shortcuts" in capsys.readouterr().out and "<mark>south</mark>" in page
     repair = shlex.split(unescape(re.search("<pre>(.*?)</pre>", page)[1]))
-    assert repair[:7] == [
+    assert repair[:9] == [
         *["hf-divbias", "train", "--model_name_or_path"],
         classifier,
         "--train_file",
         "my train.csv",
+        *["--test_file", "test.csv"],
         "--ignore_words",
     ]
-    assert {*repair[7:9]} == {"north", "south"} and "hf-divbias ask" in page
+    assert {*repair[9:11]} == {"north", "south"} and "--target_file test.csv" in page
     assert "&lt;script&gt;" in page and not re.search(r"<script|<img|<link|https?:", page)
 
 

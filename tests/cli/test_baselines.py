@@ -111,7 +111,7 @@ def test_methods_that_use_no_environments_refuse_to_infer_them(train, data, caps
 
 def test_the_control_can_be_left_out(train, unmarked, capsys):
     assert "control" not in results(train(method="afr", control=False, **unmarked))["splits"]["test"]
-    assert "This run has no control" in capsys.readouterr().out
+    assert "not compared with the plain control" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("method", ["group_dro", "dfr"])

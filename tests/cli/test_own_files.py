@@ -65,7 +65,7 @@ def run(trained, tmp_path):
 def test_before_selection_the_model_is_the_control_and_says_so(run):
     assert results(run)["data"]["columns"] == {"text": "Review", "label": "Sentiment"}
     assert results(run)["splits"]["test"]["heads"]["selected_head"] == "control"
-    assert "hf-divbias ask" in (run / "report.html").read_text()
+    assert "is still the plain control" in (run / "report.html").read_text()
 
 
 def test_ask_writes_new_rows_without_their_labels_and_keeps_filled_ones(run, trained, capsys):
@@ -88,7 +88,7 @@ def test_a_partly_filled_file_selects_the_model_that_a_pipeline_then_is(run, tra
     command("select", run, "--selection_file", write(run / "a.csv", answered(rows[:25]) + rows[25:], delimiter=";"))
     found, test = results(run), read(trained / "test.csv")
     assert (found["choices"]["selection"]["rows"], found["splits"]["selection"]["left_out"]) == (25, 7)
-    assert "Asked rows are harder" in capsys.readouterr().out
+    assert "refitted with 25 labels" in capsys.readouterr().out
     assert found["candidates"]["adapted"]["fitted_on"] == "selection"
     test = unseen(test, read(trained / "train.csv"), rows[:25])
     said = pipeline("text-classification", run / "model")([row["Review"] for row in test])

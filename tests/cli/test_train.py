@@ -117,7 +117,7 @@ def test_each_selection_split_gets_its_own_model_and_the_control_stands_for_the_
     assert (splits["test"]["heads"]["selected_on"], splits["test"]["heads"]["selected_head"]) == (None, "control")
     assert [name for name in splits["test_a"]["heads"]["each"] if name.startswith("adapted")] == ["adapted_a"]
     assert not any(name.startswith("adapted") for name in splits["test"]["heads"]["each"])
-    assert "holds the plain control" in capsys.readouterr().out
+    assert "the main model is still the plain control" in capsys.readouterr().out
     assert "plain control" in (run / "model/README.md").read_text()
 
 

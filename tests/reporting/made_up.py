@@ -21,7 +21,7 @@ CONSTANT, SAME = "one class", "as the control"
 HEADS = {
     "control": Provenance(kind="plain"),
     "target-3": Provenance(kind="target", parts=4),
-    "diverse-7": Provenance(kind="diverse", weight=2.0),
+    "diverse-7": Provenance(kind="refit", features=12, of="target-3"),
     "blind": Provenance(kind="blind", before=0.31, after=0.012),
     "adapted": Provenance(kind="adapted", of={"target-3": 0.7, "corrected": 0.3}),
 }

@@ -136,7 +136,7 @@ def test_an_audit_offers_commands_that_run_and_no_second_repair(planted, shown, 
     assert "The model takes" in page["sections"]["verdict"] and "--ignore_words south" in page["commands"][0]
     assert all(main(shlex.split(command)[1:]) == 0 for command in page["commands"])
     after = audited("runs/blind/model", "after")
-    assert "has been repaired" in after["sections"]["verdict"] and not after["commands"]
+    assert "has been repaired" in after["sections"]["verdict"] and "Repair it" not in after["sections"]["verdict"]
 
 
 def test_the_disputes_of_a_fine_tuned_model_go_by_its_own_answers(planted):

@@ -43,6 +43,11 @@ def has(word, text):
     return bool(re.search(rf"\b{word}\b", text))
 
 
+def sentences(found):
+    """Return what the terminal shows between the headline and the command."""
+    return " ".join(line for line in str(found).splitlines()[1:] if not line.startswith("  "))
+
+
 def gain_of(results):
     """Return the interval that decides, as the manual describes it."""
     choice, tests = results.choice, results.tests
@@ -57,13 +62,13 @@ def test_no_verdict_contradicts_itself_or_its_figures(cases):
     for _, results, found in cases:
         text, (low, high), standing, choice = str(found), gain_of(results), found.standing, results.choice
         assert (has("better", found.headline), has("worse", found.headline)) == (low > 0, high < 0), text
-        assert not re.search("better|worse|beats", " ".join(found.sentences)), text
+        assert not re.search("better|worse|beats", sentences(found)), text
         if standing:
             doubted = "guessing" in found.headline or "one class" in found.headline
             assert doubted == (standing.after.low <= standing.guessing.value + 1e-9), text
             assert standing.after.low <= standing.after.value <= standing.after.high
             assert low <= 0 or standing.after.value > standing.before.value
-            assert "not known" not in text and "untested" not in text
+            assert "in use is not known" not in text and "untested" not in text
         if "add little" in text + found.advice:
             assert choice.label_more is False and not choice.label_problem and "guessing" not in found.headline, text
         if "is still" in found.headline:
@@ -88,7 +93,7 @@ def numbers_in(value):
 def test_each_figure_is_in_results_json_and_in_the_table(cases):
     for stored, results, found in cases:
         known = np.array([*numbers_in(stored), LEAST_LABELS])
-        text = " ".join([found.headline, *found.sentences]).replace("90% interval", "")
+        text = sentences(found).replace("90% interval", "")
         for number, decimals in re.findall(r"([-+]?\d+(?:\.(\d+))?)", text):
             gaps = np.abs(np.r_[known, 100 * known] - float(number))
             assert gaps.min() <= 0.5001 * 10 ** -len(decimals), (number, text)

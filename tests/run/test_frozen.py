@@ -51,7 +51,7 @@ def test_every_score_of_the_results_is_kept(frozen):
         changed = {key for key in stored if written[key] != stored[key]}
         assert {"format_version"} <= changed <= {"format_version", "selecting", "choices", "candidates"}
         assert written["candidates"].keys() == stored["candidates"].keys()
-        assert unknown_keys(run.results) == [] and "On test" in repr(run)
+        assert unknown_keys(run.results) == [] and "test rows: " in repr(run)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_labelled_runs_predict_the_same_keep_their_labels_and_go_on(frozen):
     for name, probabilities in wanted["probabilities"].items():
         run = Run.open(frozen / name)
         assert list(run.predict(frozen / "test.csv").probability_good) == pytest.approx(probabilities, abs=2e-4)
-        assert "On test" in repr(run) and unknown_keys(run.results) == []
+        assert "test rows: " in repr(run) and unknown_keys(run.results) == []
         if name not in wanted["labels"]:
             continue
         count = wanted["labels"][name] + 2 * (name == "page")  # The page left two labels and a skip.

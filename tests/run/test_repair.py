@@ -48,7 +48,7 @@ def test_a_trained_classifier_is_the_control_untouched_and_keeps_its_class_and_i
         **QUICK,
     )
     np.testing.assert_allclose(logits(run.path / "model", target.text), logits(own, target.text), atol=1e-4)
-    assert "the classifier that you gave" in repr(run)
+    assert "is still the original classifier" in repr(run)
     repaired = AutoModelForSequenceClassification.from_pretrained(run.select(target).path / "model")
     assert (type(repaired).__name__, list(repaired.config.id2label.values())) == (
         "DistilBertForSequenceClassification",

@@ -42,7 +42,7 @@ def quick(models):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, quick):
     rows = {"train": reviews(200, 0), "target": reviews(150, 1), "test": TEST}
-    return Run.train(**rows, output_dir=tmp_path_factory.mktemp("rounds") / "run", **quick).path
+    return Run.train(**rows, output_dir=tmp_path_factory.mktemp("rounds") / "run", audit=False, **quick).path
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_the_verdict_has_the_estimate_the_baseline_and_each_recall(run):
 
 def test_a_useless_model_is_called_so(quick, tmp_path):
     same = pd.DataFrame({"text": ["the film"] * 9, "label": ["good"] * 6 + ["bad"] * 3})
-    assert "no better than always answering" in repr(
+    assert "gives one class to all rows of test" in repr(
         Run.train(train=reviews(40, 0), test=same, output_dir=tmp_path, **quick)
     )
 
@@ -133,7 +133,8 @@ def test_only_unseen_rows_are_scored_and_the_card_keeps_the_rows_values_to_itsel
     run = Run.train(train=train, test=test, output_dir=tmp_path / "a", **quick).select(test[15:19])
     scores, card = run.results.splits["test"], (run.path / "model/README.md").read_text()
     assert (scores.rows, scores.rows_seen_in_training, scores.rows_seen_in_selection) == (len(test) - 19, 15, 4)
-    assert "leaves out 19 rows" in card and "customer" not in card
+    assert "leaves out 15 rows of test that the model was trained on and 4 rows" in card
+    assert "customer" not in card
     assert "test" not in run.select(test).results.splits and "has no score" in repr(run)
     asked = Run.train(train=train, test=test, groups_in_card=True, output_dir=tmp_path / "b", **quick)
     assert "customer3" in (asked.path / "model/README.md").read_text()

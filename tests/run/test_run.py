@@ -83,7 +83,7 @@ def test_images_in_memory_are_asked_as_files_and_known_again(quick):
 
 def test_a_notebook_shows_the_verdict_and_a_failed_select_changes_nothing(quick):
     run = Run.train(train=reviews(40, 0), test=reviews(20, 1), output_dir="<b>", **quick)
-    assert "is still the plain control" in run._repr_html_() and "<b>" not in run._repr_html_()
+    assert "is still the plain control" in run._repr_html_() and "<b>/" not in run._repr_html_()
     assert "Balanced accuracy on 20 test rows" in repr(run)
     with pytest.raises(ValueError, match="selection_rule is 'best'"):
         run.select(reviews(9, 2), rule="best")

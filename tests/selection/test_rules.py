@@ -33,7 +33,7 @@ def test_the_control_stands_unless_the_evidence_is_against_it(gained, lost):
     choice, chance = choose_head(blocks, np.ones(30, int), IDS[:2]), beta.sf(0.5, 1 + gained, 1 + lost)
     assert choice.chance_better == pytest.approx(chance, abs=0.03)
     assert choice.head == ("a" if chance > 0.8 else "control")
-    assert "do not show accuracy in use" in str(choice)
+    assert ("control was kept" in str(choice)) == (choice.head == "control")
 
 
 def test_the_control_keeps_a_tie():
