@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import PreTrainedModel
 
 from hf_divbias.hub.upload import UNPUBLISHED
-from hf_divbias.metrics.scores import GroupScore, Scores, SplitScores
+from hf_divbias.metrics.scores import METRICS, GroupScore, Scores, SplitScores
 
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md"
 _METRICS = {
@@ -28,6 +28,8 @@ class CardFacts:
     Attributes:
         choice: Sentences on how `head` was chosen; empty if nothing chose it.
         headline, figures: The run's verdict on this model, in plain sentences.
+        metric: What the verdict goes by.
+        estimated: Whether its figures are an estimate from the labels.
         dataset: The name of a built-in data set or a Hub id. None stands for the user's own data.
         sources: The Hub ids of the data.
         splits: This model's scores by split.
@@ -44,6 +46,8 @@ class CardFacts:
     choice: str = ""
     headline: str = ""
     figures: Sequence[str] = ()
+    metric: str = "accuracy"
+    estimated: bool = False
     dataset: str | None = None
     sources: Sequence[str] = ()
     splits: Mapping[str, SplitScores] = field(default_factory=dict)
@@ -105,6 +109,7 @@ def model_card(facts: CardFacts, model: PreTrainedModel, repo_id: str | None = N
         prompt=prompt,
         location=repo_id or UNPUBLISHED,
         parts=partial(_parts, by_group=facts.shows_groups),
+        metric_name=METRICS[facts.metric],
         text=escaped,
         percent=lambda fraction: f"{100 * fraction:.1f}",
     )

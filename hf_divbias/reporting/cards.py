@@ -46,6 +46,8 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
         facts,
         head=quality.head if results.pooled else CONTROL,
         headline=quality.headline,
+        metric=results.metric,
+        estimated=quality.estimate is not None,
         figures=[text for text in (str(quality.main or ""), *quality.notes, quality.source_loss) if text],
         choice=" ".join(quality.repair) if quality.choice else "",
         splits={name: scores for name, scores in quality.splits.items() if name in results.tests},

@@ -5,16 +5,21 @@ import json
 import re
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from rich.console import Console
+from transformers import BertConfig
 
 from hf_divbias.adaptation.estimate import LEAST_LABELS, Gain, LabelProblem, SourceScores
 from hf_divbias.cli import commands, main
+from hf_divbias.hub.model_card import model_card
 from hf_divbias.reporting.cards import model_facts
+from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.summary import summary_table
 from hf_divbias.reporting.verdict import verdict
+from hf_divbias.reporting.views import HeadGroup, Look, Views
 from hf_divbias.selection.rules import Choice, Teaching, main_selection
 from hf_divbias.settings.resolve import merge, read_recipe, resolve
 from hf_divbias.storage.folder import RunFolder
@@ -149,6 +154,19 @@ def test_the_card_says_the_same_without_the_users_words_or_paths(cases, folder):
         assert facts.headline == found.headline and (not found.standing or facts.figures[0] == str(found.standing))
         assert "via app" not in repr(facts) and folder.parent.name not in repr(facts)
         assert not (results.choice and results.choice.fine_tuned and "last layer" in facts.about + facts.choice)
+
+
+def test_the_report_and_the_whole_card_show_the_verdicts_figure(cases, folder):
+    model = SimpleNamespace(main_input_name="input_ids", config=BertConfig())
+    for _, results, found in [case for case in cases if case[2].standing][:40]:
+        views = Views(
+            "target", results.head, [HeadGroup([results.head], 1, [Look(results.head, [], [])])], [], None, []
+        )
+        page, number = report_page(results, views, folder), found.standing.after.number
+        card = model_card(model_facts(results, main_selection(results.selections)), model).text
+        assert f'own">{number}<' in page.partition('id="figures"')[2] and "<i>late" not in page
+        assert f"{number}%" in card and "not known" not in card
+        assert found.standing.split is None or f"| **{number}** |" in card
 
 
 def test_a_planted_phrase_is_named_and_offered_to_be_ignored(folder):
