@@ -89,12 +89,13 @@ def _conflicts(task: Task, keys: Mapping[str, np.ndarray], labels: Mapping[str, 
         under = f"both {names[0]} and {names[1]}" if len(names) == 2 else f"several of {', '.join(names[:10])}"
         first, second = stored_rows(task.splits[split], task.inputs, rows[inputs == repeated[0]][:2])
         if task.modality == "image":
-            what = f"images of {split} stand, byte for byte,"
+            kind, how = "image", ", byte for byte,"
             example = f", such as {first[0]['path']} and {second[0]['path']}" if first[0]["path"] else ""
         else:
-            what = f"{'texts' if len(first) == 1 else 'pairs'} of {split} stand"
+            kind, how = "text" if len(first) == 1 else "pair", ""
             example = f", such as {first[0][:60]!r}"
-        findings.append(f"{len(repeated):,} {what} under {under}{example}. Check their labels.")
+        what = f"1 {kind} of {split} stands" if len(repeated) == 1 else f"{len(repeated):,} {kind}s of {split} stand"
+        findings.append(f"{what}{how} under {under}{example}. Check their labels.")
     return findings
 
 

@@ -163,5 +163,5 @@ def _gain(scores: SplitScores, metric: str) -> Figure | None:
     value = found.gains.get(metric, scores.value(metric) - scores.control.value(metric))
     if metric in found.gain_intervals:
         return Figure(value, *found.gain_intervals[metric], found.level, is_gain=True)
-    limits = gain_interval(found.gained, found.lost, scores.rows) if metric == "accuracy" else (None, None)
-    return Figure(value, *limits, is_gain=True)
+    low, high = gain_interval(found.gained, found.lost, scores.rows) if metric == "accuracy" else (None, None)
+    return Figure(value, low, high, is_gain=True)

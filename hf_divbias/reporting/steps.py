@@ -147,7 +147,9 @@ class Adviser:
             return None
         text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"
         text += f" a model that ignores {'these words' if len(words) > 1 else f'“{words[0]}”'}"
-        text += ", and compare the two." if labels else ". That needs no labels. To give some instead, use ask."
+        text += (
+            ", and compare the two." if labels else ". That needs no labels. To give some instead, run hf-divbias ask."
+        )
         return self._train_again(text, "-blind", ignore_words=words)
 
     def _go_back(self) -> Step | None:
@@ -161,7 +163,7 @@ class Adviser:
         if not self.advice or self._has_enough_labels:
             return Step(f"{self.advice} The model is ready to use.") if self.advice else None
         if self.quality.results.target is None:
-            text = f"{self.advice} The run has no such rows yet: give a file of them to ask, with --target_file."
+            text = f"{self.advice} To pick them, run hf-divbias ask with your unlabelled rows as --target_file."
             return Step(text, None, "run.select(run.ask(target=YOUR_ROWS).assign(label=YOUR_LABELS))")
         python = "run.select(run.ask().assign(label=YOUR_LABELS))"
         other = " Or train again with --ignore_words, which needs none." * bool(self._ignorable)

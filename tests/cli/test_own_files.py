@@ -230,4 +230,7 @@ def test_an_image_in_two_classes_is_noted(tmp_path, models):
     paint(tmp_path / "shapes", red=["a/1.png", "b/1.png"], blue=["a/2.png"], green=["b/2.png"])
     settings = flags(model_name_or_path=models("timm"), method="erm", max_steps=1, output_dir=tmp_path / "run")
     command("train", "--train_file", tmp_path / "shapes", *settings)
-    assert "of train stand, byte for byte, under both 'a' and 'b'" in results(tmp_path / "run")["data"]["findings"][0]
+    assert (
+        "1 image of train stands, byte for byte, under both 'a' and 'b'"
+        in results(tmp_path / "run")["data"]["findings"][0]
+    )
