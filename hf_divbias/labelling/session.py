@@ -26,7 +26,7 @@ Progress = Callable[[float, float], None]
 _SOURCE = "page"
 _SPARE_ROWS = 32  # Asked beyond a round, to be labelled while the next is fitted.
 _KEPT_ROWS = 2  # A refit leaves the row that is shown, and the next, whose picture is loaded, at the head of the queue.
-_TICK, _LONGEST_RETRY = 0.5, 60  # Seconds.
+_PATIENCE, _LONGEST_RETRY = 0.5, 60  # Seconds.
 
 
 class RefusedError(UserError):
@@ -164,6 +164,10 @@ class Labelling:
         """From now on, fit each round in another thread."""
         threading.Thread(target=self._keep_fitted, name="hf_divbias refits", daemon=True).start()
 
+    def wake(self) -> None:
+        """Have that thread see whether a round is due. It sleeps while nobody looks, as after a cell was run again."""
+        self._changed.set()
+
     def refit_if_due(self) -> None:
         """Fit a round if one is complete, if the queue runs low, or if the page has stopped asking."""
         with self._fitting:
@@ -197,6 +201,7 @@ class Labelling:
         """End the background work. A fine-tuning in another thread stops at its next step, and changes nothing."""
         self._abandoned = True
         self.stop()
+        self.wake()
 
     def _report(self, share: float, seconds_left: float) -> None:
         if self._abandoned:
@@ -210,7 +215,6 @@ class Labelling:
         if self.phase != Phase.OPEN:
             raise RefusedError("The labelling had been finished, so your last answer was not stored.")
         self.folder.append([entry])
-        self._changed.set()
 
     def _is_due(self) -> bool:
         count, left, size = self.count, len(self.queue), self.round_size
@@ -220,7 +224,7 @@ class Labelling:
 
     def _is_held(self) -> bool:
         try:
-            with self.folder.locked(patience=_TICK):
+            with self.folder.locked(patience=_PATIENCE):
                 return False
         except UserError:
             return self.folder.writable  # If it is not, the fit says so.
@@ -240,7 +244,7 @@ class Labelling:
     def _keep_fitted(self) -> None:
         delay = 1
         while self.phase != Phase.FINISHED and not self._abandoned:
-            self._changed.wait(_TICK)  # Other commands change the ledger unannounced.
+            self._changed.wait()
             self._changed.clear()
             try:
                 self.refit_if_due()

@@ -80,6 +80,7 @@ class LabelSite:
                     refused = self._refusal_of(action) or refused
                     self._done[sent.tab] = action.number
             state, self._last_exchange = self._screen.state(), time.monotonic()
+        self._labelling.wake()
         if state["phase"] == Phase.FINISHED:
             self._told.set()
         return Reply.json(state | {"refused": refused})

@@ -270,8 +270,8 @@ function drawVerdict() {
 function drawStatus(resting) {
   const {basis, figures, advice} = state.verdict;
   const figure = ({name, number, unit, interval}, index) =>
-    `${name} ${number}${unit}${interval && index === figures.length - 1 ? ` (${interval})` : ""}`;
-  const parts = [make("span", {}, basis), make("b", {}, figures.map(figure).join(" · "))];
+    make("span", {}, `${name} ${number}${unit}`, index < figures.length - 1 ? " · " : interval && ` (${interval})`);
+  const parts = [make("span", {}, basis), make("b", {}, ...figures.map(figure))];
   $("status").replaceChildren(...(resting ? [] : basis ? parts : [advice]));
 }
 
