@@ -54,6 +54,8 @@ def measure(served: LabelPage, answers: int) -> list[dict[str, float]]:
             page.keyboard.press(str(rng.choice(keys)))
         time.sleep(2)
         times = sorted(page.evaluate("times"), key=lambda one: one["at"])
+    if len(times) < answers:
+        sys.exit(f"No row followed {answers - len(times)} keys. The target needs more rows than --answers.")
     return [one | {"refitting": busy} for one, busy in zip(times, refitting, strict=True)]
 
 
