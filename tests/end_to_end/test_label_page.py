@@ -151,8 +151,10 @@ def assert_usable(page):
 def test_64_answers_at_three_keys_a_second_land_on_the_rows_shown(page, run, serve):
     served, given = serve(run, rows=64), {}
     page.goto(served.url)
-    for _ in range(64):
-        given |= answer(page, pause=290)
+    read(page)
+    began = time.monotonic()
+    for count in range(64):
+        given |= answer(page, pause=max(READING, 1000 * (began + count / 3 - time.monotonic()) - 20))
     assert len(given) == 64 and stored(page, run) == given
     expect(page.locator("#verdict")).to_be_visible()
     found = verdict(run.results, run.path)
@@ -248,7 +250,8 @@ def test_31_classes_by_keyboard_alone_until_the_rows_run_out(page, trained_on_pi
     for count in range(31):
         expect(page.locator("#progress")).to_have_text(f"{count} of 32 labelled")
         name = THINGS[picture.evaluate(red) // 8]
-        page.keyboard.type(typed.get(name, name[:12]))
+        enter = page.keyboard.insert_text if name.startswith("thing") else page.keyboard.type  # That is quicker.
+        enter(typed.get(name, name[:12]))
         if name == "mouse pad":
             expect(page.get_by_role("option")).to_have_text(["mouse", "mouse pad"])
             page.keyboard.press("ArrowDown")

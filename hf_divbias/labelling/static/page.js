@@ -112,6 +112,7 @@ function picture(row) {
       if (readableAt === Infinity) readableAt = performance.now() + READING_MS;
       if (image.broken) showBroken();
     };
+    image.decode().catch(() => {}); // Now, and not when it is due.
     pictures.set(row.id, image);
   }
   return pictures.get(row.id);
