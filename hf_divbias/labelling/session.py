@@ -142,7 +142,7 @@ class Labelling:
         fields = {"event": event, "label": name, "source": _SOURCE}
         with self.lock:
             if (earlier := self._earlier(row)) and earlier.inputs:
-                self._store(Entry(**earlier.model_dump(exclude={"time", "reason"}) | fields))
+                self._store(Entry.model_validate(earlier.model_dump(exclude={"time", "reason"}) | fields))
             elif row in self._indices:
                 self._store(target_entry(self.folder, self.target, self._indices[row], **fields))
             else:
@@ -209,7 +209,8 @@ class Labelling:
         self.progress, self.held = (share, seconds_left), False
 
     def _earlier(self, row: int) -> Entry | None:
-        return (self.answers.history.get(row) or [self._undone.get(row)])[-1]
+        own = self.answers.history.get(row)
+        return own[-1] if own else self._undone.get(row)
 
     def _store(self, entry: Entry) -> None:
         if self.phase != Phase.OPEN:
