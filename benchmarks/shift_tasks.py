@@ -56,6 +56,11 @@ def _with_own_target(folder: str, root: Path) -> Shift:
     return Shift(splits["train"], splits["target"], splits["test"])
 
 
+def _outlets(root: Path) -> Shift:
+    files = {split: f"{split}.parquet" for split in ("train", "target", "test")}
+    return Shift(*load_dataset(str(root / "outlets"), data_files=files).values())
+
+
 def _between_domains(folder: str, sources: tuple[str, ...], shifted: str, root: Path) -> Shift:
     rows = _open(root, folder)["train"]
     return Shift(_where(rows, "domain", *sources), _where(rows, "domain", shifted))
@@ -108,7 +113,7 @@ TASKS: dict[str, Callable[[Path], Shift]] = {
     "mattress": partial(_bot, "bot_mattress"),
     "games": partial(_bot, "bot_games"),
     **{language: partial(_from_english, language) for language in ("german", "arabic", "french")},
-    "outlets": partial(_with_own_target, "outlets"),
+    "outlets": _outlets,
 }
 FIRST_TEN = tuple(TASKS)[:10]
 

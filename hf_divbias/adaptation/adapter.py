@@ -1,6 +1,7 @@
 """The few-label repair, as an estimator in the style of scikit-learn."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,21 +10,27 @@ from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, check_X_y, column_or_1d
 
+from hf_divbias.adaptation.checks import label_problem
 from hf_divbias.adaptation.decision import final_head, metric_bias
-from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, estimate_metric
+from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, Gain, LabelProblem, Rival, estimate_metric
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior
 from hf_divbias.adaptation.queries import query_by_variance
+from hf_divbias.adaptation.source import keep_source, split_source
 from hf_divbias.errors import UserError, require_choice
 from hf_divbias.features.affine import Affine
+from hf_divbias.features.repeats import Repeats, squared_distances
 from hf_divbias.heads.control import fit_control
 from hf_divbias.metrics.scores import METRICS
+from hf_divbias.models.multi_head import CONTROL
 
 Layers = Sequence[tuple[Any, Any]]
 
 CANDIDATES_PRIOR = 0.2  # Of a family of candidates, beside the corrected control's 1.
 _MOST_KNOWN = 2000  # The latest labelled rows that a query takes into account.
-_SETTLED = 0.05  # The share of answers that the latest labels may change in a head that has stopped learning.
+# The share of answers that the latest labels may change in a head that has stopped learning, by their number.
+_SETTLED_AT, _SETTLED = (32, 256), (0.02, 0.06)
+_SAME = 1e-3  # A squared distance between scaled features that rounding alone can cause.
 
 
 def enough_labels(classes: int) -> int:
@@ -41,7 +48,6 @@ class Adapter(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: The class labels, in the order of the logits.
         weights_: Each hypothesis's share in the adapted head, by name.
-        layers_: The adapted head, in the form that `fit` takes. It is linear unless an MLP has a share in it.
         held_out_: Leave-one-out logits of the labelled rows, (labelled rows, classes).
         shift_: The test for a shift between training and target rows: `found`, `auc` and `p_value`.
 
@@ -59,11 +65,11 @@ class Adapter(ClassifierMixin, BaseEstimator):
         >>> for _ in range(4):
         ...     asked = adapter.query(8)
         ...     adapter = adapter.update(target[asked], y[asked])
-        >>> adapter.score(target, y) > 0.9, adapter.estimate().value > 0.85
-        (True, True)
+        >>> adapter.score(target, y) > 0.9, adapter.estimate().value > 0.85, adapter.gain().low > 0
+        (True, True, True)
     """
 
-    _labelled: np.ndarray
+    _given: tuple[np.ndarray, np.ndarray]
     _posterior: Posterior
 
     def __init__(self, metric: str = "balanced_accuracy", negative_slope: float = 0.0) -> None:
@@ -106,8 +112,14 @@ class Adapter(ClassifierMixin, BaseEstimator):
         priors = priors or {name: CANDIDATES_PRIOR / len(heads) for name in heads}
         self._candidates = [Start(name, self._converted(name, head), priors[name]) for name, head in heads.items()]
         check_consistent_length(unlabelled := self._checked(target), groups)
-        self.graph_, self._target_rows = TargetGraph.of(rows, self._indices(labels), unlabelled), len(unlabelled)
-        self.shift_ = self.graph_.shift
+        self._repeats, self._target_rows = Repeats.of(rows, self._indices(labels), unlabelled), len(unlabelled)
+        self.graph_ = TargetGraph.of(rows, self._indices(labels), unlabelled, self._repeats)
+        replayed = split_source(self._indices(labels))[0]
+        self.shift_, self._source, self._source_labels = (
+            self.graph_.shift,
+            rows[replayed],
+            self._indices(labels[replayed]),
+        )
         self._groups = None if groups is None else np.asarray(groups)[self.graph_.indices]
         return self.update(rows[:0], labels[:0], forget=True)
 
@@ -137,32 +149,82 @@ class Adapter(ClassifierMixin, BaseEstimator):
         rows, labels = self._checked(X, least_rows=0), self._indices(column_or_1d(y))
         check_consistent_length(rows, labels)
         if not forget:
-            rows, labels = np.vstack([self._labelled, rows]), np.concatenate([self._posterior.labels, labels])
-        self._labelled, self._posterior = rows, self._fitted(rows, labels)
+            rows, labels = np.vstack([self._given[0], rows]), np.concatenate([self._given[1], labels])
+        self._counted, copies = np.unique(self._repeats.first_copies(rows, labels), return_inverse=True)
+        self._given, self._labelled = (rows, labels), rows[self._counted]
+        self._posterior = self._fitted(self._labelled, labels[self._counted])
         bias = metric_bias(self._posterior, self.metric, self._groups)
-        self._head, self.weights_ = final_head(self._posterior, bias), self._posterior.weights
-        self.layers_ = [(weight.numpy(), own.numpy()) for weight, own in self._head.layers()]
-        self.held_out_ = self._posterior.held_out + bias
+        self._on_target, self.weights_ = final_head(self._posterior, bias), self._posterior.weights
+        self.held_out_ = (self._posterior.held_out + bias)[copies]
+        for name in ("_head", "_against_control"):
+            vars(self).pop(name, None)
         return self
+
+    @property
+    def layers_(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The adapted head, in the form that `fit` takes. It is linear unless an MLP has a share in it."""
+        return [(weight.numpy(), bias.numpy()) for weight, bias in self._head.layers()]
 
     def estimate(self) -> Estimate | None:
         """Estimate the metric on rows like the target's: its `value`, and a 90% interval from `low` to `high`.
 
         The result is None under 16 labels, and for `worst_group` with `groups`, which a few labels cannot judge.
         """
-        check_is_fitted(self)
-        by_group = self.metric == "worst_group" and self._groups is not None
-        return None if by_group or len(self._labelled) < LEAST_LABELS else estimate_metric(self._posterior, self.metric)
+        return self._against_control[0] if self._can_estimate() else None
 
-    def needs_more_labels(self) -> bool:
-        """Say whether the labels are few, or their later half changed over 5% of the answers on the target."""
+    def gain(self) -> Gain | None:
+        """Estimate the metric minus the control's: its `value`, and a 90% interval from `low` to `high`.
+
+        The result is None whenever that of `estimate` is.
+        """
+        return self._against_control[1] if self._can_estimate() else None
+
+    def compare(self, rival: Rival, answers: np.ndarray | None = None) -> tuple[Estimate, Gain]:
+        """Like `estimate` and `gain`, against any other classifier. The adapter must have labels.
+
+        Args:
+            rival: That classifier's logits on the target rows `graph_.indices`, and on the labelled rows.
+            answers: Class indices for the same target rows, to judge in place of the adapted head's.
+        """
+        fitted, graph, rival = self._posterior, self.graph_, Rival(rival.sample, rival.labelled[self._counted])
+        recent = np.arange(len(fitted.labels))[-_MOST_KNOWN:]
+        distances = squared_distances(graph.scaling(graph.rows), graph.scaling(self._labelled[recent]))
+        seen = distances.min(1) < _SAME
+        which, logits, theirs = recent[distances.argmin(1)[seen]], fitted.logits.copy(), rival.sample.copy()
+        answers = self._head(graph.rows).argmax(1) if answers is None else answers.copy()
+        logits[seen], theirs[seen] = fitted.held_out[which], rival.labelled[which]  # Further rows have no label.
+        if self.weights_.keys() != {CONTROL}:
+            answers[seen] = self.held_out_[self._counted[which]].argmax(1)
+        rival = Rival(theirs, rival.labelled)
+        return estimate_metric(fitted, logits, answers, rival, self.metric, self._source_score(), self.shift_.found)
+
+    def label_problem(self) -> LabelProblem | None:
+        """Say why the labels look wrong, if they do: `one_class`, `swapped` or `no_signal`."""
+        check_is_fitted(self)
+        return label_problem(self._posterior, self._control_logits(self._labelled), self.shift_.found)
+
+    def is_learning(self) -> bool:
+        """Say whether the labels are few, or their later half changed more than a few answers on the target."""
         check_is_fitted(self)
         labels, half = self._posterior.labels, len(self._labelled) // 2
         if len(labels) < enough_labels(len(self.classes_)):
             return True
         fits = self._fitted(self._labelled[:half], labels[:half]), self._posterior
         before, after = ((one.logits + one.to_uniform).argmax(1) for one in fits)
-        return bool(np.mean(before != after) > _SETTLED)
+        return bool(np.mean(before != after) > np.interp(len(labels), _SETTLED_AT, _SETTLED))
+
+    def needs_more_labels(self) -> bool:
+        """Say whether the head `is_learning`, and there are rows left to query."""
+        return self.is_learning() and len(self.query(1)) > 0
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """Return the logits, (rows, classes).
+
+        Args:
+            X: Features, (rows, features).
+        """
+        check_is_fitted(self)
+        return self._head(self._checked(X))
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return the probabilities, (rows, classes).
@@ -170,8 +232,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         Args:
             X: Features, (rows, features).
         """
-        check_is_fitted(self)
-        return softmax(self._head(self._checked(X)), 1)
+        return softmax(self.decision_function(X), 1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the classes, (rows,).
@@ -181,6 +242,31 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """
         indices = self.predict_proba(X).argmax(1)
         return self.classes_[indices]
+
+    @cached_property
+    def _head(self) -> Affine:
+        """Queries do not need the source to be kept, so that waits until the head is used."""
+        if self.weights_.keys() == {CONTROL}:
+            return self._on_target
+        return keep_source(self._on_target, self._control, self._source, self.graph_.rows, self._posterior, self.metric)
+
+    @cached_property
+    def _against_control(self) -> tuple[Estimate, Gain]:
+        return self.compare(self._control_logits(self._given[0]))
+
+    def _control_logits(self, labelled: np.ndarray) -> Rival:
+        return Rival(self._control(self.graph_.rows), self._control(labelled))
+
+    def _can_estimate(self) -> bool:
+        check_is_fitted(self)
+        return len(self._labelled) >= LEAST_LABELS and not (self.metric == "worst_group" and self._groups is not None)
+
+    def _source_score(self) -> float:
+        """Return the control's mean confidence on the source, among the classes that the target has."""
+        present = self._posterior.present
+        own = present[self._source_labels]
+        confidences, labels = softmax(self._control(self._source[own])[:, present], 1).max(1), self._source_labels[own]
+        return float(np.average(confidences, weights=1 / np.bincount(labels)[labels])) if own.any() else 1.0
 
     def _fitted(self, rows: np.ndarray, labels: np.ndarray) -> Posterior:
         return fit_posterior(self._control, self._candidates, self.graph_, rows, labels)

@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.special import softmax
 
 from hf_divbias.adaptation.hypotheses import Posterior
-from hf_divbias.features.affine import TINY, Affine, label_log_probabilities
+from hf_divbias.features.affine import Affine, label_log_probabilities
 
 _TEMPERATURE_DEVIATION = 0.4  # The prior deviation of the log temperature.
 # The bias for each unit by which a class's expected recall falls short. Equalising the recalls in full trusted them too
@@ -32,13 +32,16 @@ def metric_bias(fitted: Posterior, metric: str, groups: np.ndarray | None = None
     probabilities = softmax(fitted.logits, 1)
     if metric == "macro_f1":
         tried = [share * uniform for share in np.linspace(0, 1, 11)]
-        return max(tried, key=lambda bias: score(expected_confusion(probabilities, fitted.logits + bias), metric))
+        return max(
+            tried, key=lambda b: score(expected_confusion(probabilities, fitted.logits + b), metric, fitted.present)
+        )
     members = np.ones((1, len(probabilities))) if groups is None else 1.0 * (np.unique(groups)[:, None] == groups)
     bias, sizes = uniform, members @ probabilities
     for step in range(_RECALL_STEPS):
         answers = (fitted.logits + bias).argmax(1)[:, None] == np.arange(len(bias))
         recalls = ((members @ (probabilities * answers) + 1) / (sizes + 1)).min(0)
-        bias = bias + (uniform + _RECALL_BIAS * (recalls.mean() - recalls) - bias) / (step + 2)
+        shortfalls = (recalls[fitted.present].mean() - recalls) * fitted.present
+        bias = bias + (uniform + _RECALL_BIAS * shortfalls - bias) / (step + 2)
     return bias
 
 
@@ -49,9 +52,25 @@ def expected_confusion(probabilities: np.ndarray, logits: np.ndarray) -> np.ndar
     return probabilities.T @ sparse.csr_array(answers, shape=logits.shape)
 
 
-def score(confusion: np.ndarray, metric: str) -> float:
-    """Return a metric of a confusion matrix, (true classes, predicted classes). The groups are the classes."""
-    right, true, predicted = confusion.diagonal(), confusion.sum(1) + TINY, confusion.sum(0)
+def score(confusion: np.ndarray, metric: str, present: np.ndarray | None = None) -> float:
+    """Return a metric of a confusion matrix, (true classes, predicted classes). The groups are the classes.
+
+    Only the rows of the classes that are `present`, a mask (classes,), count.
+    """
+    own = confusion if present is None else confusion * present[:, None]
+    return score_counts(own.diagonal(), own.sum(1), own.sum(0), metric)
+
+
+def score_answers(answers: np.ndarray, labels: np.ndarray, metric: str) -> float:
+    """Return a metric of some answers, (rows,), given their labels."""
+    size = max(answers.max(), labels.max()) + 1
+    right, true, predicted = (np.bincount(own, minlength=size) for own in (labels[answers == labels], labels, answers))
+    return score_counts(right, true, predicted, metric)
+
+
+def score_counts(right: np.ndarray, true: np.ndarray, predicted: np.ndarray, metric: str) -> float:
+    """Return a metric from each class's numbers of right answers, rows and answers. Absent classes are left out."""
+    right, true, predicted = (counts[true > 0] for counts in (right, true, predicted))
     if metric == "accuracy":
         return float(right.sum() / true.sum())
     if metric == "macro_f1":

@@ -6,19 +6,22 @@ from enum import StrEnum
 import numpy as np
 from scipy.special import softmax
 
-from hf_divbias.adaptation.decision import expected_confusion, metric_bias, score
+from hf_divbias.adaptation.decision import score_answers
 from hf_divbias.adaptation.hypotheses import Posterior
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.features.affine import TINY
+from hf_divbias.features.affine import TINY, centred
 
 LEAST_LABELS = 16  # With fewer, an interval would only repeat the model's own confidence, which shortcuts fool.
-_PRIOR_SAMPLES, _POSTERIOR_SAMPLES = 1000, (20, 100)  # The second is a range: many classes get fewer.
-_MOST_WEIGHED, _MOST_SIMULATED = 2**13, 1000  # Labelled rows times classes, and target rows: they bound the memory.
-_MOST_CELLS = 2**22  # Of all sampled confusion matrices together.
-_SLOPE_DEVIATION, _BIAS_DEVIATION = 0.5, 0.4  # How far held-out logits may be from calibrated: log slope, and bias.
-_NOISE = (0.5, 4.0)  # A beta prior on the share of rows about which the logits say nothing.
-# Mistakes that the head is sure of are seldom asked about, so no number of asked labels closes the interval.
-_SLACK_BELOW, _SLACK_ABOVE = 0.05, 0.02
+_PRIOR_SAMPLES, _POSTERIOR_SAMPLES = 600, (100, 400)  # The second is a range: many classes get fewer.
+_MOST_WEIGHED, _MOST_SIMULATED, _MOST_CELLS = 2**13, 1000, 2**24  # Rows × classes; rows; and all three together.
+# How the truth may differ from the held-out logits: the deviations of the log slope, of the rival's share in it and of
+# each class's bias, and a beta prior on the share of rows about which the logits say nothing.
+_SLOPE_DEVIATION, _RIVAL_DEVIATION, _BIAS_DEVIATION, _NOISE = 0.5, 0.4, 0.6, (0.5, 8.0)
+_TEMPERING = 0.5  # Leave-one-out fits share nearly all labels, so their errors tell about half as much as fresh ones.
+# The prior on the score, around the control's on the source: a shift lowers its peak, and it falls steeply above that,
+# down to a floor, and slowly below.
+_SHIFT_COST, _ABOVE_DEVIATION, _ABOVE_FLOOR, _BELOW_DEVIATION = 0.03, 0.04, 0.01, 0.2
+_SAMPLING_VARIANCE = 1.4  # That of further rows, 1, and that of the target rows' own mix of easy and hard ones.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class SourceScores:
     """The metric on rows like the training ones, before and after the repair.
 
     Attributes:
-        unseen_by_control: Whether the control was not trained on these rows. If it may have been, its score is too high.
+        unseen_by_control: False if the control may have been trained on these rows, which flatters it.
     """
 
     rows: int
@@ -70,33 +73,93 @@ class LabelProblem(StrEnum):
     NO_SIGNAL = "no_signal"  # No fit predicts them better than guessing does.
 
 
-def estimate_metric(fitted: Posterior, metric: str) -> Estimate:
-    """Sample calibration errors from a prior, and weight each by the labels' leave-one-out likelihood.
+@dataclass(frozen=True)
+class Rival:
+    """The logits of a classifier to compare with.
+
+    Attributes:
+        sample: On the adapter's sample of the target, (sample, classes).
+        labelled: On the labelled rows, made without their labels, (labelled, classes).
+    """
+
+    sample: np.ndarray
+    labelled: np.ndarray
+
+
+def estimate_metric(
+    fitted: Posterior, logits: np.ndarray, answers: np.ndarray, rival: Rival, metric: str, ceiling: float, shifted: bool
+) -> tuple[Estimate, Gain]:
+    """Sample calibration errors by the labels' leave-one-out likelihood, and score both classifiers on simulated rows.
 
     Rows were queried by their features and by earlier answers only. That does not bias the likelihood, as it would a
-    count of right answers.
+    count of right answers. Both classifiers meet the same simulated rows, so their difference is known more closely.
+
+    Args:
+        logits: The sample's, none of them fitted to its own row's label, (sample, classes).
+        answers: Those of the classifier that is judged, (sample,).
+        ceiling: The balanced accuracy that the control expects on the source. A target is seldom easier.
     """
-    rng, classes, shape = np.random.default_rng(0), len(fitted.to_uniform), (_PRIOR_SAMPLES, 1, 1)
-    slopes = np.exp(rng.normal(0, _SLOPE_DEVIATION, shape))
-    errors = slopes, rng.normal(0, _BIAS_DEVIATION, (*shape[:2], classes)), rng.beta(*_NOISE, shape)
-    used = sample_indices(len(fitted.labels), max(1, _MOST_WEIGHED // classes))
-    likelihoods = _true_probabilities(fitted.held_out[used], *errors)[:, np.arange(len(used)), fitted.labels[used]]
-    weights = softmax(np.log(likelihoods + TINY).sum(1, dtype=float))
-    count = int(np.clip(_MOST_CELLS // classes**2, *_POSTERIOR_SAMPLES))
-    logits = fitted.logits[sample_indices(len(fitted.logits), _MOST_SIMULATED)]
-    decided, values, mean = logits + metric_bias(fitted, metric), [], np.zeros((classes, classes))
+    rng, classes = np.random.default_rng(0), logits.shape[1]
+    sample, labelled = _directions(centred(logits), centred(fitted.held_out), rival)
+    slopes = np.exp(rng.normal(0, _SLOPE_DEVIATION, _PRIOR_SAMPLES))
+    errors = np.c_[slopes, slopes * rng.normal(0, _RIVAL_DEVIATION, _PRIOR_SAMPLES), rng.beta(*_NOISE, _PRIOR_SAMPLES)]
+    shares, most = softmax(logits, 1).mean(0), max(1, _MOST_WEIGHED // classes)
+    used, some = sample_indices(len(fitted.labels), most), sample_indices(len(logits), min(most, 200))
+    likelihoods = _probabilities(labelled[:, used], errors, shares)[:, np.arange(len(used)), fitted.labels[used]]
+    balanced = _probabilities(sample[:, some], errors, shares) * (fitted.present / (shares + TINY)).astype(np.float32)
+    scores = balanced[:, np.arange(len(some)), answers[some]].sum(1) / (balanced.sum((1, 2)) + TINY)
+    prior = _score_prior(scores - ceiling + _SHIFT_COST * shifted)
+    weights = softmax(_TEMPERING * np.log(likelihoods + TINY).sum(1, dtype=float) + np.log(prior))
+
+    known = softmax(fitted.held_out, 1)
+    deviations = (_BIAS_DEVIATION**-2 + _TEMPERING * (known * (1 - known)).sum(0)) ** -0.5
+    size = max(1, round(min(max(len(logits), len(known)), _MOST_SIMULATED) / _SAMPLING_VARIANCE))
+    count = int(np.clip(_MOST_CELLS // (size * classes), *_POSTERIOR_SAMPLES))
+    rivals, found, counts = rival.sample.argmax(1), [], np.zeros((2, classes))
     for index in np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count):
-        confusion = expected_confusion(_true_probabilities(logits, *(part[index] for part in errors)), decided)
-        values.append(score(rng.gamma(confusion + TINY), metric))  # The target is itself a sample.
-        mean += confusion / count
-    low, value, high = np.quantile(values, [0.05, 0.5, 0.95]).tolist()
-    sizes = mean.sum(1) + TINY
-    baseline, recalls = score(np.outer(sizes, np.arange(classes) == sizes.argmax()), metric), mean.diagonal() / sizes
-    return Estimate(value, max(low - _SLACK_BELOW, 0.0), min(high + _SLACK_ABOVE, 1.0), baseline, recalls.tolist())
+        rows = rng.integers(len(logits), size=size)
+        truth = _probabilities(sample[:, rows], errors[[index]], shares, rng.normal(0, deviations))[0]
+        totals = ((truth + TINY) * fitted.present).cumsum(1)
+        labels = (totals > rng.random((size, 1)) * totals[:, -1:]).argmax(1)
+        found.append([score_answers(own[rows], labels, metric) for own in (answers, rivals)])
+        counts += [np.bincount(own, minlength=classes) for own in (labels[answers[rows] == labels], labels)]
+    own, other = np.transpose(found)
+    recalls = [float(right / total) if total else None for right, total in counts.T]
+    every = np.repeat(np.arange(classes), counts[1].astype(int))
+    baseline = score_answers(np.full_like(every, counts[1].argmax()), every, metric)
+    return Estimate(*_interval(own), baseline, recalls, float(other.mean())), Gain(*_interval(own - other))
 
 
-def _true_probabilities(logits: np.ndarray, slopes: np.ndarray, biases: np.ndarray, noises: np.ndarray) -> np.ndarray:
-    """Return (1 - noise) · softmax(slope · logits + bias) + noise · class shares, as (..., rows, classes)."""
-    logits, slopes, biases, noises = (values.astype(np.float32) for values in (logits, slopes, biases, noises))
-    clean = softmax(slopes * logits + biases, -1)
-    return (1 - noises) * clean + noises * clean.mean(-2, keepdims=True)
+def _directions(sample: np.ndarray, labelled: np.ndarray, rival: Rival) -> tuple[np.ndarray, np.ndarray]:
+    """Return the logits, and the way from them to the rival's at the same mean and spread: (2, rows, classes) each."""
+    theirs = centred(rival.sample), centred(rival.labelled)
+    mean, other_mean = sample.mean(0), theirs[0].mean(0)
+    factor = (sample - mean).std() / ((theirs[0] - other_mean).std() + TINY)
+    first, second = (
+        np.array([own, factor * (other - other_mean) - (own - mean)], np.float32)
+        for own, other in zip((sample, labelled), theirs, strict=True)
+    )
+    return first, second
+
+
+def _probabilities(
+    directions: np.ndarray, errors: np.ndarray, shares: np.ndarray, bias: np.ndarray | float = 0.0
+) -> np.ndarray:
+    """Return (1 - noise) · softmax(factors · directions + bias) + noise · shares, as (errors, rows, classes).
+
+    Each row of `errors` holds two factors and a noise.
+    """
+    factors, noises = np.split(errors.astype(np.float32), [2], 1)
+    clean = softmax(np.tensordot(factors, directions, 1) + np.float32(bias), -1)
+    return (1 - noises[..., None]) * clean + noises[..., None] * shares.astype(np.float32)
+
+
+def _score_prior(excess: np.ndarray) -> np.ndarray:
+    above, below = np.maximum(excess, 0) / _ABOVE_DEVIATION, np.minimum(excess, 0) / _BELOW_DEVIATION
+    return (np.exp(-(above**2) / 2) + _ABOVE_FLOOR) * np.exp(-(below**2) / 2)
+
+
+def _interval(values: np.ndarray) -> tuple[float, float, float]:
+    """Return the mean, and a 90% interval that holds it."""
+    mean, (low, high) = float(values.mean()), np.quantile(values, [0.05, 0.95]).tolist()
+    return mean, min(low, mean), max(high, mean)

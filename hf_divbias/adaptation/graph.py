@@ -7,11 +7,13 @@ from numpy.linalg import multi_dot
 from scipy import sparse
 from scipy.special import softmax
 
+from hf_divbias.adaptation.sample import Sample
+from hf_divbias.adaptation.shares import supported
 from hf_divbias.auditing.shift import MOST_TESTED, Shift, measure_shift
 from hf_divbias.data.rows import sample_indices
-from hf_divbias.features.affine import TINY, Affine, Scaling, centred, solve_ridge
+from hf_divbias.features.affine import TINY, Affine, Scaling, centred, solve_ridge, weighted_sum
+from hf_divbias.features.repeats import Repeats
 
-_MOST_ROWS, _MOST_NUMBERS = 2000, 2**25  # Of the sample. They bound a round's time and memory.
 _NEIGHBOURS = 10  # 5 did as well.
 _HOPS = 8  # After these, 6% of a diffusion is still under way.
 _RIDGE = 0.003  # About the variance of one feature. Results were flat from 0.0005 to 0.02.
@@ -30,6 +32,7 @@ class TargetGraph:
 
     Attributes:
         indices: Where the sample lies among all target rows, (sample,).
+        parts: The positions in the sample of rows that stand for small, distinct parts of a large target.
         rows: The sample's features, (sample, features).
         graph: Averages over each row's neighbours, (sample, sample).
         ridge: Maps regression targets to weights on the scaled features, (features, sample).
@@ -41,6 +44,7 @@ class TargetGraph:
     """
 
     indices: np.ndarray
+    parts: np.ndarray
     rows: np.ndarray
     scaling: Scaling
     graph: sparse.csr_array
@@ -54,10 +58,10 @@ class TargetGraph:
     self_trains: bool
 
     @classmethod
-    def of(cls, train: np.ndarray, labels: np.ndarray, target: np.ndarray) -> "TargetGraph":
-        """Build the graph of the target rows, (rows, features), and compare them with the training rows."""
-        indices = sample_indices(len(target), min(_MOST_ROWS, _MOST_NUMBERS // target.shape[1]))
-        rows = np.asarray(target[indices], np.float32)
+    def of(cls, train: np.ndarray, labels: np.ndarray, target: np.ndarray, repeats: Repeats) -> "TargetGraph":
+        """Build the graph of a sample of the target rows, (rows, features), and compare them with the training rows."""
+        sample = Sample.of(target, repeats)
+        rows = np.asarray(target[sample.indices], np.float32)
         scaling = Scaling.of(rows)
         unit = scaling(rows)
         neighbours, ridge = _neighbours(unit), solve_ridge(unit, _RIDGE)
@@ -66,10 +70,12 @@ class TargetGraph:
         smooth = unit + multi_dot([unit, ridge, change])
         smooth /= (length := Scaling.of(smooth).length)
         near = _DUPLICATE * float(np.median(np.square(unit - unit[neighbours[:, -1]]).sum(1)))
-        shift = measure_shift(train, labels, target)
+        shift = measure_shift(train, labels, rows)
         self_trains = shift.found and _purity(train, labels) > _LEAST_PURITY
-        kernel = smooth @ smooth.T
-        return cls(indices, rows, scaling, graph, ridge, change, length, smooth, kernel, near, shift, self_trains)
+        kernel, indices, parts = smooth @ smooth.T, sample.indices, np.searchsorted(sample.indices, sample.parts)
+        return cls(
+            indices, parts, rows, scaling, graph, ridge, change, length, smooth, kernel, near, shift, self_trains
+        )
 
     def transform(self, rows: np.ndarray) -> np.ndarray:
         """Scale and smooth any rows, (rows, features)."""
@@ -81,13 +87,35 @@ class TargetGraph:
         weight = weight.astype(np.float32)
         return self.scaling.head((weight + multi_dot([self.ridge, self.change, weight])) / self.length, bias)
 
-    def self_trained(self, head: Affine, diffuse: bool) -> Affine:
-        """Return a linear head that follows the target's clusters, with logits as widely spread as those of `head`.
+    def supported_classes(self, head: Affine) -> np.ndarray:
+        """Return a mask of the classes, (classes,), that a head gives to enough rows together with their neighbours."""
+        return supported(_diffuse(self.graph, softmax(head(self.rows), 1)))
+
+    def towards_clusters(self, head: Affine, classes: np.ndarray, share: float, labelled: bool) -> Affine:
+        """Mix a head with its self-trained version, among the `classes` of a mask, (classes,).
+
+        Self-training gives every class a cluster, so the others keep their distance to the mean of these.
+
+        Args:
+            labelled: Whether the head was fitted to labels. If not, its mean logits may be the shift's doing, so they
+                count for less, and its probabilities are spread over the graph.
+        """
+        if classes.sum() < 2:
+            return head
+        among = centred(np.eye(len(classes))[:, classes])
+        own = head.mixed(among)
+        mean = own(self.rows).mean(0) * (not labelled)
+        trained = self._self_trained(own(self.rows) - mean, diffuse=not labelled)
+        change = weighted_sum([trained, own.plus(mean / 2)], [share, -share])
+        return weighted_sum([head, change.mixed(among.T)], [1, 1])
+
+    def _self_trained(self, start: np.ndarray, diffuse: bool) -> Affine:
+        """Return a linear head that follows the target's clusters, with logits as widely spread as those of `start`.
 
         Each round regresses the probabilities on the features, after spreading them over the graph if `diffuse`, and
         fits a linear discriminant to the regression's outputs.
         """
-        unit, start = self.scaling(self.rows), head(self.rows)
+        unit = self.scaling(self.rows)
         logits, classes = start, start.shape[1]
         for _ in range(_SELF_ROUNDS):
             probabilities = softmax(logits, 1).astype(np.float32)

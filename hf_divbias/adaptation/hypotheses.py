@@ -6,12 +6,14 @@ may be the better start. In shapes, `labelled` counts the labelled rows, and `sa
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import softmax
 
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.laplace import fit_laplace
+from hf_divbias.adaptation.shares import presence, supported, uniform_prior_bias
 from hf_divbias.features.affine import (
     TINY,
     Affine,
@@ -87,6 +89,13 @@ class Posterior:
     held_out: np.ndarray
     labels: np.ndarray
 
+    @cached_property
+    def present(self) -> np.ndarray:
+        """A mask of the classes that the target seems to have, (classes,): those with a label, or likely to get one."""
+        classes = len(self.to_uniform)
+        likely = (presence(self.labels, classes) > 0.5) & supported(self.logits + self.to_uniform)
+        return likely | np.isin(np.arange(classes), self.labels)
+
 
 def fit_posterior(
     control: Affine, candidates: Sequence[Start], target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
@@ -104,10 +113,9 @@ def fit_posterior(
         named[found[index].name] = named.get(found[index].name, 0.0) + float(weights[index])
     share = _SELF_SHARE * (named.get(CORRECTED, 0) + named.get(SELF_TRAINED, 0))  # Other winners are left as they are.
     if len(labels) and target.self_trains and share:
-        trained = target.self_trained(head, diffuse=False)  # With labels, the graph adds nothing.
-        head = weighted_sum([head, trained], [1 - share, share])
-        held_out = (1 - share) * held_out + share * trained(labelled)
-        to_uniform = _uniform_prior_bias(head(target.rows))
+        classes = supported(head(target.rows)) | np.isin(np.arange(len(to_uniform)), labels)
+        head = target.towards_clusters(head, classes, share, labelled=True)  # `held_out` must not see this head.
+        to_uniform = uniform_prior_bias(head(target.rows), presence(labels, len(to_uniform)))
     return Posterior(head, to_uniform, named, head(target.rows), held_out, labels)
 
 
@@ -120,7 +128,7 @@ def _hypotheses(
     likeliest = _shortlist(candidates, labelled, labels)
     starts = [Start(CORRECTED, control, 1.0), *likeliest]
     if target.self_trains:
-        starts.append(Start(SELF_TRAINED, _with_self_training(control, target), 1.0))
+        starts.append(Start(SELF_TRAINED, _with_self_training(control, target, labels), 1.0))
     own = (_unchanged if shift.found else _recalibrated)(Start(CONTROL, control, kept / (1 - kept)), *data)
     return [own, *(_unchanged(one, *data) for one in likeliest)] + [
         _corrected(replace(one, prior=one.prior * share), variance, *data)
@@ -136,16 +144,15 @@ def _prior(control: Affine, target: TargetGraph) -> Hypothesis:
         return _unchanged(Start(CONTROL, control, 1.0), target, no_rows, np.zeros(0, int))
     if not target.self_trains or classes < _LEAST_UNLABELLED_CLASSES:
         return Hypothesis(CONTROL, control.times(_TRUST), np.zeros(classes), control(no_rows), 0.0)
-    head = _with_self_training(control, target)
-    to_uniform = _TRUST * _uniform_prior_bias(head(target.rows))
-    return Hypothesis(SELF_TRAINED, head.times(_TRUST), to_uniform, head(no_rows), 0.0)
+    head = _with_self_training(control, target, np.zeros(0, int))
+    return Hypothesis(SELF_TRAINED, head.times(_TRUST), np.zeros(classes), head(no_rows), 0.0)
 
 
 def _unchanged(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
     """Suppose that a head is right as it is, and estimate only the target's class prior (Saerens et al., 2002)."""
     logits, log_shares = one.head(target.rows), np.zeros(len(one.head.bias))
     for _ in range(_SHARE_ROUNDS):
-        log_shares = -_uniform_prior_bias(logits + log_shares)
+        log_shares = -uniform_prior_bias(logits + log_shares)
     head = one.head.plus(log_shares)
     held_out = head(labelled)
     evidence = label_log_probabilities(held_out, labels).sum()
@@ -183,7 +190,8 @@ def _corrected(
     steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels)
     correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
-    return Hypothesis(one.name, head, _uniform_prior_bias(head(target.rows)), held_out, np.log(one.prior) + evidence)
+    to_uniform = uniform_prior_bias(head(target.rows), presence(labels, len(mean)))
+    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence)
 
 
 @dataclass(frozen=True)
@@ -215,12 +223,9 @@ def _shortlist(candidates: Sequence[Start], labelled: np.ndarray, labels: np.nda
     return [Start(one.name, one.head.times(factor), prior) for _, one, factor, prior in best]
 
 
-def _with_self_training(control: Affine, target: TargetGraph) -> Affine:
-    mean = control(target.rows).mean(0)
-    trained = target.self_trained(control.plus(-mean), diffuse=True)
-    return weighted_sum([control.plus(-mean / 2), trained], [1 - _SELF_SHARE, _SELF_SHARE])
-
-
-def _uniform_prior_bias(logits: np.ndarray) -> np.ndarray:
-    """Return minus the log of the class shares that these logits, (rows, classes), imply."""
-    return -np.log(softmax(logits, 1).mean(0) + 1 / logits.size)
+def _with_self_training(control: Affine, target: TargetGraph, labels: np.ndarray) -> Affine:
+    """Self-train the classes for which the target's clusters or the labels give evidence."""
+    classes = target.supported_classes(control)
+    if len(labels):
+        classes |= presence(labels, len(classes)) > 0.5
+    return target.towards_clusters(control, classes, _SELF_SHARE, labelled=False)

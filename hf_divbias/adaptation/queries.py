@@ -6,11 +6,12 @@ from scipy.special import softmax
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import BIAS_VARIANCE, Posterior
 from hf_divbias.features.affine import TINY, gini_impurity
+from hf_divbias.features.repeats import squared_distances
 
 _ASKING_VARIANCE = 5.0  # That of the small correction. With the large one, a rare class was found less often.
 _SAME = 1e-4  # A squared distance that rounding alone can cause.
 _LEAST_IMPURITY = 0.02  # No answer is taken to be certain.
-_UNCHECKED, _CHECK_EVERY, _CHECK_NOISE = 8, 4, 4.0  # The noise is that of a toss between two classes.
+_CYCLE, _FIRST_RANDOM = 4, 8  # In each cycle of questions one is random, and one may be about a distinct part.
 
 
 def query_by_variance(
@@ -22,8 +23,9 @@ def query_by_variance(
     `labelled` rows, (labelled, features), come only when nothing else is left, and exact ones never. `allowed` masks
     all target rows.
 
-    In a long batch, every fourth row is one that the head is sure of. The uncertain rows may all be those on which a
-    shortcut and the evidence clash, and their labels alone would teach the shortcut's opposite.
+    From the ninth label on, every fourth row is drawn at random. The uncertain rows alone would hide the mistakes that
+    the head is sure of, and may all be those on which a shortcut and the evidence clash. Each small, distinct part of
+    a large target gets one question too, since it has too few rows to win one by its variance.
     """
     allowed = allowed[target.indices]
     known, unit = target.transform(labelled), target.scaling(target.rows)
@@ -31,21 +33,25 @@ def query_by_variance(
     noise = (1 / np.maximum(gini_impurity(softmax(logits, 1)), _LEAST_IMPURITY)).astype(np.float32)
     # Under a uniform prior, so that a rare class's border counts in full.
     uncertainty = gini_impurity(softmax(fitted.logits + fitted.to_uniform, 1)).astype(np.float32)
-    size, sure = len(unit), uncertainty <= np.median(uncertainty)
+    size = len(unit)
     kernel = _ASKING_VARIANCE * target.kernel + BIAS_VARIANCE
     among = _ASKING_VARIANCE * known @ known.T + BIAS_VARIANCE + np.diag(noise[size:])
     across = _ASKING_VARIANCE * known @ target.smooth.T + BIAS_VARIANCE
     kernel -= across.T @ np.linalg.solve(among, across)
     distances = _distances(unit, target.scaling(labelled))
     gains, variances = uncertainty @ np.square(kernel), kernel.diagonal() + noise[:size]
+    luck = np.random.default_rng(0).random(size)
     chosen: list[int] = []
     columns = np.zeros((0, size), np.float32)
     while len(chosen) < count and (fresh := allowed & (distances > _SAME)).any():
         apart = fresh & (distances > target.duplicate_distance)
-        offered, worth = apart if apart.any() else fresh, gains / variances
-        if len(chosen) >= _UNCHECKED and len(chosen) % _CHECK_EVERY == _CHECK_EVERY - 1 and (offered & sure).any():
-            offered, worth = offered & sure, gains / (variances - noise[:size] + _CHECK_NOISE)
-        best = int(np.where(offered, worth, -np.inf).argmax())
+        offered, turn = apart if apart.any() else fresh, len(labelled) + len(chosen)
+        parts = target.parts[apart[target.parts]]
+        if turn % _CYCLE == _CYCLE - 1 and len(parts):
+            best = int(parts[0])
+        else:
+            worth = luck if turn >= _FIRST_RANDOM and turn % _CYCLE == 0 else gains / variances
+            best = int(np.where(offered, worth, -np.inf).argmax())
         column = (kernel[best] - columns[:, best] @ columns) / np.sqrt(variances[best])
         weighted = uncertainty * column
         gains += column * (column * (weighted @ column) - 2 * (kernel @ weighted - columns @ weighted @ columns))
@@ -57,5 +63,4 @@ def query_by_variance(
 
 def _distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return each row's squared distance to the nearest of the others."""
-    lengths = [np.einsum("ij,ij->i", side, side) for side in (rows, others)]
-    return lengths[0] + (lengths[1] - 2 * rows @ others.T).min(1, initial=np.inf)
+    return squared_distances(rows, others).min(1, initial=np.inf)

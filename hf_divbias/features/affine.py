@@ -71,6 +71,11 @@ class Affine:
         hidden = {layers: weight * factor for layers, weight in self.hidden.items() if factor}
         return Affine(self.weight * factor, self.bias * factor, hidden)
 
+    def mixed(self, matrix: np.ndarray) -> "Affine":
+        """Return the head whose logits are this one's times a matrix, (classes, new classes)."""
+        hidden = {layers: weight @ matrix for layers, weight in self.hidden.items()}
+        return Affine(self.weight @ matrix, self.bias @ matrix, hidden)
+
     def _side_by_side(self) -> list["Affine"]:
         """Join the MLPs. A shallower term passes a leaky ReLU f unchanged, as x = (f(x) - f(-x)) / (1 + slope)."""
         slope, no_bias = next(iter(self.hidden)).negative_slope, np.zeros_like(self.bias)
@@ -135,9 +140,11 @@ def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, n
     return -logs[own], gradient
 
 
-def minimise(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray) -> tuple[np.ndarray, float]:
+def minimise(
+    loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, iterations: int = 100
+) -> tuple[np.ndarray, float]:
     """Run L-BFGS on a function that returns its value and gradient. Return the minimiser and the minimum."""
-    found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 100, "ftol": 1e-6})
+    found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": iterations, "ftol": 1e-6})
     return found.x, float(found.fun)
 
 

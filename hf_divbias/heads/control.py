@@ -16,10 +16,12 @@ _Block = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, labels and weights.
 _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight, which saves L-BFGS steps.
 
 
-def fit_logistic(features: np.ndarray, labels: np.ndarray, classes: int, strength: float) -> Affine:
+def fit_logistic(
+    features: np.ndarray, labels: np.ndarray, classes: int, strength: float, balanced: bool = False
+) -> Affine:
     """Minimise the summed cross-entropy plus `strength` / 2 times the squared weights on the scaled features."""
     scaling = Scaling.of(features)
-    rows = [(scaling(features), labels, np.ones(len(labels)))]
+    rows = [(scaling(features), labels, _balancing(labels, None) if balanced else np.ones(len(labels)))]
     fit = _fit(rows.copy, strength, np.zeros((features.shape[1] + 1, classes)))
     return scaling.head(fit[:-1], fit[-1])
 

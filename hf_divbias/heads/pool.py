@@ -22,6 +22,7 @@ KINDS = {
     "target": "hf_divbias.heads.target:Target",
     "words": "hf_divbias.heads.words:Words",
     "blind": "hf_divbias.heads.blind:Blind",
+    "imitation": "hf_divbias.heads.imitation:Imitation",
     "adapted": "hf_divbias.heads.adapted:Adapted",
 }
 
@@ -99,9 +100,13 @@ class Pool:
         """Yield one head's, in blocks of (rows, classes)."""
         return (logits[:, self.ids.index(name)] for logits in self.logits(values))
 
+    def logits_of_rows(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Return one head's logits for a few rows, (rows, classes)."""
+        return Affine.of(self.head(name), self.model.config.negative_slope)(values)
+
     def answers_of(self, name: str, values: np.ndarray) -> np.ndarray:
         """Return one head's class for each of a few rows."""
-        return Affine.of(self.head(name), self.model.config.negative_slope)(values).argmax(1)
+        return self.logits_of_rows(name, values).argmax(1)
 
     def predict(self, values: np.ndarray) -> Predictions:
         """Return each head's class for each row."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_divbias.data.rows import sample_indices
+from hf_divbias.features.repeats import Repeats
 from hf_divbias.heads.kind import Candidate, FitData, Provenance
 from hf_divbias.heads.linear import Moments, Spectrum
 from hf_divbias.heads.pool import HeadKind, Pool
@@ -31,14 +32,14 @@ SHRINKAGE, _HEAD_SHRINKAGES = 0.4, (0.3, 0.9)
 # With no shortcut the gain is up to about twice that of chance, since classes have structure of their own. That part
 # does not shrink with more rows, so rows count only up to a number.
 _CLEAR_GAIN, _TRUSTED_ROWS = 3.0, 700
-_APART = 4.0  # The factor on these heads' prior if the gain is clear.
+_APART = 40.0  # The factor on these heads' prior if the gain is clear. Otherwise they mostly win by chance.
 
 
 class Target(HeadKind):
     """One for each part of each split."""
 
     description = "fitted with the unlabelled target rows, to one of {parts} independent parts of the training signal"
-    prior, switch = 3.0, "target_heads"
+    prior, switch = 0.3, "target_heads"
 
     def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
         if data.target is None:
@@ -47,6 +48,7 @@ class Target(HeadKind):
             logger.warning(f"The target rows give no heads: that is limited to {MOST_CLASSES:,} classes.")
             return {}
         rows = data.target[sample_indices(len(data.target), MOST_ROWS)]
+        rows = rows[Repeats.of(data.train.features, data.train.labels, rows).distinct(rows)]
         return target_heads(data.train.moments, rows, torch.tensor(pool.answers_of(CONTROL, rows)))
 
     def describe(self, provenance: Provenance) -> str:

@@ -190,9 +190,11 @@ class Classifier:
         return indices.get(value_key(str(name)), 0)
 
     def _with_control(self, rows: Dataset, name: str) -> tuple[Iterable[Tensor], Iterable[Tensor] | None]:
-        """Return blocks of logits and, for a run that selected another head, the control's from the same pass."""
+        """Return blocks of logits and, for a run that changed its model, the control's. Heads share one pass."""
         head = self.results and self.results.selections.get(self._selection, self.results.head)
-        if not (self.run and self.run.heads.is_dir() and head) or head == CONTROL:
+        choice = self.results and self.results.choices.get(self._selection, self.results.choice)
+        fine_tuned = bool(choice and choice.fine_tuned)
+        if not (self.run and self.run.heads.is_dir() and head) or (head == CONTROL and not fine_tuned):
             blocks = self.logit_blocks(rows, name)
             return list(blocks) if len(self.classes) == 2 else blocks, None
         heads = load_trained(str(self.run.heads), self.machine.use_cpu)[0]
@@ -202,7 +204,8 @@ class Classifier:
         indices, pairs = [heads.head_index(head), 0], []
         for features in inference.blocks(self._source(rows), Path(name).name):
             pairs += [logits[:, indices] for logits in logit_blocks(heads, features.numpy())]
-        return [pair[:, 0] for pair in pairs], [pair[:, 1] for pair in pairs]
+        own = list(self.logit_blocks(rows, name)) if fine_tuned else [pair[:, 0] for pair in pairs]
+        return own, [pair[:, 1] for pair in pairs]
 
     def _warn_if_seen(self, name: str, read: FileRows) -> None:
         if ASKED in read.table.columns:

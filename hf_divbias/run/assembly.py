@@ -31,7 +31,6 @@ from hf_divbias.models.labels import label_settings
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
-from hf_divbias.run.backbones import DEFAULT_BACKBONES as DEFAULT_BACKBONES
 from hf_divbias.run.backbones import default_backbone, default_behind, language_notes, require_readable
 from hf_divbias.run.begun import stored_model, stored_side
 from hf_divbias.run.long_texts import Side, choose_side

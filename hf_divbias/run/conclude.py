@@ -1,7 +1,6 @@
 """Score a run whose choices are made, and write all that follows from them."""
 
 import io
-import logging
 import shutil
 import time
 from collections.abc import Collection, Sequence
@@ -21,18 +20,23 @@ from hf_divbias.reporting.cards import model_facts
 from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.views import look_inside
 from hf_divbias.run.state import RunState
+from hf_divbias.run.student import Student
 from hf_divbias.selection.rules import main_selection, selection_for
 from hf_divbias.storage.ledger import Entry
 from hf_divbias.storage.results import TargetScores
 from hf_divbias.storage.rows import Split
 
-logger = logging.getLogger(__name__)
-
 _CHECKED_ROWS, _FEW_INPUTS = 2, 100
+_ALL = slice(None)
 
 
 def conclude(
-    run: RunState, selections: list[str], changed: Collection[str], entries: Sequence[Entry], began: float | None = None
+    run: RunState,
+    selections: list[str],
+    changed: Collection[str],
+    entries: Sequence[Entry],
+    began: float | None = None,
+    student: Student | None = None,
 ) -> None:
     """Write `model/`, the models of these selection splits, the heads, the rows, the report and the results.
 
@@ -40,10 +44,11 @@ def conclude(
         changed: The splits whose features are new.
         entries: What is added to the ledger along with them.
         began: The `perf_counter` at the start of training.
+        student: What stands in for the head that the split `selection` chose.
     """
     results, model, example = run.results, run.pool.model, _example_batch(run)
-    _score(run)
-    views = look_inside(run.pool, run.rows, results.classes, results.head)
+    _score(run, student)
+    views = look_inside(run.pool, run.rows, results.classes, results.head, student.examples if student else None)
     page, main = (
         report_page(results, views, run.folder.path, run.audit, run.environments),
         main_selection(results.selections),
@@ -51,7 +56,8 @@ def conclude(
     with run.folder.update() as new:
         for selection in dict.fromkeys([*selections, main]):
             facts = model_facts(results, selection)
-            ExportedModel.of(model, run.processor, facts, example, facts.head).write(new.model(selection))
+            own = student.model if student and selection == "selection" else model
+            ExportedModel.of(own, run.processor, facts, example, facts.head).write(new.model(selection))
         if new.model(main) != new.model():
             shutil.copytree(new.model(main), new.model())
         if results.pooled:
@@ -67,7 +73,7 @@ def conclude(
         results.write(new.results)
 
 
-def _score(run: RunState) -> None:
+def _score(run: RunState, student: Student | None) -> None:
     results = run.results
     results.version, results.splits, results.unscored = __version__, {}, {}
     for name, rows in run.rows.splits.items():
@@ -78,15 +84,19 @@ def _score(run: RunState) -> None:
                 results.target.shifted = run.selector.adapter.shift_.found
             continue
         selected_on = selection_for(name, results.selections)
-        rows = _without_seen_rows(run, rows, results.fitted_on or selected_on) if Role.TEST.has(name) else rows
+        logits = student.logits.get(name) if student and selected_on == "selection" else None
+        rows = rows if student is None or logits is None else student.rows[name]
+        rows, kept = (
+            _without_seen_rows(run, rows, results.fitted_on or selected_on) if Role.TEST.has(name) else (rows, _ALL)
+        )
         if len(rows.keys):
-            results.splits[name] = _score_split(run, name, rows, selected_on)
+            results.splits[name] = _score_split(run, rows, selected_on, None if logits is None else logits[kept])
         else:
             results.unscored[name] = len(run.rows.splits[name].keys)
 
 
-def _without_seen_rows(run: RunState, rows: Split, chooser: str | None) -> Split:
-    """Leave out the test rows that the model was trained or chosen on, and count them.
+def _without_seen_rows(run: RunState, rows: Split, chooser: str | None) -> tuple[Split, slice | np.ndarray]:
+    """Leave out the test rows that the model was trained or chosen on, and count them. Say also which remain.
 
     Where the data have only a few different inputs, all of them recur in use too, and so they stay.
     """
@@ -97,24 +107,20 @@ def _without_seen_rows(run: RunState, rows: Split, chooser: str | None) -> Split
     rows = replace(rows, facts=rows.facts | {name: count for name, count in seen.items() if count})
     distinct = len(np.unique(train))
     if not any(seen.values()) or (distinct <= _FEW_INPUTS and 4 * distinct <= len(train)):
-        return rows
-    return replace(rows.take(np.flatnonzero(~trained & ~chosen)), facts=rows.facts | {"seen_rows_left_out": True})
+        return rows, _ALL
+    kept = np.flatnonzero(~trained & ~chosen)
+    return replace(rows.take(kept), facts=rows.facts | {"seen_rows_left_out": True}), kept
 
 
-def _score_split(run: RunState, name: str, rows: Split, selected_on: str | None) -> SplitScores:
+def _score_split(run: RunState, rows: Split, selected_on: str | None, student: np.ndarray | None) -> SplitScores:
+    """Score the head that `selected_on` chose, or else the fine-tuned model that has the logits `student`."""
     results, pool, labels, groups = run.results, run.pool, rows.labels, rows.groups
     assert labels is not None and groups is not None
     head, predictions = results.selections[selected_on] if selected_on else pool.ids[0], pool.predict(rows.values)
-    chosen = predictions.heads[pool.ids.index(head)]
-    if (lone := scoring.only_class(chosen, labels)) is not None:
-        logger.warning(
-            f"Warning: on {name}, {head} predicts only the class {results.classes[lone]!r}. The penalty's "
-            "weight may be too high, or training too short."
-        )
-    own = {
-        n: score_logits(pool.logits_of(n, rows.values), labels, groups, results.classes) for n in {head, pool.ids[0]}
-    }
-    scores = SplitScores(rows=len(labels), **own[head].stored(), **rows.facts)
+    chosen = predictions.heads[pool.ids.index(head)] if student is None else student.argmax(1)
+    logits = pool.logits_of(head, rows.values) if student is None else [torch.tensor(student)]
+    own = score_logits(logits, labels, groups, results.classes)
+    scores = SplitScores(rows=len(labels), **own.stored(), **rows.facts)
     if rows.environments is not None and rows.environments.codes.min() >= 0:
         scores.environments = score_model(chosen, labels, rows.environments).groups
         if rows.control is not None:
@@ -123,7 +129,9 @@ def _score_split(run: RunState, name: str, rows: Split, selected_on: str | None)
         scores.control = score_logits([torch.tensor(rows.control)], labels, groups, results.classes)
         scores.against_control = scoring.against_control(chosen, rows.control.argmax(1), labels, groups.codes)
     if results.pooled:
-        scores.control = own[pool.ids[0]]
+        control = pool.logits_of(pool.ids[0], rows.values)
+        is_control = head == pool.ids[0] and student is None
+        scores.control = own if is_control else score_logits(control, labels, groups, results.classes)
         scores.against_control = scoring.against_control(chosen, predictions.heads[0], labels, groups.codes)
         scores.heads = scoring.score_heads(predictions, labels, pool.ids, head, selected_on)
         for other, provenance in results.candidates.items():

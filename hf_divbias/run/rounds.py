@@ -1,7 +1,7 @@
 """Active learning on a finished run: ask about target rows, and choose the head anew with the ledger's labels."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from hf_divbias.data.files import Data
 from hf_divbias.data.roles import Role
-from hf_divbias.data.rows import sample_indices
 from hf_divbias.errors import UserError
 from hf_divbias.labelling.answers import AnswerReader
 from hf_divbias.metrics.scores import agreement_with_control
@@ -18,16 +17,16 @@ from hf_divbias.reporting.cards import with_select_command
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.later_texts import check_labelled, check_target
 from hf_divbias.run.state import RunState
+from hf_divbias.run.student import teach, teacher_of
 from hf_divbias.selection.rules import BY_ID, BY_NAME, Choice
 from hf_divbias.settings.declarations import Reading
 from hf_divbias.storage.ledger import Answers, Entry, Event
 from hf_divbias.storage.results import Results, TargetScores
 from hf_divbias.storage.rows import Split
-from hf_divbias.storage.target import Target
+from hf_divbias.storage.target import Target, used_rows
+from hf_divbias.training.distillation import Progress
 
 logger = logging.getLogger(__name__)
-
-MOST_POOL_ROWS = 20_000
 
 
 class NothingToAskError(UserError):
@@ -40,12 +39,10 @@ def read_target(run: RunState, data: Data | None, reading: Reading) -> Target:
         return check_target(run, run.own_target())
     target = check_target(run, run.target_of(run.reader(reading).read(data, "none", name="target", split="target")))
     if "target" not in run.rows.splits:
-        indices = sample_indices(len(target.ids), MOST_POOL_ROWS)
-        values = run.target_features(target, indices)
-        run.rows.splits["target"], run.target = Split(values, target.ids[indices]), target
-        vars(run).pop("selector", None)
+        run.take_target(target)
+        values = run.rows.splits["target"].values
         agreement = agreement_with_control(run.pool.predict(values), run.pool.ids)
-        run.results.target = TargetScores(rows=len(indices), agreement_with_control=agreement)
+        run.results.target = TargetScores(rows=len(values), agreement_with_control=agreement)
         if run.folder.writable:
             with run.folder.update() as new:
                 target.save(new.target)
@@ -70,9 +67,11 @@ def query(run: RunState, target: Target, count: int) -> list[int]:
         raise NothingToAskError(f"Every row of {name} is a training row, or is labelled or skipped. Give other rows.")
     if len(indices) < count:
         logger.warning(f"{name} has only {len(indices)} different rows without an answer, so all are asked.")
-    indices = indices[sample_indices(len(indices), MOST_POOL_ROWS)]
-    values = run.target_features(target, indices)
-    return indices[_most_informative(run, values, target.ids[indices], run.labelled_split(answers), count)].tolist()
+    used = np.intersect1d(indices, used_rows(target.ids))
+    indices = used if len(used) >= count else indices[used_rows(target.ids[indices])]
+    asker = teacher_of(run) or run
+    values, labelled = asker.target_features(target, indices), asker.labelled_split(answers)
+    return indices[_most_informative(asker, values, target.ids[indices], labelled, count)].tolist()
 
 
 def _most_informative(run: RunState, values: np.ndarray, ids: np.ndarray, labelled: Split, count: int) -> np.ndarray:
@@ -91,16 +90,19 @@ def _most_informative(run: RunState, values: np.ndarray, ids: np.ndarray, labell
 
 
 def next_round(run: RunState, target: Target, count: int) -> tuple[Results, list[int]]:
-    """Refit if the ledger has changed, and return the results with up to `count` further rows to ask."""
-    if not run.is_fitted_to(run.folder.ledger.read()):
+    """Refit if the ledger has changed, and return the results with up to `count` further rows to ask.
+
+    A fine-tuned model is left as it is until `finish`: a quick refit would put a worse one in its place.
+    """
+    if not run.is_fitted_to(run.folder.ledger.read()) and not (run.results.choice and run.results.choice.fine_tuned):
         select(run)
     with suppress(NothingToAskError):
         return run.results, query(run, target, count) if count > 0 else []
     return run.results, []
 
 
-def finish(run: RunState, fine_tune: bool, progress: Callable[[float, float], None]) -> Results:
-    """Take in all answers, with any fine-tuning. `progress` is given the share of it that is done and the seconds left."""
+def finish(run: RunState, fine_tune: bool, progress: Progress) -> Results:
+    """Take in all answers, with any fine-tuning."""
     choice = run.results.choice
     due = fine_tune and choice and choice.teaching and choice.teaching.ahead and not choice.fine_tuned
     if due or not run.is_fitted_to(run.folder.ledger.read()):
@@ -116,7 +118,7 @@ def select(
     changes: Mapping[str, str] | None = None,
     reading: Reading | None = None,
     fine_tune: bool = False,
-    progress: Callable[[float, float], None] | None = None,
+    progress: Progress | None = None,
 ) -> None:
     """Add these labels to the ledger and choose on all of its labels, or take `head`. Then export and report.
 
@@ -147,9 +149,10 @@ def select(
         run.choose(selections, how)
     else:
         raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
+    student = teach(run, answers, fine_tune, progress) if head is None else None
     flags = {"head": head, **(changes or {})}
     run.results.card.command = with_select_command(run.results.card.command, relabelled and bool(answers.labels), flags)
-    conclude(run, selections, ["selection"] * relabelled, new)
+    conclude(run, selections, ["selection"] * relabelled, new, student=student)
 
 
 def _warn_of_revisions(earlier: Answers, new: Sequence[Entry]) -> None:

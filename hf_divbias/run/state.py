@@ -19,6 +19,7 @@ from hf_divbias.features.inference import BATCH_SIZE
 from hf_divbias.features.store import FeatureStore
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.trained import Plain
 from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
@@ -31,7 +32,7 @@ from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.rows import Split, StoredRows
-from hf_divbias.storage.target import Target
+from hf_divbias.storage.target import Target, used_rows
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,29 @@ class RunState:
         """What chooses heads. It keeps the `Adapter` of the target rows between rounds."""
         target = self.rows.splits.get("target")
         groups = target.groups.codes if target and target.groups else None
-        return Selector(self.pool, lambda: self.labelled("train"), lambda: target.values if target else None, groups)
+        return Selector(
+            self.pool,
+            lambda: self.labelled("train"),
+            lambda: target.values if target else None,
+            groups,
+            lambda: self.labelled("validation") if "validation" in self.rows.splits else None,
+        )
+
+    @cached_property
+    def teacher(self) -> "RunState | None":
+        """If the control is the user's own classifier, the same run on a pretrained backbone."""
+        if not (stored := RunFolder(self.folder.teacher)).heads.is_dir():
+            return None
+        model, processor = load_trained(str(stored.heads), self.pool.model.device.type == "cpu")
+        pool = Pool(model, {CONTROL: Plain.provenance()})
+        return RunState(self.folder, pool, processor, StoredRows.load(stored.rows), self.results)
+
+    def take_target(self, target: Target) -> None:
+        """Make these rows the split `target`."""
+        indices = used_rows(target.ids)
+        self.rows.splits["target"] = Split(self.target_features(target, indices), target.ids[indices])
+        self.target = target
+        vars(self).pop("selector", None)
 
     def own_target(self) -> Target:
         """Return the run's target. One that came with a data set is read when first needed, and then kept."""

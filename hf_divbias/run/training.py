@@ -14,7 +14,7 @@ from hf_divbias.auditing.control import audit_control
 from hf_divbias.auditing.survey import environment_counts, survey
 from hf_divbias.data.files import Data
 from hf_divbias.data.layout import Layout
-from hf_divbias.data.rows import row_keys
+from hf_divbias.data.rows import row_keys, subset
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
@@ -36,6 +36,8 @@ from hf_divbias.run.assembly import (
 )
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.state import RunState
+from hf_divbias.run.student import teach
+from hf_divbias.run.teacher import fit_teacher, store_teacher, teacher_trainer
 from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
@@ -45,6 +47,7 @@ from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import FORMAT_VERSION, Results
 from hf_divbias.storage.rows import INDEX, StoredRows
+from hf_divbias.storage.target import MOST_USED_ROWS, used_rows
 from hf_divbias.threads import threads_for, use_threads
 from hf_divbias.training.base import BaseTrainer
 from hf_divbias.training.control import control_logits
@@ -116,10 +119,12 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     task, notes = with_model_classes(settings.run, task)
     data = processes.on_main(lambda: survey(task, keys))
     logger.info(understood(data, task.classes))
+    whole, (task, keys) = task, _with_used_target(task, keys)
     trainer = make_trainer(settings, task)
-    for note in (notes or control_notes(settings, trainer)) + text_notes(settings, task, trainer):
+    for note in (notes or control_notes(settings, trainer)) + text_notes(settings, whole, trainer):
         data.findings.append(note)
         logger.info(f"Note: {note}")
+    teacher = teacher_trainer(settings, task, trainer)
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
     with folder.claimed(settings, fingerprints):
         try:
@@ -172,11 +177,24 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 labels = trainer.data.labels(trainer.train_dataset, "train")
                 results.inferred_cue, run.environments = explain_environments(task, labels, trainer.inferred)
                 results.inferred_environments = environment_counts(task, labels, trainer.inferred)
-            processes.on_main(lambda: _finish(run, task, settings, began))
+            if teacher:
+                taught = fit_teacher(teacher, task, keys)
+                processes.on_main(lambda: store_teacher(run, teacher, taught, task))
+            processes.on_main(lambda: _finish(run, whole, settings, began))
         except BaseException as error:
             if not isinstance(error, UserError):
                 error.add_note(f"To go on from what is stored:\n  {folder.resume_command()}")
             raise
+
+
+def _with_used_target(task: Task, keys: dict[str, np.ndarray]) -> tuple[Task, dict[str, np.ndarray]]:
+    """Leave out the target rows that no features are computed for."""
+    if "target" not in keys or len(used := used_rows(keys["target"])) == len(keys["target"]):
+        return task, keys
+    if len(used) == MOST_USED_ROWS:
+        logger.info(f"The adaptation and its questions use a random {len(used):,} of the different target rows.")
+    splits = {**task.splits, "target": subset(task.splits["target"], used)}
+    return replace(task, splits=splits), keys | {"target": keys["target"][used]}
 
 
 def _plain_trainer(settings: Settings, task: Task, args: IRMConfig) -> BaseTrainer:
@@ -202,7 +220,9 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
         run.choose(selections, run.results.selecting)
         if not selections:
             run.choose_unaided(run.results.selecting)
-    conclude(run, selections, run.rows.splits, entries, began)
+    alone = processes.world_size() == 1  # The others would not join in the fine-tuning. `select` does it later.
+    student = teach(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
+    conclude(run, selections, run.rows.splits, entries, began, student)
     shutil.rmtree(run.folder.control, ignore_errors=True)
 
 

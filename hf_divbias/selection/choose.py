@@ -9,8 +9,12 @@ import torch
 from scipy.special import betaincc
 
 from hf_divbias.adaptation.adapter import CANDIDATES_PRIOR, Adapter
+from hf_divbias.adaptation.estimate import Rival, SourceScores
+from hf_divbias.adaptation.source import source_scores, split_source, without_memory
 from hf_divbias.data.roles import suffix
 from hf_divbias.errors import require_choice
+from hf_divbias.features.affine import Affine
+from hf_divbias.heads.control import MOST_VALIDATED, fit_logistic, rare_classes_first
 from hf_divbias.heads.kind import Candidate, LabelledRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.metrics.scores import METRICS
@@ -41,12 +45,14 @@ class Selector:
     Attributes:
         read_target: Returns the unlabelled rows' features, (rows, features), if there are any.
         target_groups: A code for each of those rows, if they have a group column.
+        read_validation: Returns labelled rows like the training ones that nothing was fitted on, if there are any.
     """
 
     pool: Pool
     read_train: Callable[[], LabelledRows]
     read_target: Callable[[], np.ndarray | None] = lambda: None
     target_groups: np.ndarray | None = None
+    read_validation: Callable[[], LabelledRows | None] = lambda: None
 
     @cached_property
     def train(self) -> LabelledRows:
@@ -103,5 +109,40 @@ class Selector:
         )
         better = betaincc(1 + (own & ~control).sum(), 1 + (control & ~own).sum(), 0.5) if head != CONTROL else 0.0
         counts = len(rows.labels), head, int(own.sum()), int(control.sum()), float(better)
-        shifted, more = adapter.shift_.found, adapter.needs_more_labels()
-        return Choice(head, ADAPT, *counts, shifted=shifted, estimate=adapter.estimate(), label_more=more)
+        estimate, gain = adapter.estimate(), adapter.gain()
+        if estimate and pool.base != CONTROL:  # The adapter starts from another head than the control.
+            estimate, gain = adapter.compare(Rival(*(pool.logits_of_rows(CONTROL, x) for x in (sample, rows.features))))
+        return Choice(
+            head,
+            ADAPT,
+            *counts,
+            shifted=adapter.shift_.found,
+            estimate=estimate,
+            gain=gain,
+            source=None if head == CONTROL else self.on_source(head, metric),
+            label_more=adapter.is_learning(),
+            label_problem=adapter.label_problem(),
+        )
+
+    def on_source(self, head: str, metric: str) -> SourceScores | None:
+        """Score a head and the control on the validation rows, or else on training rows that are held out for that."""
+        if rows := self.read_validation():
+            answers = (self.pool.answers_of(name, rows.features) for name in (CONTROL, head))
+            return source_scores(next(answers), next(answers), rows.labels, metric)
+        if not len(held := split_source(self.train.labels)[1]):
+            return None
+        features, labels = self.train.features[held], self.train.labels[held]
+        control, model = (self.pool.logits_of_rows(name, features) for name in (CONTROL, head))
+        if refitted := self._control_without_held_out:
+            control, model = refitted(features), without_memory(model, control, refitted(features))
+        return source_scores(control.argmax(1), model.argmax(1), labels, metric, unseen_by_control=bool(refitted))
+
+    @cached_property
+    def _control_without_held_out(self) -> Affine | None:
+        """None unless the control is a logistic regression of ours, which can be fitted again."""
+        train, strength = self.train, self.pool.provenance[CONTROL].details.get("strength")
+        order = rare_classes_first(train.labels)
+        used = np.sort(order[~np.isin(order, split_source(train.labels)[1])][:MOST_VALIDATED])
+        return (
+            fit_logistic(train.features[used], train.labels[used], train.classes, strength, True) if strength else None
+        )

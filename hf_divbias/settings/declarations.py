@@ -77,6 +77,10 @@ class RunSettings(Reading):
     class_names: list[str] = setting(
         [], "Your names for the classes of a trained classifier, in the order of its outputs."
     )
+    fine_tune: bool = setting(
+        True, "Let labels fine-tune a trained classifier of yours, where that clearly beats a new last layer."
+    )
+    teacher: str | None = setting(None, "The pretrained backbone that teaches it. Default: the default backbone.")
     ignore_words_file: str | None = setting(None, "A text file of further ignore_words, one to a line.")
     num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
     head_hidden_sizes: list[int] = setting(

@@ -47,6 +47,7 @@ class RunFolder:
         self.ledger, self.target = Ledger(home / "ledger.jsonl"), home / "target.parquet"
         self.images = self.path / "images"  # Asked or labelled ones that came in no file.
         self.control = self.path / ".control"  # Its checkpoints, until the run is finished.
+        self.teacher = home / "teacher"  # Of the user's own classifier: heads/, rows/ and the inputs to fine-tune on.
         self.audit = self.rows / "audit.json"
         self._fingerprints, self._pending = home / "fingerprints.json", self.path / ".update"
 
@@ -198,7 +199,7 @@ class RunFolder:
 def _storable(values: Values) -> Values:
     """Leave the token out, and make paths hold from any working directory."""
     stored = {name: value for name, value in values.items() if name not in _NEVER_STORED}
-    for name in ("dataset", "model_name_or_path", "data_root", "image_folder", "output_dir"):
+    for name in ("dataset", "model_name_or_path", "teacher", "data_root", "image_folder", "output_dir"):
         value = stored[name]
         if value and value not in (*builders.NAMES, "none") and (name == "output_dir" or Path(value).exists()):
             stored[name] = str(Path(value).resolve())

@@ -57,6 +57,10 @@ class Examples:
     indices: list[int]
     inputs: list[list[Any]]
 
+    def cells(self) -> list[list[Any]]:
+        """Return the inputs as a data set stores them."""
+        return [[one if isinstance(one, str) else {"bytes": one, "path": None} for one in row] for row in self.inputs]
+
 
 @dataclass(frozen=True)
 class WordProbes:

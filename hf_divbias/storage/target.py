@@ -22,8 +22,18 @@ from hf_divbias.data.spelling import cell_text, column_key
 from hf_divbias.data.table import Dialect, cells_of, frame_of, is_embedded
 from hf_divbias.data.writing import write_table
 
+MOST_USED_ROWS = 10_000
+
 _METADATA = b"hf_divbias"
 _LISTS = {f"hf_divbias_{name}": name for name in ("ids", "numbers", "positions", "groups")}  # Last columns.
+
+
+def used_rows(ids: np.ndarray) -> np.ndarray:
+    """Return the positions, in order, of the target rows that get features: each different row once, up to a limit.
+
+    Ids are hashes, so the lowest ones are a random sample, which does not depend on the rows' order.
+    """
+    return np.sort(np.unique(ids, return_index=True)[1][:MOST_USED_ROWS])
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,11 @@ class Target:
     def width(self) -> int:
         """The number of leading columns that hold inputs or name them."""
         return list(self.frame).index(self.index.inputs[-1]) + 1
+
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        """Return where the first row with each of these ids lies."""
+        distinct, first = np.unique(self.ids, return_index=True)
+        return first[np.searchsorted(distinct, ids)]
 
     def questions(self) -> list[Question]:
         """Return the rows that a sheet may be about."""

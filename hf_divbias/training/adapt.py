@@ -41,7 +41,7 @@ class AdaptTrainer(BaseTrainer):
         super().__init__(*arguments, **named)
         self._check_heads()
         self.args, self.target_dataset = copy.copy(self.args), target_dataset
-        if self._own_head() and self.args.feature_precision == "auto":  # Or its answers would not be quite its own.
+        if self.own_head() and self.args.feature_precision == "auto":  # Or its answers would not be quite its own.
             self.args.feature_precision = "float32"
         self._control_details: dict[str, object] = {}
         if self.args.ignores and self.train_dataset is not None:
@@ -60,7 +60,7 @@ class AdaptTrainer(BaseTrainer):
         """Fit the control, and add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
         output, began = self._train_bank(checkpoint, *rest, **named), time.perf_counter()
-        if own := self._own_head():
+        if own := self.own_head():
             self.data.model.bank.set_head(0, own)
             self._control_details = {"own": True}
             if not (config := self.data.model.config).classifier_bias:
@@ -103,7 +103,7 @@ class AdaptTrainer(BaseTrainer):
         data, labels = self.data, self.data.labels(rows, name)
         return LabelledRows(data.values(rows, name), labels, len(data.classes), data.groups(rows, labels).codes)
 
-    def _own_head(self) -> Head | None:
+    def own_head(self) -> Head | None:
         """Return the head that the model came with, if that can be the control."""
         usable = self.args.backbone_training == "frozen" and not self.data.model.config.head_hidden_sizes
         return self.data.model.own_head if usable else None
