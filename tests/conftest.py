@@ -59,10 +59,20 @@ def models(tmp_path_factory):
 
     def folder(kind):
         if not (root / kind).exists():
-            tiny.save_model(kind, root / kind)
+            with torch.random.fork_rng():  # Or a test's random numbers would depend on whether it came first.
+                tiny.save_model(kind, root / kind)
         return str(root / kind)
 
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tiny_teachers(models):
+    """The default teacher would be a download. test_real_data.py has a test of that one."""
+    with pytest.MonkeyPatch.context() as patch:
+        kinds = {"text": "sentence", "image": "timm"}
+        patch.setattr("hf_divbias.run.teacher.default_backbone", lambda modality, *_: models(kinds[modality]))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ from hf_divbias.features.affine import Scaling
 REFERENCE_ROWS, NEIGHBOURS = 500, 10
 _MOST_SEARCHED = 2000
 _RADIUS = 0.5  # Of the usual squared distance between related training rows. Changed numbers alone reached 0.44.
-_LEAST_ROWS, _LEAST_SHARE = 8, 0.05  # A smaller group distorts nothing.
+_ROUNDING = 1e-4  # Features that set related rows no farther apart than this cannot show what is a repeat.
+_LEAST_ROWS, _LEAST_SHARE = 8, 0.05  # A smaller group distorts nothing. So many rows must also lie in no group.
 _MOST_AROUND = 0.2  # The rows out to twice the radius, beside those in the group. A dense region has no such gap.
 
 
@@ -30,13 +31,14 @@ class Repeats:
         radius = _RADIUS * _spacing(scaling(train[used]), labels[used])
         rows = scaling(target[sample_indices(len(target), _MOST_SEARCHED)])
         distances, left, centres = squared_distances(rows, rows), np.ones(len(rows), bool), []
-        while True:
+        while radius > _ROUNDING and left.any():
             inside, around = ((distances[:, left] < reach).sum(1) for reach in (radius, 2 * radius))
-            apart = left & (around - inside <= _MOST_AROUND * inside)
-            if (inside * apart).max() < max(_LEAST_ROWS, _LEAST_SHARE * left.sum()):
-                return cls(scaling, rows[centres], 2 * radius)
-            centres.append(int((inside * apart).argmax()))
+            sizes = inside * (left & (around - inside <= _MOST_AROUND * inside))
+            if sizes.max() < max(_LEAST_ROWS, _LEAST_SHARE * left.sum()):
+                break
+            centres.append(int(sizes.argmax()))
             left &= distances[centres[-1]] >= 2 * radius
+        return cls(scaling, rows[centres] if left.sum() >= _LEAST_ROWS else rows[:0], 2 * radius)
 
     def first_copies(self, rows: np.ndarray, labels: np.ndarray | int = 0) -> np.ndarray:
         """Return for each row, (rows,), the index of the first in its group with the same label, or else its own."""

@@ -65,8 +65,6 @@ def query(run: RunState, target: Target, count: int) -> list[int]:
     indices, name = np.sort(indices[~np.isin(distinct, known)]), target.index.name
     if not len(indices):
         raise NothingToAskError(f"Every row of {name} is a training row, or is labelled or skipped. Give other rows.")
-    if len(indices) < count:
-        logger.warning(f"{name} has only {len(indices)} different rows without an answer, so all are asked.")
     used = np.intersect1d(indices, used_rows(target.ids))
     indices = used if len(used) >= count else indices[used_rows(target.ids[indices])]
     asker = teacher_of(run) or run

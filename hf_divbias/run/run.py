@@ -128,7 +128,9 @@ class Run:
             if output and output.exists():
                 rounds.answer_reader(state, Reading(encoding=how.encoding)).refuse_to_overwrite(output)
             source = rounds.read_target(state, target, how)
-            indices = rounds.query(state, source, rows)
+            if len(indices := rounds.query(state, source, rows)) < rows:
+                name = source.index.name
+                logger.warning(f"{name} has only {len(indices)} different rows without an answer, so all are asked.")
             if not state.is_fitted_to(folder.ledger.read()):
                 logger.warning("The model does not have the latest answers yet. select takes them in.")
         if folder.writable:

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_divbias.adaptation.adapter import Adapter
-from hf_divbias.adaptation.estimate import Gain, Rival, SourceScores
+from hf_divbias.adaptation.estimate import LEAST_LABELS, Gain, Rival, SourceScores
 from hf_divbias.adaptation.source import source_scores, split_source
 from hf_divbias.data.images import Stored
 from hf_divbias.data.roles import Role
@@ -62,7 +62,7 @@ def teacher_of(run: RunState) -> RunState | None:
 def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress | None = None) -> Student | None:
     """Set the teacher beside the last layer that was just adapted, and fine-tune if that is wanted and worth it."""
     choice = run.results.choices.get("selection")
-    if not (choice and choice.rule == ADAPT and choice.estimate):
+    if not (choice and choice.rule == ADAPT and choice.rows >= LEAST_LABELS):
         return None
     if (teacher := teacher_of(run)) is None:
         if fine_tune and run.results.has_own_control and run.pool.base == CONTROL:

@@ -18,9 +18,11 @@ from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.imitation import imitation
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.export import save_model
+from hf_divbias.models.checkpoints import modality_of
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.gather import gather
 from hf_divbias.run.assembly import make_trainer
+from hf_divbias.run.backbones import default_backbone
 from hf_divbias.run.state import RunState
 from hf_divbias.settings.resolve import Settings
 from hf_divbias.storage.folder import RunFolder
@@ -43,10 +45,14 @@ def teacher_trainer(settings: Settings, task: Task, student: object) -> AdaptTra
         return None
     if student.args.ignores:
         return None
-    pretrained = replace(run, method="adapt", model_name_or_path=run.teacher, class_names=[], pooling="auto")
+    name = run.teacher or default_backbone(task.modality, task.inputs, task.splits)
+    pretrained = replace(run, method="adapt", model_name_or_path=name, class_names=[], pooling="auto")
     args = copy.copy(settings.args)
     args.resume_from_checkpoint = None  # Any checkpoints in the folder are the student's.
     try:
+        if modality_of(name) != task.modality:
+            raise UserError(f"The teacher {name} does not read {task.modality}.")
+        logger.info("The teacher, which your classifier may learn from once there are labels:")
         trainer = make_trainer(
             replace(settings, method=ADAPT, args=args, run=replace(pretrained, max_length=None)), task
         )

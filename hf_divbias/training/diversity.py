@@ -117,7 +117,7 @@ class DiversityTrainer(AdaptTrainer):
         selector = Selector(pool, lambda: self._with_features(self.train_dataset, "train"), self._target_features)
         self.choice = selector.choose("selection", rows, self.args.selecting(rule))
         if only_class(pool.predict(rows.features).heads[pool.ids.index(self.choice.head)], rows.labels) is not None:
-            logger.warning(f"The selected head, {self.choice.head}, predicts one class for all selection rows.")
+            logger.warning("The selected head predicts one class for all labelled rows.")
         pool.model.config.selected_head = self.choice.head
         return self.export()
 
@@ -174,6 +174,6 @@ that they rely on different evidence. A plain head, the control, was fitted besi
 {%- endif %}.{{ " Further heads were then fitted on the same features." if settings.diversity_weight == "auto" }}
 
 Teney, Abbasnejad, Lucey and van den Hengel, "Evading the Simplicity Bias", CVPR 2022.""",
-    limit="The choice of a head is only as good as the selection rows: with few of them it is noisy.",
+    limit="The choice of a head is only as good as the labelled rows: with few of them it is noisy.",
     pooled=True,
 )

@@ -235,10 +235,10 @@ def test_a_loss_that_turns_non_finite_is_named_with_its_step(quick, capsys, meth
     assert {path.name for path in run.glob("[!.]*")} == {"run.yaml", "fingerprints.json"}
 
 
-def test_a_model_that_predicts_one_class_is_warned_of(quick, tmp_path, caplog):
+def test_a_model_that_predicts_one_class_is_warned_of(quick, tmp_path, capsys):
     same = text_rows(21).map(lambda row: {"text": "the film"})
     quick(dataset=saved(tmp_path / "data", train=text_rows(60), test=same))
-    assert "on test, control predicts only the class" in caplog.text
+    assert "gives one class to all rows of test" in capsys.readouterr().out
 
 
 def test_the_help_puts_our_flags_first(capsys):
