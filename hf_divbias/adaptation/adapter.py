@@ -194,7 +194,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
         answers = self._head(graph.rows).argmax(1) if answers is None else answers.copy()
         logits[seen], theirs[seen] = fitted.held_out[which], rival.labelled[which]  # Further rows have no label.
         if self.weights_.keys() != {CONTROL}:
-            answers[seen] = self.held_out_[self._counted[which]].argmax(1)
+            learnt = answers[seen] == fitted.labels[which]
+            answers[seen] = np.where(learnt, self.held_out_[self._counted[which]].argmax(1), answers[seen])
         rival = Rival(theirs, rival.labelled)
         return estimate_metric(fitted, logits, answers, rival, self.metric, self._source_score(), self.shift_.found)
 

@@ -9,7 +9,8 @@ from hf_divbias.features.affine import centred, label_log_probabilities
 
 _LEAST_ALIKE, _MOST_AGREED = 8, 0.7  # Labels of one class, and that class's share in the control's answers.
 _LEAST_SWAPPED, _LEAST_PAIRED, _MOST_UNSWAPPED = 3, 10, 0.15  # Rows each way, rows in all, and a share of those.
-_LEAST_NOISY = {False: 32, True: 64}  # Labels, by whether there is a shift. Under one, a signal takes more to find.
+_LEAST_NOISY = 128  # Labels. With fewer, a weak signal may not have shown yet.
+_WEAK, _STRONG = 1.0, 3.0  # Log-likelihood ratios.
 
 
 def label_problem(fitted: Posterior, control: Rival, shifted: bool) -> LabelProblem | None:
@@ -25,16 +26,17 @@ def label_problem(fitted: Posterior, control: Rival, shifted: bool) -> LabelProb
         total = kept + counts[one, other] + counts[other, one]
         if total >= _LEAST_PAIRED and kept <= _MOST_UNSWAPPED * total:
             return LabelProblem.SWAPPED
-    if len(labels) >= _LEAST_NOISY[shifted] and not any(
-        _tells(own, labels) for own in (fitted.held_out, control.labelled)
-    ):
-        return LabelProblem.NO_SIGNAL
-    return None
+    guessed = np.log(np.bincount(labels)[labels] / len(labels)).sum()
+    refuted = not shifted and guessed - label_log_probabilities(control.labelled / 2, labels).sum() > _STRONG
+    evidence = max(_evidence(own, labels) for own in (fitted.held_out, control.labelled))
+    lacking = evidence < _STRONG if refuted else evidence < _WEAK and len(labels) >= _LEAST_NOISY
+    return LabelProblem.NO_SIGNAL if lacking else None
 
 
-def _tells(logits: np.ndarray, labels: np.ndarray) -> bool:
-    """Say whether some multiple of the logits makes the labels likelier than their class shares alone do."""
+def _evidence(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Return how far the best multiple of the logits lifts the labels' log-likelihood over their class shares'."""
     varying = centred(logits - logits.mean(0))
     shares = np.log(np.bincount(labels, minlength=logits.shape[1]) + 0.5)
-    factors = np.array([0, 0.25, 0.5, 1, 2])[:, None, None] / (varying.std() or 1)
-    return bool(label_log_probabilities(shares + factors * varying, labels).sum(1).argmax())
+    factors = np.array([0, 0.1, 0.25, 0.5, 1, 2])[:, None, None] / (varying.std() or 1)
+    fits = label_log_probabilities(shares + factors * varying, labels).sum(1)
+    return float(fits.max() - fits[0])

@@ -17,11 +17,11 @@ _MOST_AROUND = 0.2  # The rows out to twice the radius, beside those in the grou
 
 @dataclass(frozen=True)
 class Repeats:
-    """Groups of near-duplicates. Each is a ball, of a squared `radius`, around one of the scaled `centres`."""
+    """Groups of near-duplicates. Each is a ball around one of the scaled `centres`, and `radii` are squared."""
 
     scaling: Scaling
     centres: np.ndarray
-    radius: float
+    radii: np.ndarray
 
     @classmethod
     def of(cls, train: np.ndarray, labels: np.ndarray, target: np.ndarray) -> "Repeats":
@@ -30,22 +30,24 @@ class Repeats:
         scaling = Scaling.of(train[used])
         radius = _RADIUS * _spacing(scaling(train[used]), labels[used])
         rows = scaling(target[sample_indices(len(target), _MOST_SEARCHED)])
-        distances, left, centres = squared_distances(rows, rows), np.ones(len(rows), bool), []
+        distances, left, found = squared_distances(rows, rows), np.ones(len(rows), bool), {}
         while radius > _ROUNDING and left.any():
             inside, around = ((distances[:, left] < reach).sum(1) for reach in (radius, 2 * radius))
             sizes = inside * (left & (around - inside <= _MOST_AROUND * inside))
             if sizes.max() < max(_LEAST_ROWS, _LEAST_SHARE * left.sum()):
                 break
-            centres.append(int(sizes.argmax()))
-            left &= distances[centres[-1]] >= 2 * radius
-        return cls(scaling, rows[centres] if left.sum() >= _LEAST_ROWS else rows[:0], 2 * radius)
+            own = distances[centre := int(sizes.argmax())]
+            found[centre] = float(np.clip(2 * np.median(own[left & (own < radius)]), radius / 2, 2 * radius))
+            left &= own >= found[centre]
+        found = found if left.sum() >= _LEAST_ROWS else {}
+        return cls(scaling, rows[list(found)], np.array(list(found.values())))
 
     def first_copies(self, rows: np.ndarray, labels: np.ndarray | int = 0) -> np.ndarray:
         """Return for each row, (rows,), the index of the first in its group with the same label, or else its own."""
         firsts = np.arange(len(rows))
         if len(self.centres) and len(rows):
-            distances = squared_distances(self.scaling(rows), self.centres)
-            inside = np.flatnonzero(distances.min(1) < self.radius)
+            distances = squared_distances(self.scaling(rows), self.centres) / self.radii
+            inside = np.flatnonzero(distances.min(1) < 1)
             groups = (distances.argmin(1) + len(self.centres) * labels)[inside]
             _, first, codes = np.unique(groups, return_index=True, return_inverse=True)
             firsts[inside] = inside[first[codes]]

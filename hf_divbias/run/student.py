@@ -1,37 +1,32 @@
 """Fine-tune the user's own classifier on its teacher's answers, where that clearly beats a new last layer."""
 
+import copy
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_divbias.adaptation.adapter import Adapter
-from hf_divbias.adaptation.estimate import LEAST_LABELS, Gain, Rival, SourceScores
-from hf_divbias.adaptation.source import source_scores, split_source
-from hf_divbias.data.images import Stored
+from hf_divbias.adaptation.estimate import LEAST_LABELS, Rival, SourceScores
+from hf_divbias.adaptation.source import source_scores
 from hf_divbias.data.roles import Role
-from hf_divbias.data.rows import RawRows, as_dataset, sample_indices
+from hf_divbias.data.rows import RawRows, as_dataset
 from hf_divbias.features.inference import BATCH_SIZE, Inference
-from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.run.lesson import Inputs, Lesson
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import ADAPT, Teaching
-from hf_divbias.storage.inputs import load_inputs
 from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.rows import Split
 from hf_divbias.training.distillation import Progress, distil
 
 logger = logging.getLogger(__name__)
 
-Inputs = list[list[str | Stored]]
-
-_CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
-_MOST_TARGET_ROWS = 800
-_LEAST_REPLAYED = 200  # Training rows. With more target rows, there are a third as many as those.
-_MOST_HELD_OUT = 200  # Training rows that are not replayed, and show what is forgotten.
+_CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's. The student must keep half of that.
+_ATTEMPTS, _FAR_BEHIND, _WRECKED = 3, 0.06, 0.2  # The last two are drops in a score.
 
 
 @dataclass(frozen=True)
@@ -76,19 +71,20 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     last_layer = Rival(layer.decision_function(sample), layer.held_out_)
     estimate, gain = adapter.compare(control)
     backbone = str(teacher.pool.model.config.base_model or "a local model")
-    teaching = Teaching(backbone, estimate, gain, ahead=_is_clear(adapter.compare(last_layer)[1]))
+    teaching = Teaching(backbone, estimate, gain, ahead=adapter.compare(last_layer)[1].value >= _CLEAR_LEAD)
     choice = replace(choice, teaching=teaching)
     run.adopt("selection", replace(choice, label_more=adapter.is_learning()) if teaching.ahead else choice)
     if not (teaching.ahead and fine_tune):
         return None
     logger.info(f"A teacher on {backbone} is clearly better than a new last layer, so your model learns its answers.")
     began = time.perf_counter()
-    student, on_sample = _fine_tuned(run, adapter, answers, progress)
-    if adapter.compare(last_layer, on_sample)[1].value <= 0:
+    lesson = Lesson.of(run, adapter, answers)
+    model, on_sample = _fine_tuned(run, lesson, lambda own: adapter.compare(last_layer, own)[1].value, progress)
+    if adapter.compare(last_layer, on_sample)[1].value < _CLEAR_LEAD / 2:
         logger.warning("Warning: the fine-tuned model did not learn the teacher's answers. The last layer is kept.")
         run.adopt("selection", replace(choice, teaching=replace(teaching, ahead=False)))
         return None
-    estimate, gain = adapter.compare(control, on_sample)
+    (estimate, gain), student = adapter.compare(control, on_sample), _scored(run, model, lesson)
     teaching = replace(teaching, done=True, seconds=time.perf_counter() - began)
     facts = {"estimate": estimate, "gain": gain, "source": _source(run, student), "teaching": teaching}
     run.adopt("selection", replace(run.results.choices["selection"], label_problem=adapter.label_problem(), **facts))
@@ -101,43 +97,39 @@ def _logits(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) ->
     return torch.cat(list(inference.blocks(_rows(run, inputs), f"Scoring {name}"))).numpy()
 
 
-def _is_clear(lead: Gain) -> bool:
-    return lead.value >= _CLEAR_LEAD
-
-
 def _fine_tuned(
-    run: RunState, teacher: Adapter, answers: Answers, progress: Progress | None
-) -> tuple[Student, np.ndarray]:
-    """Train on target rows, the labels and some training rows. Return also the answers on the teacher's sample."""
-    kept = {path.stem: load_inputs(path) for path in sorted(run.folder.teacher.glob("*.parquet"))}
-    ids, one_hot = run.rows.splits["target"].keys[teacher.graph_.indices], np.eye(len(run.results.classes))
-    target = run.own_target().inputs(run.own_target().positions(ids))
-    unlabelled = np.flatnonzero(~np.isin(ids, list(answers.labels)))
-    taught = unlabelled[sample_indices(len(unlabelled), _MOST_TARGET_ROWS)]
-    labelled = [inputs_of(run.folder, entry.inputs or (), run.layout.modality) for entry in answers.labels.values()]
-    indices, train = kept["train"]
-    replayed, held_out = split_source(run.labelled("train").labels[indices])
-    replayed, held_out = replayed[: max(_LEAST_REPLAYED, len(taught) // 3)], held_out[:_MOST_HELD_OUT]
-    scored = held_out if len(held_out) else replayed
-    inputs = [
-        *(target[index] for index in taught),
-        *labelled,
-        *(train[index] for index in replayed),
-    ]
-    probabilities = [
-        teacher.predict_proba(teacher.graph_.rows)[taught],
-        one_hot[run.labelled("selection").labels],
-        one_hot[run.labelled("train").labels[indices[replayed]]],
-    ]
-    given = run.pool.model.single_head(CONTROL).to(run.pool.model.device)
-    model = distil(given, _rows(run, inputs), np.vstack(probabilities), run.results.seed, progress)
-    kept["train"] = indices[scored], [train[index] for index in scored]
-    rows = {name: run.rows.splits[name].take(own) for name, (own, _) in kept.items()}
+    run: RunState, lesson: Lesson, lead: Callable[[np.ndarray | None], float], progress: Progress | None
+) -> tuple[PreTrainedModel, np.ndarray]:
+    """Return the best of a few attempts, with its answers on the teacher's sample.
+
+    No one learning rate suits every model. One that stays far behind the teacher goes on at a higher rate or, if it
+    has lost even the training rows, starts again at a lower one.
+
+    Args:
+        lead: Estimates how far such answers, or with None the teacher's, are ahead of the last layer.
+    """
+    indices, train = lesson.scored["train"]
+    model, boost, attempts, labels = None, 1.0, [], run.labelled("train").labels[indices]
+    known = np.mean(run.pool.answers_of(CONTROL, run.rows.splits["train"].values[indices]) == labels)
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            logger.info("The model is still far behind its teacher, so another learning rate is tried.")
+        start = copy.deepcopy(model) if model else run.pool.model.single_head(CONTROL).to(run.pool.model.device)
+        model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
+        answers = _logits(run, model, lesson.sample, "target").argmax(1)
+        attempts = [max([*attempts, (lead(answers), model, answers)], key=lambda own: own[0])]
+        if attempts[0][0] >= lead(None) - _FAR_BEHIND:
+            break
+        wrecked = np.mean(_logits(run, model, train, "train").argmax(1) == labels) < known - _WRECKED
+        model, boost = (None, boost / 5) if wrecked else (model, boost * 3)
+    return attempts[0][1:]
+
+
+def _scored(run: RunState, model: PreTrainedModel, lesson: Lesson) -> Student:
+    rows = {name: run.rows.splits[name].take(indices) for name, (indices, _) in lesson.scored.items()}
     rows["train"] = replace(rows["train"], facts={"sampled_from": len(run.rows.training_keys)})
-    rows["selection"], kept["selection"] = run.rows.splits["selection"], (indices, labelled)
-    logits = {name: _logits(run, model, cells, name) for name, (_, cells) in kept.items()}
-    examples = _logits(run, model, run.rows.examples.cells(), "examples").argmax(1)
-    return Student(model, rows, logits, examples), _logits(run, model, target, "target").argmax(1)
+    logits = {name: _logits(run, model, inputs, name) for name, (_, inputs) in lesson.scored.items()}
+    return Student(model, rows, logits, _logits(run, model, run.rows.examples.cells(), "examples").argmax(1))
 
 
 def _source(run: RunState, student: Student) -> SourceScores:

@@ -32,11 +32,17 @@ _TIMED_STEPS = 3
 
 
 def distil(
-    model: PreTrainedModel, rows: RawRows, probabilities: np.ndarray, seed: int, progress: Progress | None = None
+    model: PreTrainedModel,
+    rows: RawRows,
+    probabilities: np.ndarray,
+    seed: int,
+    boost: float = 1.0,
+    progress: Progress | None = None,
 ) -> PreTrainedModel:
     """Minimise the cross-entropy to these probabilities, (rows, classes). The model is changed in place.
 
-    Token embeddings stay frozen: most of them occur in none of the rows, and would drift apart from those that do.
+    `boost` multiplies the learning rate. Token embeddings stay frozen: most of them occur in none of the rows, and
+    would drift apart from those that do.
     """
     with_lora = is_peft_available() and model.num_parameters() >= LEAST_LORA_WEIGHTS
     if model.main_input_name == "input_ids":
@@ -54,7 +60,7 @@ def distil(
             scratch,
             per_device_train_batch_size=1,
             num_train_epochs=1,
-            learning_rate=_LORA_RATE if with_lora else learning_rate(model),
+            learning_rate=boost * (_LORA_RATE if with_lora else learning_rate(model)),
             warmup_steps=len(batches) // 10,
             seed=seed,
             use_cpu=device.type == "cpu",

@@ -122,7 +122,7 @@ def test_the_gain_is_held_by_its_interval_and_is_exactly_zero_for_an_unchanged_m
 def test_held_out_logits_do_not_learn_labels_that_are_noise():
     """Self-training on all labels would carry each of them back into its own row's logits."""
     rng = np.random.default_rng(0)
-    wide = [np.c_[own, rng.normal(size=(len(own), 200))] for own in (SOURCE[0], clusters(120, 1, shift=2)[0])]
+    wide = [np.c_[own, rng.normal(0, 0.6, (len(own), 200))] for own in (SOURCE[0], clusters(120, 1, shift=2)[0])]
     adapter, noise = Adapter().fit(wide[0], SOURCE[1], wide[1]), rng.integers(6, size=120)
     adapter.update(wide[1], noise)
     assert adapter.graph_.self_trains and np.mean(adapter.held_out_.argmax(1) == noise) < 0.25

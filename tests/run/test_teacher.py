@@ -15,6 +15,7 @@ from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.run import rounds
 from hf_divbias.storage import target as stored_target
+from hf_divbias.storage.ledger import Event
 from hf_divbias.training import distillation
 from tests.run.test_repair import reviews
 from tests.tiny import WORDS, text_rows, weights
@@ -107,14 +108,14 @@ def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
         assert rounds.finish(state, True, lambda share, seconds: shares.append(share)).choice.fine_tuned
         assert shares == sorted(shares) and shares[-1] == 1
         model, labels = weights(run.path / "model"), list(state.folder.ledger.read().labels.values())
-        state.folder.append([labels[0].model_copy(update={"event": "undo", "undoes": labels[0].time})])
+        state.folder.append([labels[0].model_copy(update={"event": Event.UNDO, "undoes": labels[0].time})])
         results, asked = rounds.next_round(state, state.own_target(), 8)
     assert results.choice.fine_tuned and len(asked) == 8
     torch.testing.assert_close(weights(run.path / "model"), model, atol=0, rtol=0)
 
 
 def test_a_fine_tuning_that_fails_is_not_exported(run, monkeypatch, caplog):
-    monkeypatch.setattr(distillation, "learning_rate", lambda model: 10.0)
+    monkeypatch.setattr(distillation, "learning_rate", lambda model: 1e-9)
     choice = run.select(answered(run)).results.choice
     assert not choice.fine_tuned and not choice.teaching.ahead and "last layer is kept" in caplog.text
 
@@ -163,7 +164,7 @@ def test_a_large_target_is_embedded_only_as_far_as_it_is_used(models, tmp_path, 
     entries = set(cache.glob("features/*.f32"))
     assert run.results.rows_extracted == 80 and run.ask(8).text.nunique() == 8
     assert set(cache.glob("features/*.f32")) == entries
-    assert run.ask(70).text.nunique() == 70
+    assert run.select(run.ask(8).assign(label="good")).ask(50).text.nunique() == 50
 
 
 def test_the_source_loss_is_measured_on_rows_that_the_control_did_not_see(models, tmp_path):

@@ -1,0 +1,59 @@
+"""The rows that a student is fine-tuned on, and those that it is scored on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from hf_divbias.adaptation.adapter import Adapter
+from hf_divbias.adaptation.source import split_source
+from hf_divbias.data.images import Stored
+from hf_divbias.data.rows import sample_indices
+from hf_divbias.labelling.answers import inputs_of
+from hf_divbias.run.state import RunState
+from hf_divbias.storage.inputs import load_inputs
+from hf_divbias.storage.ledger import Answers
+
+Inputs = list[list[str | Stored]]
+
+_MOST_TARGET_ROWS = 800
+_LEAST_REPLAYED = 200  # Training rows. With more target rows, there are a third as many as those.
+_MOST_HELD_OUT = 200  # Training rows that are not replayed, and show what is forgotten.
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Target rows with the teacher's probabilities, and the labelled rows and some training rows with their labels.
+
+    Attributes:
+        probabilities: For each of the `inputs`, (rows, classes).
+        sample: The inputs of the teacher's sample of the target.
+        scored: For each labelled split, the indices of the rows to score, and their inputs.
+    """
+
+    inputs: Inputs
+    probabilities: np.ndarray
+    sample: Inputs
+    scored: dict[str, tuple[np.ndarray, Inputs]]
+
+    @classmethod
+    def of(cls, run: RunState, teacher: Adapter, answers: Answers) -> Self:
+        """Gather the rows from the run's folder, for a teacher that has been given these answers."""
+        scored = {path.stem: load_inputs(path) for path in sorted(run.folder.teacher.glob("*.parquet"))}
+        ids, target = run.rows.splits["target"].keys[teacher.graph_.indices], run.own_target()
+        sample, unlabelled = target.inputs(target.positions(ids)), np.flatnonzero(~np.isin(ids, list(answers.labels)))
+        taught = unlabelled[sample_indices(len(unlabelled), _MOST_TARGET_ROWS)]
+        labelled = [inputs_of(run.folder, entry.inputs or (), run.layout.modality) for entry in answers.labels.values()]
+        indices, train = scored["train"]
+        replayed, held_out = split_source(run.labelled("train").labels[indices])
+        replayed = replayed[: max(_LEAST_REPLAYED, len(taught) // 3)]
+        held_out = held_out[:_MOST_HELD_OUT] if len(held_out) else replayed
+        scored["train"] = indices[held_out], [train[index] for index in held_out]
+        scored["selection"] = np.arange(len(labelled)), labelled
+        labels = np.concatenate([run.labelled("selection").labels, run.labelled("train").labels[indices[replayed]]])
+        return cls(
+            [*(sample[index] for index in taught), *labelled, *(train[index] for index in replayed)],
+            np.vstack([teacher.predict_proba(teacher.graph_.rows)[taught], np.eye(len(teacher.classes_))[labels]]),
+            sample,
+            scored,
+        )
