@@ -179,23 +179,23 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """
         return self._against_control[1] if self._can_estimate() else None
 
-    def compare(self, rival: Rival, answers: np.ndarray | None = None) -> tuple[Estimate, Gain]:
+    def compare(self, rival: Rival, judged: Rival | None = None) -> tuple[Estimate, Gain]:
         """Like `estimate` and `gain`, against any other classifier. The adapter must have labels.
 
         Args:
             rival: That classifier's logits on the target rows `graph_.indices`, and on the labelled rows.
-            answers: Class indices for the same target rows, to judge in place of the adapted head's.
+            judged: The same of a third classifier, to estimate in place of the adapted head.
         """
         fitted, graph, rival = self._posterior, self.graph_, Rival(rival.sample, rival.labelled[self._counted])
         recent = np.arange(len(fitted.labels))[-_MOST_KNOWN:]
         distances = squared_distances(graph.scaling(graph.rows), graph.scaling(self._labelled[recent]))
         seen = distances.min(1) < _SAME
         which, logits, theirs = recent[distances.argmin(1)[seen]], fitted.logits.copy(), rival.sample.copy()
-        answers = self._head(graph.rows).argmax(1) if answers is None else answers.copy()
         logits[seen], theirs[seen] = fitted.held_out[which], rival.labelled[which]  # Further rows have no label.
-        if self.weights_.keys() != {CONTROL}:
-            learnt = answers[seen] == fitted.labels[which]
-            answers[seen] = np.where(learnt, self.held_out_[self._counted[which]].argmax(1), answers[seen])
+        answers = (judged.sample if judged else self._head(graph.rows)).argmax(1)
+        if judged or self.weights_.keys() != {CONTROL}:
+            unseen = (judged.labelled if judged else self.held_out_)[self._counted[which]].argmax(1)
+            answers[seen] = np.where(answers[seen] == fitted.labels[which], unseen, answers[seen])
         rival = Rival(theirs, rival.labelled)
         return estimate_metric(fitted, logits, answers, rival, self.metric, self._source_score(), self.shift_.found)
 

@@ -10,22 +10,25 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from hf_divbias.adaptation.adapter import Adapter
 from hf_divbias.adaptation.estimate import LEAST_LABELS, Rival, SourceScores
 from hf_divbias.adaptation.source import source_scores
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import RawRows, as_dataset
 from hf_divbias.features.inference import BATCH_SIZE, Inference
+from hf_divbias.hub.model_card import hub_id
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.run.lesson import Inputs, Lesson
 from hf_divbias.run.state import RunState
-from hf_divbias.selection.rules import ADAPT, Teaching
+from hf_divbias.selection.rules import ADAPT, Choice, Teaching
 from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.rows import Split
 from hf_divbias.training.distillation import Progress, distil
 
 logger = logging.getLogger(__name__)
 
-_CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's. The student must keep half of that.
+_CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
+_MOST_SHORTFALL = 0.75  # The share of that lead which the student may miss.
 _ATTEMPTS, _FAR_BEHIND, _WRECKED = 3, 0.06, 0.2  # The last two are drops in a score.
 
 
@@ -69,44 +72,56 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     sample, own = run.rows.splits["target"].values[adapter.graph_.indices], run.rows.splits["selection"].values
     control = Rival(*(run.pool.logits_of_rows(CONTROL, rows) for rows in (sample, own)))
     last_layer = Rival(layer.decision_function(sample), layer.held_out_)
-    estimate, gain = adapter.compare(control)
-    backbone = str(teacher.pool.model.config.base_model or "a local model")
-    teaching = Teaching(backbone, estimate, gain, ahead=adapter.compare(last_layer)[1].value >= _CLEAR_LEAD)
+    backbone, lead = str(teacher.pool.model.config.base_model), adapter.compare(last_layer)[1].value
+    teaching = Teaching(hub_id(backbone) or "a local model", *adapter.compare(control), ahead=lead >= _CLEAR_LEAD)
     choice = replace(choice, teaching=teaching)
-    run.adopt("selection", replace(choice, label_more=adapter.is_learning()) if teaching.ahead else choice)
+    run.adopt("selection", choice := _judged(choice, adapter, control, last_layer) if teaching.ahead else choice)
     if not (teaching.ahead and fine_tune):
         return None
     logger.info(f"A teacher on {backbone} is clearly better than a new last layer, so your model learns its answers.")
-    began = time.perf_counter()
-    lesson = Lesson.of(run, adapter, answers)
-    model, on_sample = _fine_tuned(run, lesson, lambda own: adapter.compare(last_layer, own)[1].value, progress)
-    if adapter.compare(last_layer, on_sample)[1].value < _CLEAR_LEAD / 2:
-        logger.warning("Warning: the fine-tuned model did not learn the teacher's answers. The last layer is kept.")
+    began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers)
+
+    def shortfall(logits: np.ndarray) -> float:
+        return lead - adapter.compare(last_layer, Rival(logits, adapter.held_out_))[1].value
+
+    model, logits = _fine_tuned(run, lesson, shortfall, progress)
+    if shortfall(logits) > _MOST_SHORTFALL * lead:
+        logger.warning("Warning: the fine-tuned model did not learn the teacher's answers, so it is not used.")
         run.adopt("selection", replace(choice, teaching=replace(teaching, ahead=False)))
         return None
-    (estimate, gain), student = adapter.compare(control, on_sample), _scored(run, model, lesson)
+    (estimate, gain), student = adapter.compare(control, Rival(logits, adapter.held_out_)), _scored(run, model, lesson)
     teaching = replace(teaching, done=True, seconds=time.perf_counter() - began)
-    facts = {"estimate": estimate, "gain": gain, "source": _source(run, student), "teaching": teaching}
-    run.adopt("selection", replace(run.results.choices["selection"], label_problem=adapter.label_problem(), **facts))
+    run.adopt(
+        "selection", replace(choice, estimate=estimate, gain=gain, source=_source(run, student), teaching=teaching)
+    )
     return student
+
+
+def _judged(choice: Choice, teacher: Adapter, control: Rival, last_layer: Rival) -> Choice:
+    """Let the teacher, which sees more, judge the labels and the last layer. The control stays if that is no better."""
+    choice = replace(choice, label_more=teacher.is_learning(), label_problem=teacher.label_problem())
+    estimate, gain = teacher.compare(control, last_layer)
+    if choice.head == CONTROL or gain.value <= 0:
+        (estimate, gain), choice = teacher.compare(control, control), replace(choice, head=CONTROL, source=None)
+    return replace(choice, estimate=estimate, gain=gain)
 
 
 def _logits(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) -> np.ndarray:
     """Return a classifier's logits, (rows, classes)."""
     inference = Inference(lambda **batch: model(**batch).logits, (len(run.results.classes),), model.device, BATCH_SIZE)
-    return torch.cat(list(inference.blocks(_rows(run, inputs), f"Scoring {name}"))).numpy()
+    return torch.cat(list(inference.blocks(_rows(run, inputs), f"Scoring {name}"))).nan_to_num().numpy()
 
 
 def _fine_tuned(
-    run: RunState, lesson: Lesson, lead: Callable[[np.ndarray | None], float], progress: Progress | None
+    run: RunState, lesson: Lesson, shortfall: Callable[[np.ndarray], float], progress: Progress | None
 ) -> tuple[PreTrainedModel, np.ndarray]:
-    """Return the best of a few attempts, with its answers on the teacher's sample.
+    """Return the best of a few attempts, with its logits on the teacher's sample.
 
     No one learning rate suits every model. One that stays far behind the teacher goes on at a higher rate or, if it
     has lost even the training rows, starts again at a lower one.
 
     Args:
-        lead: Estimates how far such answers, or with None the teacher's, are ahead of the last layer.
+        shortfall: Estimates how far a model with such logits is behind the teacher.
     """
     indices, train = lesson.scored["train"]
     model, boost, attempts, labels = None, 1.0, [], run.labelled("train").labels[indices]
@@ -116,9 +131,9 @@ def _fine_tuned(
             logger.info("The model is still far behind its teacher, so another learning rate is tried.")
         start = copy.deepcopy(model) if model else run.pool.model.single_head(CONTROL).to(run.pool.model.device)
         model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
-        answers = _logits(run, model, lesson.sample, "target").argmax(1)
-        attempts = [max([*attempts, (lead(answers), model, answers)], key=lambda own: own[0])]
-        if attempts[0][0] >= lead(None) - _FAR_BEHIND:
+        logits = _logits(run, model, lesson.sample, "target")
+        attempts = [min([*attempts, (shortfall(logits), model, logits)], key=lambda own: own[0])]
+        if attempts[0][0] <= _FAR_BEHIND:
             break
         wrecked = np.mean(_logits(run, model, train, "train").argmax(1) == labels) < known - _WRECKED
         model, boost = (None, boost / 5) if wrecked else (model, boost * 3)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.special import betaincc
+from scipy.special import betaincc, softmax
 
 from hf_divbias.adaptation.adapter import CANDIDATES_PRIOR, Adapter
 from hf_divbias.adaptation.estimate import Rival, SourceScores
@@ -18,8 +18,11 @@ from hf_divbias.heads.control import MOST_VALIDATED, fit_logistic, rare_classes_
 from hf_divbias.heads.kind import Candidate, LabelledRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.metrics.scores import METRICS
+from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.selection.rules import ADAPT, RULES, Choice, choose_head
+
+_FACTORS, _CONFIDENCE_GAP = [1.25**power for power in range(11)], 0.02
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,23 @@ class Selector:
             self.train.features,
             self.train.labels,
             target,
-            control=pool.head(pool.base),
+            control=self._start,
             candidates={name: pool.head(name) for name in priors},
             priors={name: CANDIDATES_PRIOR * prior for name, prior in priors.items()},
             groups=groups,
         )
+
+    @cached_property
+    def _start(self) -> Head:
+        """The adapter's priors suppose calibrated logits, and a briefly fine-tuned model's are far too small."""
+        head = self.pool.head(base := self.pool.base)
+        if not self.pool.provenance[base].details.get("own"):
+            return head
+        rows = split_source(self.train.labels)[0]
+        logits = self.pool.logits_of_rows(base, self.train.features[rows])
+        least = np.mean(logits.argmax(1) == self.train.labels[rows]) - _CONFIDENCE_GAP
+        factor = next((one for one in _FACTORS if softmax(one * logits, 1).max(1).mean() >= least), _FACTORS[-1])
+        return [*head[:-1], (factor * head[-1][0], factor * head[-1][1])]
 
     def choose(self, split: str, rows: LabelledRows, how: Selecting) -> Choice:
         """Choose on one selection split. Heads that were fitted on another split do not compete."""

@@ -117,7 +117,7 @@ def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
 def test_a_fine_tuning_that_fails_is_not_exported(run, monkeypatch, caplog):
     monkeypatch.setattr(distillation, "learning_rate", lambda model: 1e-9)
     choice = run.select(answered(run)).results.choice
-    assert not choice.fine_tuned and not choice.teaching.ahead and "last layer is kept" in caplog.text
+    assert not choice.fine_tuned and not choice.teaching.ahead and "so it is not used" in caplog.text
 
 
 def test_a_teacher_that_is_named_must_work_and_the_default_may_be_missing(own, models, tmp_path, monkeypatch, caplog):
@@ -179,3 +179,18 @@ def test_the_source_loss_is_measured_on_rows_that_the_control_did_not_see(models
     assert (source.rows, source.control, source.model) == pytest.approx(
         (50, scores.control.balanced_accuracy, scores.balanced_accuracy)
     )
+
+
+def test_a_shy_classifier_is_adapted_like_a_confident_one(own, tmp_path):
+    shy = AutoModelForSequenceClassification.from_pretrained(own)
+    usual = {"train": reviews(100, 0), "target": TARGET, "fine_tune": False, **QUIET}
+    confidences = []
+    for name in ("shy", "shyer"):
+        shy.classifier.weight.data /= 2
+        shy.classifier.bias.data /= 2
+        shy.save_pretrained(tmp_path / name), AutoTokenizer.from_pretrained(own).save_pretrained(tmp_path / name)
+        with Run.train(
+            model_name_or_path=tmp_path / name, output_dir=tmp_path / f"{name}-run", **usual
+        )._working() as state:
+            confidences.append(state.selector.adapter.predict_proba(state.selector.train.features).max(1).mean())
+    assert min(confidences) > 0.9 and abs(confidences[0] - confidences[1]) < 0.03
