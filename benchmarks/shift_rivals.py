@@ -1,102 +1,99 @@
-"""Stock `Trainer` fine-tuning and SetFit on four of the shifts, beside `Run`, with the same backbone and labels.
+"""Stock `Trainer` fine-tuning and SetFit on three of the shifts, beside `Run`, with the same backbone and labels.
 
-    python benchmarks/shift_rivals.py --data_root DATA --output_dir runs/shifts   # needs `pip install setfit`
+    python benchmarks/shift_rivals.py --data_root DATA --output_dir OUT   # needs `pip install setfit`
 
-All get the training rows and the 32 random labels of the first draw of shifts.py. Seconds are CPU time until the model
-is ready, with an empty cache, and leave out the scoring of the test rows.
+All get up to 500 training rows and the same 32 random labels. Seconds are CPU time until the model is ready, with an
+empty cache, and leave out the scoring of the test rows. Finished draws are kept in the output folder.
 """
 
-import json
+import logging
 import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 import transformers
 from datasets import Dataset, DatasetDict, concatenate_datasets
+from plain_training import fine_tune, score
 from runs import data_flags, print_table
+from shift_draws import cell, kept_draws, offered_rows
 from shift_tasks import load_task
-from sklearn.metrics import balanced_accuracy_score
 
 from hf_divbias import Run
-from hf_divbias.data.rows import Preprocessor
+from hf_divbias.metrics.functions import balanced_accuracy
 from hf_divbias.models.checkpoints import load_classifier, load_processor
-from hf_divbias.run.assembly import DEFAULT_BACKBONES
+from hf_divbias.run.backbones import DEFAULT_BACKBONES
 
-TASKS = {"hatecheck": "text", "stormfront": "text", "cad_snli": "pair", "bar": "image"}
-COLUMNS = {"text": ("text",), "pair": ("text", "text_pair"), "image": ("image",)}
-LABELS, SETFIT_STEPS = 32, 50
+TASKS = ("hatecheck", "mattress", "games")
+LABELS, TRAINING_ROWS, TEST_ROWS, COPIES = 32, 500, 500, 6
+STEPS_PER_CLASS, LEAST_STEPS, MOST_STEPS, SETFIT_STEPS = 8, 80, 250, 40
 
-Predictor = Callable[[Dataset], np.ndarray]
-
-
-def fine_tune(splits: DatasetDict, labelled: Dataset, kind: str, folder: str) -> Predictor:
-    """Train with `Trainer`'s defaults, but for batches of 16."""
-    name, classes = DEFAULT_BACKBONES[kind], labelled.features["label"].names
-    prepare = Preprocessor(load_processor(name), COLUMNS[kind], "image" if kind == "image" else "text")
-    trainer = transformers.Trainer(
-        load_classifier(name, classes)[0],
-        transformers.TrainingArguments(
-            folder, per_device_train_batch_size=16, save_strategy="no", remove_unused_columns=False, disable_tqdm=True
-        ),
-        lambda rows: prepare(rows) | {"labels": torch.tensor([row["label"] for row in rows])},
-        concatenate_datasets([splits["train"], labelled]),
-    )
-    trainer.train()
-    return lambda rows: trainer.predict(rows).predictions.argmax(1)
+Scorer = Callable[[Dataset], float]
 
 
-def setfit(splits: DatasetDict, labelled: Dataset, kind: str, folder: str) -> Predictor:
-    """Tune the body on pairs of the labelled rows and as many training rows. Fit a balanced head on all rows.
+def stock(splits: DatasetDict, labelled: Dataset, folder: str, seed: int) -> Scorer:
+    """Fine-tune on the training rows and six copies of the labels. Many classes get more steps."""
+    name, classes = DEFAULT_BACKBONES["text"], labelled.features["label"].names
+    model, processor = load_classifier(name, classes)[0], load_processor(name)
+    steps = int(np.clip(STEPS_PER_CLASS * len(classes), LEAST_STEPS, MOST_STEPS))
+    fine_tune(model, processor, concatenate_datasets([splits["train"], *[labelled] * COPIES]), steps, seed)
+    return partial(score, model, processor)
 
-    SetFit reads one text and needs a sentence model, so a pair is joined and read by the default for single texts.
-    """
+
+def setfit(splits: DatasetDict, labelled: Dataset, folder: str, seed: int) -> Scorer:
+    """Tune the body on pairs of the labelled rows and as many training rows. Fit a balanced head on all rows."""
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    def texts(rows: Dataset) -> list[str]:
-        return [" ".join(parts) for parts in zip(*(rows[column][:] for column in COLUMNS[kind]), strict=True)]
-
-    few, every = (concatenate_datasets([rows, labelled]) for rows in (splits["train"].take(LABELS), splits["train"]))
+    few = concatenate_datasets([splits["train"].take(LABELS), labelled])
+    every = concatenate_datasets([splits["train"], *[labelled] * COPIES])
     model = SetFitModel.from_pretrained(DEFAULT_BACKBONES["text"], head_params={"class_weight": "balanced"})
-    arguments = TrainingArguments(folder, max_steps=SETFIT_STEPS, save_strategy="no", show_progress_bar=False)
-    trainer = Trainer(model, arguments, Dataset.from_dict({"text": texts(few), "label": few["label"][:]}))
-    trainer.train_embeddings(texts(few), few["label"][:])
-    trainer.train_classifier(texts(every), every["label"][:])
-    return lambda rows: np.asarray(model.predict(texts(rows)))
+    quiet = {"save_strategy": "no", "show_progress_bar": False, "report_to": "none"}
+    trainer = Trainer(model, TrainingArguments(folder, max_steps=SETFIT_STEPS, seed=seed, **quiet), few)
+    trainer.train_embeddings(few["text"][:], few["label"][:])
+    trainer.train_classifier(every["text"][:], every["label"][:])
+    return lambda rows: balanced_accuracy(np.asarray(model.predict(rows["text"][:])), np.array(rows["label"][:]))
 
 
-def ours(splits: DatasetDict, labelled: Dataset, kind: str, folder: str) -> Predictor:
+def ours(splits: DatasetDict, labelled: Dataset, folder: str, seed: int) -> Scorer:
     """Train and select, with no setting."""
     os.environ["HF_DIVBIAS_CACHE"] = f"{folder}/cache"
-    run = Run.train(train=splits["train"], target=splits["target"], output_dir=f"{folder}/run", disable_tqdm=True)
-    run.select(labelled)
-    return lambda rows: np.array(labelled.features["label"].str2int(list(run.predict(rows).prediction)))
+    rows = {"train": splits["train"], "target": splits["target"], "selection": labelled}
+    run = Run.train(**rows, output_dir=f"{folder}/run", disable_tqdm=True)
+    return lambda test: run.evaluate(test).balanced_accuracy
+
+
+METHODS = {"hf_divbias": ours, "Fine-tuning": stock, "SetFit": setfit}
+
+
+def draw(method: str, splits: DatasetDict, seed: int) -> dict[str, float]:
+    """Return the score and the seconds."""
+    labelled = splits["target"].select(offered_rows(len(splits["target"]), seed)[:LABELS])
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.set_seed(seed)
+        began, scorer = time.process_time(), METHODS[method](splits, labelled, folder, seed)
+        return {"seconds": time.process_time() - began, "score": scorer(splits["test"])}
 
 
 def main() -> None:
     """Run what is missing, and print the table."""
-    methods, parser = {"Ours": ours, "Fine-tuning": fine_tune, "SetFit": setfit}, data_flags(__doc__)
-    parser.add_argument("--output_dir", required=True)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
-    given, table = parser.parse_args(), []
+    parser, table = data_flags(__doc__), []
+    parser.add_argument("--output_dir", type=Path, required=True)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--draws", type=int, default=3)
+    given = parser.parse_args()
+    logging.getLogger("hf_divbias").setLevel(logging.ERROR)
+    given.output_dir.mkdir(parents=True, exist_ok=True)
     for task in given.tasks:
         splits, row = load_task(task, given.data_root), {"Task": task}
-        labelled = splits["target"].select(np.random.default_rng(1).permutation(len(splits["target"]))[:LABELS])
-        for name in given.methods:
-            path = Path(given.output_dir, f"{task}-{name}.json")
-            if not path.exists() and (name, TASKS[task]) != ("SetFit", "image"):
-                with tempfile.TemporaryDirectory() as folder:
-                    transformers.set_seed(1)
-                    began, predict = time.process_time(), methods[name](splits, labelled, TASKS[task], folder)
-                    seconds = time.process_time() - began
-                    score = balanced_accuracy_score(splits["test"]["label"][:], predict(splits["test"]))
-                path.write_text(json.dumps([score, seconds]))
-            score, seconds = json.loads(path.read_text()) if path.exists() else (None, None)
-            row[name] = f"{100 * score:.1f} in {seconds:.0f} s" if score else ""
+        for name, most in (("train", TRAINING_ROWS), ("test", TEST_ROWS)):
+            splits[name] = splits[name].take(min(most, len(splits[name])))
+        for method in given.methods:
+            found = kept_draws(given.output_dir / f"{task}-{method}.json", given.draws, partial(draw, method, splits))
+            row[method] = f"{cell(found.score)} in {found.seconds.mean():.0f} s"
         table.append(row)
     print_table(table)
 
