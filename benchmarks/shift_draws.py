@@ -11,7 +11,6 @@ from runs import opened
 from shift_tasks import load_task
 
 from hf_divbias import Run
-from hf_divbias.data.rows import row_keys
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.metrics.functions import balanced_accuracy
 from hf_divbias.run.state import RunState
@@ -30,10 +29,10 @@ def trained(task: str, root: Path, folder: Path) -> tuple[RunState, np.ndarray]:
     if not (folder / "run/results.json").exists():
         Run.train(dataset=splits, output_dir=folder / "run", resume_from_checkpoint=True, **QUIET)
     state, target = opened(folder / "run"), splits["target"]
-    names = dict(
-        zip(row_keys(target, state.layout.inputs), target.features["label"].int2str(target["label"][:]), strict=True)
-    )
-    return state, np.array([state.results.classes.index(names[key]) for key in state.rows.splits["target"].keys])
+    own = state.own_target()
+    positions = np.array(own.index.positions)[own.positions(state.rows.splits["target"].keys)]
+    names = target.features["label"].int2str(target.select(positions)["label"][:])
+    return state, np.array([state.results.classes.index(name) for name in names])
 
 
 def offered_rows(rows: int, seed: int) -> np.ndarray:
