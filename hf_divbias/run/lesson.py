@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.special import softmax
 
 from hf_divbias.adaptation.adapter import Adapter
 from hf_divbias.adaptation.source import split_source
@@ -16,6 +17,7 @@ from hf_divbias.storage.ledger import Answers
 
 Inputs = list[list[str | Stored]]
 
+_SHARPNESS = 4.0  # For the teacher's logits. From probabilities near a half, a student learns next to nothing.
 _MOST_TARGET_ROWS = 800
 _LEAST_REPLAYED = 200  # Training rows. With more target rows, there are a third as many as those.
 _MOST_HELD_OUT = 200  # Training rows that are not replayed, and show what is forgotten.
@@ -23,17 +25,21 @@ _MOST_HELD_OUT = 200  # Training rows that are not replayed, and show what is fo
 
 @dataclass(frozen=True)
 class Lesson:
-    """Target rows with the teacher's probabilities, and the labelled rows and some training rows with their labels.
+    """Target rows with the teacher's sharpened probabilities, and labelled and training rows with their labels.
 
     Attributes:
         probabilities: For each of the `inputs`, (rows, classes).
         sample: The inputs of the teacher's sample of the target.
+        wanted: The teacher's own probabilities there, (sample, classes).
+        taught: The positions there of the rows that are among the `inputs`, with those probabilities.
         scored: For each labelled split, the indices of the rows to score, and their inputs.
     """
 
     inputs: Inputs
     probabilities: np.ndarray
     sample: Inputs
+    wanted: np.ndarray
+    taught: np.ndarray
     scored: dict[str, tuple[np.ndarray, Inputs]]
 
     @classmethod
@@ -53,7 +59,14 @@ class Lesson:
         labels = np.concatenate([run.labelled("selection").labels, run.labelled("train").labels[indices[replayed]]])
         return cls(
             [*(sample[index] for index in taught), *labelled, *(train[index] for index in replayed)],
-            np.vstack([teacher.predict_proba(teacher.graph_.rows)[taught], np.eye(len(teacher.classes_))[labels]]),
+            np.vstack(
+                [
+                    softmax(_SHARPNESS * teacher.decision_function(teacher.graph_.rows)[taught], 1),
+                    np.eye(len(teacher.classes_))[labels],
+                ]
+            ),
             sample,
+            teacher.predict_proba(teacher.graph_.rows),
+            taught,
             scored,
         )

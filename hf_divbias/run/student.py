@@ -3,11 +3,11 @@
 import copy
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.special import log_softmax
 from transformers import PreTrainedModel
 
 from hf_divbias.adaptation.adapter import Adapter
@@ -28,8 +28,10 @@ from hf_divbias.training.distillation import Progress, distil
 logger = logging.getLogger(__name__)
 
 _CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
-_MOST_SHORTFALL = 0.75  # The share of that lead which the student may miss.
-_ATTEMPTS, _FAR_BEHIND, _WRECKED = 3, 0.06, 0.2  # The last two are drops in a score.
+_LEAST_KEPT = 0.25  # The share of that lead which the student must keep.
+_ATTEMPTS, _AGREED, _FAR_BEHIND = 3, 0.92, 0.8  # The last two are shares of the taught rows.
+_WRECKED = 0.2  # A drop in the accuracy on training rows.
+_FACTORS = [0.8**power for power in range(8)]
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,13 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
         return None
     logger.info(f"A teacher on {backbone} is clearly better than a new last layer, so your model learns its answers.")
     began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers)
-
-    def shortfall(logits: np.ndarray) -> float:
-        return lead - adapter.compare(last_layer, Rival(logits, adapter.held_out_))[1].value
-
-    model, logits = _fine_tuned(run, lesson, shortfall, progress)
-    if shortfall(logits) > _MOST_SHORTFALL * lead:
+    model, logits = _fine_tuned(run, lesson, progress)
+    taught = Rival(logits, adapter.held_out_)
+    if adapter.compare(last_layer, taught)[1].value < _LEAST_KEPT * lead:
         logger.warning("Warning: the fine-tuned model did not learn the teacher's answers, so it is not used.")
         run.adopt("selection", replace(choice, teaching=replace(teaching, ahead=False)))
         return None
-    (estimate, gain), student = adapter.compare(control, Rival(logits, adapter.held_out_)), _scored(run, model, lesson)
+    (estimate, gain), student = adapter.compare(control, taught), _scored(run, model, lesson)
     teaching = replace(teaching, done=True, seconds=time.perf_counter() - began)
     run.adopt(
         "selection", replace(choice, estimate=estimate, gain=gain, source=_source(run, student), teaching=teaching)
@@ -112,32 +111,41 @@ def _logits(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) ->
     return torch.cat(list(inference.blocks(_rows(run, inputs), f"Scoring {name}"))).nan_to_num().numpy()
 
 
-def _fine_tuned(
-    run: RunState, lesson: Lesson, shortfall: Callable[[np.ndarray], float], progress: Progress | None
-) -> tuple[PreTrainedModel, np.ndarray]:
-    """Return the best of a few attempts, with its logits on the teacher's sample.
+def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tuple[PreTrainedModel, np.ndarray]:
+    """Return the attempt that agrees most with the teacher, with its logits on the teacher's sample.
 
-    No one learning rate suits every model. One that stays far behind the teacher goes on at a higher rate or, if it
-    has lost even the training rows, starts again at a lower one.
-
-    Args:
-        shortfall: Estimates how far a model with such logits is behind the teacher.
+    No one learning rate suits every model. One that still disagrees goes on, at a higher rate if it is far behind. If
+    it has lost even the training rows, it starts again at a lower one.
     """
     indices, train = lesson.scored["train"]
-    model, boost, attempts, labels = None, 1.0, [], run.labelled("train").labels[indices]
+    labels, model, boost = run.labelled("train").labels[indices], None, 1.0
     known = np.mean(run.pool.answers_of(CONTROL, run.rows.splits["train"].values[indices]) == labels)
+    best: list[tuple[float, PreTrainedModel, np.ndarray]] = []
     for attempt in range(_ATTEMPTS):
         if attempt:
-            logger.info("The model is still far behind its teacher, so another learning rate is tried.")
+            logger.info("The model does not agree with its teacher yet, so there is another round.")
         start = copy.deepcopy(model) if model else run.pool.model.single_head(CONTROL).to(run.pool.model.device)
         model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
         logits = _logits(run, model, lesson.sample, "target")
-        attempts = [min([*attempts, (shortfall(logits), model, logits)], key=lambda own: own[0])]
-        if attempts[0][0] <= _FAR_BEHIND:
+        agreement = 1 - (logits.argmax(1) != lesson.wanted.argmax(1))[lesson.taught].sum() / max(1, len(lesson.taught))
+        best = [max([*best, (agreement, model, logits)], key=lambda own: own[0])]
+        if agreement >= _AGREED:
             break
-        wrecked = np.mean(_logits(run, model, train, "train").argmax(1) == labels) < known - _WRECKED
-        model, boost = (None, boost / 5) if wrecked else (model, boost * 3)
-    return attempts[0][1:]
+        if np.mean(_logits(run, model, train, "train").argmax(1) == labels) < known - _WRECKED:
+            model, boost = None, boost / 5
+        elif agreement < _FAR_BEHIND:
+            boost *= 3
+    return _calibrated(run, *best[0][1:], lesson.wanted)
+
+
+def _calibrated(
+    run: RunState, model: PreTrainedModel, logits: np.ndarray, wanted: np.ndarray
+) -> tuple[PreTrainedModel, np.ndarray]:
+    """Undo the sharpening: scale the last layer so that the probabilities are nearest to the teacher's own."""
+    factor = max(_FACTORS, key=lambda one: (wanted * log_softmax(one * logits, 1)).sum())
+    for weight in model.get_submodule(run.pool.model.config.classifier_path).parameters():
+        weight.data *= factor
+    return model, factor * logits
 
 
 def _scored(run: RunState, model: PreTrainedModel, lesson: Lesson) -> Student:

@@ -26,7 +26,7 @@ LEAST_LORA_WEIGHTS = 400_000_000  # From this size on, Adam's state would not fi
 
 _BATCH_SIZE, _EPOCHS, _LEAST_STEPS, _MOST_EPOCHS = 16, 2, 80, 8
 _SORTED_BATCHES = 8  # So many batches are sorted by length together, which saves most of the padding.
-_RATE, _RATE_WIDTH = 1e-4, 384  # Wider transformers get a lower rate in proportion.
+_RATE, _RATE_WIDTH = 2.5e-4, 384  # Wider transformers get a rate that falls with the square of the width.
 _VISION_TRANSFORMER_RATE, _LORA_RATE = 2e-5, 5e-4
 _TIMED_STEPS = 3
 
@@ -82,7 +82,7 @@ def learning_rate(model: PreTrainedModel) -> float:
     """Return a rate at which a short fine-tuning moves this kind of model without wrecking it."""
     if model.main_input_name == "input_ids":
         widths = [layer.embedding_dim for layer in model.modules() if isinstance(layer, nn.Embedding)]
-        return _RATE * min(1.0, _RATE_WIDTH / max([getattr(model.config, "hidden_size", 1), *widths]))
+        return _RATE * min(1.0, _RATE_WIDTH / max([getattr(model.config, "hidden_size", 1), *widths])) ** 2
     return _RATE if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else _VISION_TRANSFORMER_RATE
 
 

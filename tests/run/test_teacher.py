@@ -68,7 +68,7 @@ def accuracy(folder, rows):
     )
 
 
-def test_select_fine_tunes_what_a_last_layer_cannot_repair(run, own, tmp_path, capsys):
+def test_select_fine_tunes_what_a_last_layer_cannot_repair(run, own, tmp_path, capsys, caplog):
     answered(run).to_csv(tmp_path / "answers.csv", index=False)
     assert (
         main(["select", str(run.path), "--selection_file", str(tmp_path / "answers.csv"), "--fine_tune", "false"]) == 0
@@ -85,7 +85,7 @@ def test_select_fine_tunes_what_a_last_layer_cannot_repair(run, own, tmp_path, c
     test = results.splits["test"]
     assert results.choice.fine_tuned and not weights(run.path / "model")[kept].equal(before[kept])
     assert test.accuracy > last_layer + 0.1 and test.accuracy > test.control.accuracy + 0.2
-    assert "Fine-tuning takes about" in said.out + said.err and "fine-tuned" in said.out
+    assert "Fine-tuning takes about" in caplog.text and "fine-tuned" in said.out
     config = json.loads((run.path / "model/config.json").read_text())
     assert (config["architectures"], config["id2label"]) == (
         ["BertForSequenceClassification"],
@@ -106,7 +106,7 @@ def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
     shares = []
     with run._working() as state:
         assert rounds.finish(state, True, lambda share, seconds: shares.append(share)).choice.fine_tuned
-        assert shares == sorted(shares) and shares[-1] == 1
+        assert 0 < shares[0] < 0.1 and shares[-1] == 1
         model, labels = weights(run.path / "model"), list(state.folder.ledger.read().labels.values())
         state.folder.append([labels[0].model_copy(update={"event": Event.UNDO, "undoes": labels[0].time})])
         results, asked = rounds.next_round(state, state.own_target(), 8)
