@@ -76,15 +76,15 @@ def _change(logits: np.ndarray, wanted: np.ndarray, source: np.ndarray, target: 
     scaling = Scaling(target.mean(0), Scaling.of(source).length)
     old, new = (np.pad(scaling(rows), ((0, 0), (0, 1)), constant_values=_BIAS_UNIT) for rows in (source, target))
     weights = 1 / np.bincount(answers := wanted.argmax(1))[answers]
-    weights = (_SOURCE_WEIGHT * weights / weights.sum()).astype(np.float32)[:, None]
-    logits, wanted, shape = logits.astype(np.float32), wanted.astype(np.float32), (old.shape[1], logits.shape[1])
+    weights, shape = (_SOURCE_WEIGHT * weights / weights.sum())[:, None], (old.shape[1], logits.shape[1])
+    old, new = old.astype(float), new.astype(float)  # In float32, rounding would decide where the search ends.
 
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        fit = flat.reshape(shape).astype(np.float32)
+        fit = flat.reshape(shape)
         logs, moved = log_softmax(logits + old @ fit, 1), new @ fit
         value = np.square(moved).sum() / len(new) / 2 + _RIDGE * flat @ flat / 2 - (weights * wanted * logs).sum()
         slope = new.T @ moved / len(new) + _RIDGE * fit + old.T @ (weights * (np.exp(logs) - wanted))
-        return float(value), slope.ravel().astype(float)
+        return float(value), slope.ravel()
 
     fit = minimise(loss, np.zeros(shape).ravel(), _ITERATIONS)[0].reshape(shape)
     return scaling.head(fit[:-1], _BIAS_UNIT * fit[-1])

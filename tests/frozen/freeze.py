@@ -3,7 +3,7 @@
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen/freeze.py tests/frozen/version-N.tar.xz
 
 version-1.tar.xz is from commit 12c9965, version-2-labels.tar.xz from commit d807fde, and each other one from the commit
-that added it. An archive whose name ends in -labels holds the runs of `write_labelled_runs`.
+that added it. An archive whose name ends in -labels or -teacher holds the runs of that writer.
 An archive is never made again: a new format gets one of its own.
 """
 
@@ -107,6 +107,21 @@ def write_labelled_runs(root):
     (root / "wanted.json").write_text(json.dumps({"probabilities": predicted, "labels": rows, "page": answers}))
 
 
+def write_teacher_run(root):
+    """Write a run on a user's own classifier, with its teacher and labels. wanted.json has the teacher's estimate."""
+    from hf_divbias import Run
+    from tests import tiny
+
+    tiny.save_model("sentence", root / "sentence")
+    text = "train --train_file train.csv --test_file test.csv --disable_tqdm --save_strategy no --audit false"
+    command(f"{text} --model_name_or_path bert --method erm --max_steps 30 --control false --output_dir plain")
+    command(f"{text} --model_name_or_path plain/model --teacher sentence --target_file target.csv --output_dir own")
+    teaching = Run.open("own").select("target.csv", fine_tune=False).results.choice.teaching
+    (root / "wanted.json").write_text(json.dumps({"teacher": teaching.estimate.value}))
+    for name in ("bert", "sentence", "plain", "train", "target", "selection", "test"):  # The run must need none.
+        shutil.rmtree(name)
+
+
 def write_runs(root):
     quick = "--max_steps 30 --learning_rate 0.03 --logging_steps 10 --disable_tqdm --save_strategy no"
     text = f"--train_file train.csv --test_file test.csv --model_name_or_path bert {quick}"
@@ -141,7 +156,8 @@ if __name__ == "__main__":
         os.environ.pop("HF_DIVBIAS_DATA", None)
         os.chdir(root)
         write_data(root)
-        (write_labelled_runs if "-labels" in archive.name else write_runs)(root)
+        writers = {"labels": write_labelled_runs, "teacher": write_teacher_run}
+        writers.get(archive.name.removesuffix(".tar.xz").rpartition("-")[2], write_runs)(root)
         for path in (*root.rglob("*.yaml"), *root.rglob("*.json")):
             path.write_text(path.read_text().replace(str(root), ROOT_MARK))
         with tarfile.open(archive, "w:xz") as packed:

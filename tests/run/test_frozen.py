@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from hf_divbias import Run
 from hf_divbias.cli import main
 from hf_divbias.disk import Record
+from hf_divbias.run.state import RunState
 from hf_divbias.settings.resolve import resolve
 from hf_divbias.storage.migration import open_folder
 from tests.frozen.freeze import EXPORTS, ROOT_MARK, logits
@@ -79,7 +80,13 @@ def test_stored_labels_give_the_model_that_their_file_gives(frozen, name, answer
 def test_select_makes_the_choice_that_the_release_made_under_the_same_rule(frozen):
     run, wanted = Run.open(frozen / "text"), Run.open(frozen / "text-selected")
     assert run.select(frozen / "selection.csv").results.head == wanted.results.head
-    torch.testing.assert_close(weights(run.path / "model"), weights(wanted.path / "model"), atol=1e-3, rtol=1e-3)
+    # The weights are that release's but for the step that keeps the source, which it did not have.
+    with run._working() as state:
+        (own,), (released,) = (
+            state.selector.adapter._on_target.layers(),
+            RunState.load(wanted._folder).pool.head("adapted"),
+        )
+    torch.testing.assert_close(own, released, atol=1e-3, rtol=1e-3)
     assert run.results.splits["test"].heads.each == wanted.results.splits["test"].heads.each
 
 
@@ -166,3 +173,13 @@ def test_an_old_run_that_is_read_only_is_asked_and_left_as_it_is(frozen, monkeyp
     assert not wanted_of(frozen)["page"].keys() & {*run.ask(100).text}
     assert run.evaluate(frozen / "test.csv").accuracy == run.results.splits["test"].accuracy
     assert {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")} == before
+
+
+@pytest.mark.parametrize("frozen", ["3-teacher"], indirect=True)
+def test_a_stored_teacher_still_teaches_with_no_other_file(frozen, monkeypatch):
+    run, wanted = Run.open(frozen / "own"), json.loads((frozen / "wanted.json").read_text())
+    assert run.results.choice.teaching.estimate.value == wanted["teacher"]
+    for name in ("train.csv", "target.csv", "test.csv"):
+        (frozen / name).unlink()
+    monkeypatch.setattr("hf_divbias.run.student._CLEAR_LEAD", -1)  # Whoever leads, the stored inputs are read.
+    assert run.select().results.choice.teaching.estimate.value == pytest.approx(wanted["teacher"], abs=0.1)
