@@ -27,6 +27,7 @@ from hf_divbias.models.multi_head import CONTROL
 Layers = Sequence[tuple[Any, Any]]
 
 CANDIDATES_PRIOR = 0.2  # Of a family of candidates, beside the corrected control's 1.
+_LEAST_ALIKE = 64  # Fewer labels that are all of one class change no answer: they may have missed a rare one.
 _MOST_KNOWN = 2000  # The latest labelled rows that a query takes into account.
 # The share of answers that the latest labels may change in a head that has stopped learning, by their number.
 _SETTLED_AT, _SETTLED = (32, 256), (0.02, 0.06)
@@ -153,9 +154,12 @@ class Adapter(ClassifierMixin, BaseEstimator):
         self._counted, copies = np.unique(self._repeats.first_copies(rows, labels), return_inverse=True)
         self._given, self._labelled = (rows, labels), rows[self._counted]
         self._posterior = self._fitted(self._labelled, labels[self._counted])
-        bias = metric_bias(self._posterior, self.metric, self._groups)
-        self._on_target, self.weights_ = final_head(self._posterior, bias), self._posterior.weights
-        self.held_out_ = (self._posterior.held_out + bias)[copies]
+        fitted = self._posterior
+        if 0 < len(fitted.labels) < _LEAST_ALIKE and not np.ptp(fitted.labels) and self.metric != "accuracy":
+            fitted = self._fitted(rows[:0], labels[:0])  # The labels still steer the queries, towards another class.
+        bias = metric_bias(fitted, self.metric, self._groups)
+        self._on_target, self.weights_ = final_head(fitted, bias), fitted.weights
+        self.held_out_ = (fitted.held_out + bias)[copies] if fitted is self._posterior else self._on_target(rows)
         for name in ("_head", "_against_control"):
             vars(self).pop(name, None)
         return self

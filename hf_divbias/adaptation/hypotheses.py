@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.laplace import fit_laplace
-from hf_divbias.adaptation.shares import presence, supported, uniform_prior_bias
+from hf_divbias.adaptation.shares import log_shares, presence, supported, uniform_prior_bias
 from hf_divbias.features.affine import (
     TINY,
     Affine,
@@ -115,7 +115,7 @@ def fit_posterior(
     if len(labels) and target.self_trains and share:
         classes = supported(head(target.rows)) | np.isin(np.arange(len(to_uniform)), labels)
         head = target.towards_clusters(head, classes, share, labelled=True)  # `held_out` must not see this head.
-        to_uniform = uniform_prior_bias(head(target.rows), presence(labels, len(to_uniform)))
+        to_uniform = uniform_prior_bias(head(target.rows), labels)
     return Posterior(head, to_uniform, named, head(target.rows), held_out, labels)
 
 
@@ -150,13 +150,13 @@ def _prior(control: Affine, target: TargetGraph) -> Hypothesis:
 
 def _unchanged(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
     """Suppose that a head is right as it is, and estimate only the target's class prior (Saerens et al., 2002)."""
-    logits, log_shares = one.head(target.rows), np.zeros(len(one.head.bias))
+    logits, shares = one.head(target.rows), np.zeros(len(one.head.bias))
     for _ in range(_SHARE_ROUNDS):
-        log_shares = -uniform_prior_bias(logits + log_shares)
-    head = one.head.plus(log_shares)
+        shares = log_shares(logits + shares)
+    head = one.head.plus(shares)
     held_out = head(labelled)
     evidence = label_log_probabilities(held_out, labels).sum()
-    return Hypothesis(one.name, head, -log_shares, held_out, np.log(one.prior) + evidence)
+    return Hypothesis(one.name, head, -shares, held_out, np.log(one.prior) + evidence)
 
 
 def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray) -> Hypothesis:
@@ -190,7 +190,7 @@ def _corrected(
     steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels)
     correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
-    to_uniform = uniform_prior_bias(head(target.rows), presence(labels, len(mean)))
+    to_uniform = uniform_prior_bias(head(target.rows), labels)
     return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence)
 
 

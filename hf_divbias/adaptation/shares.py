@@ -5,6 +5,7 @@ from scipy.special import gammaln, softmax
 
 _ALL_PRESENT = 0.5  # The prior probability that the target has every class.
 _CONCENTRATION = 2.0  # Of the Dirichlet prior. Queried rows are spread over the classes more evenly than the target.
+_PSEUDO_COUNT = 0.3  # In labels.
 _LEAST_SUPPORT = 0.04  # Of the share of a typical row's class.
 
 
@@ -30,11 +31,18 @@ def presence(labels: np.ndarray, classes: int) -> np.ndarray:
     return np.where(seen, 1.0, softmax(np.log(prior) + fits) @ (counts - found) / (classes - found))
 
 
-def uniform_prior_bias(logits: np.ndarray, present: np.ndarray | None = None) -> np.ndarray:
-    """Return the class-prior correction, (classes,): minus the log of the shares that these logits imply.
+def log_shares(logits: np.ndarray) -> np.ndarray:
+    """Return the log of the class shares, (classes,), that these logits, (rows, classes), imply."""
+    return np.log(softmax(logits, 1).mean(0) + 1 / logits.size)
 
-    A class is lifted above an average one only in proportion to its probability of being `present`, (classes,).
-    Otherwise the tiny share of an absent class would make the correction huge.
+
+def uniform_prior_bias(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the class-prior correction, (classes,), for the target's logits under a head fitted to these labels.
+
+    It is minus the log of each class's share, with two bounds, since a tiny share makes it huge. A share that few
+    labels cannot tell from zero gets a pseudo-count. And a class is lifted above an average one only in proportion to
+    the probability that it occurs at all.
     """
-    bias = -np.log(softmax(logits, 1).mean(0) + 1 / logits.size)
-    return bias if present is None else bias - (1 - present) * np.maximum(bias - np.log(present.sum()), 0)
+    bias = -np.log(np.exp(log_shares(logits)) + _PSEUDO_COUNT / len(labels))
+    present = presence(labels, len(bias))
+    return bias - (1 - present) * np.maximum(bias - np.log(present.sum()), 0)

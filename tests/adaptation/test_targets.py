@@ -53,8 +53,9 @@ def test_presence_by_hand():
 
 def test_an_absent_class_is_not_lifted_and_a_rare_one_is():
     logits = np.log(np.tile([0.6, 0.39, 0.01], (10_000, 1)))
-    np.testing.assert_allclose(uniform_prior_bias(logits, np.ones(3)), -logits[0], atol=0.01)
-    np.testing.assert_allclose(uniform_prior_bias(logits, np.array([1, 1, 0])), -np.log([0.6, 0.39, 0.5]), atol=0.01)
+    rare, absent = (uniform_prior_bias(logits, np.arange(300) % classes) for classes in (3, 2))
+    np.testing.assert_allclose(rare, -np.log([0.601, 0.391, 0.011]), atol=0.01)
+    np.testing.assert_allclose(absent, -np.log([0.601, 0.391, 0.5]), atol=0.01)
 
 
 def test_scores_leave_out_the_classes_without_rows():
@@ -149,3 +150,11 @@ def test_saturated_features_are_no_repeats(noise):
     labels = np.arange(200) % 2
     features = 50 * labels[:, None] + np.random.default_rng(0).normal(0, noise, (200, 8))
     assert len(Adapter().fit(features, labels, features[:100] + 1).graph_.rows) == 100
+
+
+def test_a_few_labels_of_one_class_do_not_give_the_other_up():
+    features, labels = rows(400, 1, True, share=0.05)
+    adapter, common = Adapter().fit(*TRAIN, features), features[labels == 0]
+    before = adapter.predict(features)
+    assert (adapter.update(common[:32], [0] * 32).predict(features) == before).all() and adapter.gain().high == 0
+    assert adapter.update(common[32:100], [0] * 68).predict(features).mean() < before.mean() / 2
