@@ -161,7 +161,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         self._on_target, self.weights_ = final_head(fitted, bias), fitted.weights
         self.held_out_ = (fitted.held_out + bias)[copies] if fitted is self._posterior else self._on_target(rows)
         for name in ("_head", "_against_control"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         return self
 
     @property

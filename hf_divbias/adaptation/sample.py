@@ -39,7 +39,8 @@ def _distinct_parts(rows: np.ndarray) -> np.ndarray:
     to_bulk = kth_smallest(squared_distances(rows, rows[sample_indices(len(rows), REFERENCE_ROWS)]), NEIGHBOURS)
     candidates = np.argsort(-to_bulk, kind="stable")[:_MOST_CANDIDATES]
     among = squared_distances(rows[candidates], rows[candidates])
-    gaps, found = to_bulk[candidates] - kth_smallest(among, _LEAST_PART - 1), []
+    gaps = to_bulk[candidates] - kth_smallest(among, _LEAST_PART - 1)
+    found: list[int] = []
     while len(found) < _MOST_PARTS and gaps.max() > np.median(to_bulk) / 2:
         found.append(best := int(gaps.argmax()))
         gaps[among[best] < to_bulk[candidates[best]]] = -np.inf
