@@ -14,7 +14,7 @@ from hf_divbias.adaptation.checks import label_problem
 from hf_divbias.adaptation.decision import final_head, metric_bias
 from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, Gain, LabelProblem, Rival, estimate_metric
 from hf_divbias.adaptation.graph import TargetGraph
-from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior
+from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior, noisiness
 from hf_divbias.adaptation.queries import query_by_variance
 from hf_divbias.adaptation.source import keep_source, split_source
 from hf_divbias.errors import UserError, require_choice
@@ -37,6 +37,10 @@ _SAME = 1e-3  # A squared distance between scaled features that rounding alone c
 def enough_labels(classes: int) -> int:
     """Return the number of labels under which more are always advised."""
     return max(32, 2 * classes)
+
+
+def _all_alike(labels: np.ndarray) -> bool:
+    return 0 < len(labels) < _LEAST_ALIKE and not np.ptp(labels)
 
 
 class Adapter(ClassifierMixin, BaseEstimator):
@@ -121,6 +125,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
             rows[replayed],
             self._indices(labels[replayed]),
         )
+        self._noise = noisiness(self._control(self._source), self._source_labels)
         self._groups = None if groups is None else np.asarray(groups)[self.graph_.indices]
         return self.update(rows[:0], labels[:0], forget=True)
 
@@ -155,7 +160,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         self._given, self._labelled = (rows, labels), rows[self._counted]
         self._posterior = self._fitted(self._labelled, labels[self._counted])
         fitted = self._posterior
-        if 0 < len(fitted.labels) < _LEAST_ALIKE and not np.ptp(fitted.labels) and self.metric != "accuracy":
+        if _all_alike(fitted.labels) and self.metric != "accuracy":
             fitted = self._fitted(rows[:0], labels[:0])  # The labels still steer the queries, towards another class.
         bias = metric_bias(fitted, self.metric, self._groups)
         self._on_target, self.weights_ = final_head(fitted, bias), fitted.weights
@@ -172,7 +177,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
     def estimate(self) -> Estimate | None:
         """Estimate the metric on rows like the target's: its `value`, and a 90% interval from `low` to `high`.
 
-        The result is None under 16 labels, and for `worst_group` with `groups`, which a few labels cannot judge.
+        The result is None under 16 labels, under 64 that are all of one class, and for `worst_group` with `groups`.
         """
         return self._against_control[0] if self._can_estimate() else None
 
@@ -264,7 +269,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
 
     def _can_estimate(self) -> bool:
         check_is_fitted(self)
-        return len(self._labelled) >= LEAST_LABELS and not (self.metric == "worst_group" and self._groups is not None)
+        by_group = self.metric == "worst_group" and self._groups is not None
+        return len(self._labelled) >= LEAST_LABELS and not by_group and not _all_alike(self._posterior.labels)
 
     def _source_score(self) -> float:
         """Return the control's mean confidence on the source, among the classes that the target has."""
@@ -274,7 +280,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         return float(np.average(confidences, weights=1 / np.bincount(labels)[labels])) if own.any() else 1.0
 
     def _fitted(self, rows: np.ndarray, labels: np.ndarray) -> Posterior:
-        return fit_posterior(self._control, self._candidates, self.graph_, rows, labels)
+        return fit_posterior(self._control, self._candidates, self.graph_, rows, labels, self._noise)
 
     def _checked(self, X: ArrayLike, least_rows: int = 1) -> np.ndarray:
         rows = check_array(X, dtype=np.float32, ensure_min_samples=least_rows)

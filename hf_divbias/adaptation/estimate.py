@@ -16,11 +16,11 @@ _PRIOR_SAMPLES, _POSTERIOR_SAMPLES = 600, (100, 400)  # The second is a range: m
 _MOST_WEIGHED, _MOST_SIMULATED, _MOST_CELLS = 2**13, 1000, 2**24  # Rows × classes; rows; and all three together.
 # How the truth may differ from the held-out logits: the deviations of the log slope, of the rival's share in it and of
 # each class's bias, and a beta prior on the share of rows about which the logits say nothing.
-_SLOPE_DEVIATION, _RIVAL_DEVIATION, _BIAS_DEVIATION, _NOISE = 0.5, 0.4, 0.6, (0.5, 8.0)
+_SLOPE_DEVIATION, _RIVAL_DEVIATION, _BIAS_DEVIATION, _NOISE = 0.5, 0.4, 0.4, (0.4, 10.0)
 _TEMPERING = 0.5  # Leave-one-out fits share nearly all labels, so their errors tell about half as much as fresh ones.
 # The prior on the score, around the control's on the source: a shift lowers its peak, and it falls steeply above that,
 # down to a floor, and slowly below.
-_SHIFT_COST, _ABOVE_DEVIATION, _ABOVE_FLOOR, _BELOW_DEVIATION = 0.03, 0.04, 0.01, 0.2
+_SHIFT_COST, _ABOVE_DEVIATION, _ABOVE_FLOOR, _BELOW_DEVIATION = 0.03, 0.04, 0.01, 0.15
 _SAMPLING_VARIANCE = 1.4  # That of further rows, 1, and that of the target rows' own mix of easy and hard ones.
 
 

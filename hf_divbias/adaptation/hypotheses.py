@@ -34,6 +34,10 @@ BIAS_VARIANCE = 3.0  # Lets a class be as rare as 1 in 20 without the weights ha
 # The variance of the correction to a logit, and its prior. The large one learns fast under a real shift; without the
 # small one, noisy labels of a rare class cost 7 points.
 _VARIANCES = {5.0: 0.25, 80.0: 0.75}
+# The same where labels are noisy, and the least prior of the unchanged control there. Without these, a shift that did
+# the control no harm cost 8 points.
+_NOISY_VARIANCES, _NOISY_KEPT = {1.0: 0.3, 5.0: 0.2, 80.0: 0.5}, 0.5
+_CLEAN_AT = (0.75, 0.9)  # The control's accuracy on its own training rows, at which they count as noisy and as clean.
 # If no shift is found, the prior that the control needs no repair, at these p-values. Labels can shift while features
 # hardly do, so a hint of a shift is enough to lower it.
 _KEPT_AT, _KEPT = (0.01, 0.2), (0.6, 0.9)
@@ -97,11 +101,26 @@ class Posterior:
         return likely | np.isin(np.arange(classes), self.labels)
 
 
+def noisiness(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Say, from 0 to 1, how far the control's errors on its training rows show labels that spread over several classes.
+
+    With two classes that is 0: the marginal likelihood is then exact, and guards against noise by itself.
+    """
+    return float(np.interp(np.mean(logits.argmax(1) == labels), _CLEAN_AT, (1, 0))) * (logits.shape[1] > 2)
+
+
 def fit_posterior(
-    control: Affine, candidates: Sequence[Start], target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+    control: Affine,
+    candidates: Sequence[Start],
+    target: TargetGraph,
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    noise: float,
 ) -> Posterior:
     """Average the hypotheses by the marginal likelihood of the labels of these rows, (labelled, features)."""
-    found = _hypotheses(control, candidates, target, labelled, labels) if len(labels) else [_prior(control, target)]
+    found = (
+        _hypotheses(control, candidates, target, labelled, labels, noise) if len(labels) else [_prior(control, target)]
+    )
     weights = softmax([one.log_weight for one in found])
     weights *= weights >= _LEAST_WEIGHT * weights.max()
     weights /= weights.sum()
@@ -120,20 +139,31 @@ def fit_posterior(
 
 
 def _hypotheses(
-    control: Affine, candidates: Sequence[Start], target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+    control: Affine,
+    candidates: Sequence[Start],
+    target: TargetGraph,
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    noise: float,
 ) -> list[Hypothesis]:
     """Take the control and the likeliest candidates as they are, and each with a small and a large correction."""
     shift, data = target.shift, (target, labelled, labels)
-    kept = max(1 - shift.auc, TINY) if shift.found else float(np.interp(shift.p_value, _KEPT_AT, _KEPT))
+    kept = (
+        max(1 - shift.auc, noise * _NOISY_KEPT, TINY)
+        if shift.found
+        else float(np.interp(shift.p_value, _KEPT_AT, _KEPT))
+    )
     likeliest = _shortlist(candidates, labelled, labels)
     starts = [Start(CORRECTED, control, 1.0), *likeliest]
     if target.self_trains:
         starts.append(Start(SELF_TRAINED, _with_self_training(control, target, labels), 1.0))
     own = (_unchanged if shift.found else _recalibrated)(Start(CONTROL, control, kept / (1 - kept)), *data)
+    priors = {size: (1 - noise) * _VARIANCES.get(size, 0) + noise * prior for size, prior in _NOISY_VARIANCES.items()}
     return [own, *(_unchanged(one, *data) for one in likeliest)] + [
-        _corrected(replace(one, prior=one.prior * share), variance, *data)
+        _corrected(replace(one, prior=one.prior * share), variance, 1 + noise, *data)
         for one in starts
-        for variance, share in _VARIANCES.items()
+        for variance, share in priors.items()
+        if share
     ]
 
 
@@ -173,7 +203,7 @@ def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels:
 
 
 def _corrected(
-    one: Start, variance: float, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+    one: Start, variance: float, charged: float, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
 ) -> Hypothesis:
     """Fit logits = a · (head - its mean) + c · its mean + b + w · inputs, with normal priors on all four.
 
@@ -187,7 +217,7 @@ def _corrected(
     space = _HiddenSpace(mlp, Scaling.of(mlp(target.rows)), len(one.head.weight)) if mlp else target
     design = np.pad(variance**0.5 * space.transform(labelled), ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
     start, directions = np.tensordot(centres, logits, 1), deviations[:, None, None] * logits
-    steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels)
+    steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels, charged)
     correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
     to_uniform = uniform_prior_bias(head(target.rows), labels)

@@ -7,13 +7,13 @@ from hf_divbias.features.affine import cross_entropy, gini_impurity, minimise
 
 
 def fit_laplace(
-    start: np.ndarray, directions: np.ndarray, design: np.ndarray, labels: np.ndarray
+    start: np.ndarray, directions: np.ndarray, design: np.ndarray, labels: np.ndarray, charged: float = 1.0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """Fit logits = start + steps · directions + design @ weight, with standard normal priors on steps and weight.
 
     The Hessian is approximated with one curvature for each row, its Gini impurity. The marginal likelihood charges a
-    row for one direction only, since its uncertainty is mostly between two classes. Charging for all of them made
-    corrections far too small.
+    row for `charged` directions. One is right where its uncertainty is between two classes. Charging for all of them
+    made corrections far too small.
 
     Args:
         start: (rows, classes).
@@ -44,5 +44,6 @@ def fit_laplace(
     variances = (rows @ np.linalg.inv(eye + information / (classes - 1)) * rows).sum(1)
     held_out = logits + errors * (variances / (1 - variances * curvatures / (classes - 1)))[:, None]
     deviations = directions - (directions * probabilities).sum(2, keepdims=True)
-    volume = np.linalg.slogdet(eye + information)[1] + np.log1p((probabilities * deviations**2).sum((1, 2))).sum()
+    volume = charged * np.linalg.slogdet(eye + information / charged)[1]
+    volume += np.log1p((probabilities * deviations**2).sum((1, 2))).sum()
     return flat[:count], basis @ flat[count:].reshape(-1, classes), held_out, -value - volume / 2

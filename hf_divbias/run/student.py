@@ -71,6 +71,8 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     labelled, adapter, layer = teacher.labelled_split(answers), teacher.selector.adapter, run.selector.adapter
     assert labelled.labels is not None and adapter and layer
     adapter.set_params(metric=run.results.metric).update(labelled.values, labelled.labels, forget=True)
+    if adapter.estimate() is None:
+        return None
     sample, own = run.rows.splits["target"].values[adapter.graph_.indices], run.rows.splits["selection"].values
     control = Rival(*(run.pool.logits_of_rows(CONTROL, rows) for rows in (sample, own)))
     last_layer = Rival(layer.decision_function(sample), layer.held_out_)

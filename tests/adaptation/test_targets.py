@@ -156,5 +156,5 @@ def test_a_few_labels_of_one_class_do_not_give_the_other_up():
     features, labels = rows(400, 1, True, share=0.05)
     adapter, common = Adapter().fit(*TRAIN, features), features[labels == 0]
     before = adapter.predict(features)
-    assert (adapter.update(common[:32], [0] * 32).predict(features) == before).all() and adapter.gain().high == 0
+    assert (adapter.update(common[:32], [0] * 32).predict(features) == before).all() and adapter.estimate() is None
     assert adapter.update(common[32:100], [0] * 68).predict(features).mean() < before.mean() / 2
