@@ -93,6 +93,7 @@ def _stated(found: Verdict) -> dict[str, Any]:
         "figures": [_figure(name, figure) for name, figure in figures.items() if figure],
         "notes": [text for text in (" ".join(found.notes), found.source_loss) if text],
         "advice": found.advice,
+        "warning": f"{found.advice} They are listed under Answers." * found.labels_look_wrong,
         "step": found.step.text if found.step else "",
         "command": "".join(found.commands),
     }

@@ -66,7 +66,7 @@ def shortcut_sentences(results: Results, control: str) -> list[str]:
         ]
     if found:
         return [f"{who} leans on {_with_shares(found[0])}.", "Unless that is fair evidence, it is a shortcut."]
-    if suspected := results.audit.shortcuts:
+    if suspected := _suspected(results):
         doubt = "That may be fair evidence" + "." * bool(results.target)
         doubt += ": it takes target rows to show a shortcut." * (not results.target)
         return [f"No shortcut was shown in {control}.", leanings(suspected), doubt]
@@ -91,9 +91,13 @@ def marked_example(results: Results, audit: Audit | None) -> Example | None:
     """Return a training row with the first cue that the audit's sentences name."""
     if audit is None or results.audit is None:
         return None
-    first = [(one.cue, one.class_name) for one in (culprits(results) or results.audit.shortcuts)[:1]]
+    first = [(one.cue, one.class_name) for one in (culprits(results) or _suspected(results))[:1]]
     rows = [row for one in audit.shortcuts if (one.cue, one.class_name) in first for row in one.examples]
     return min(rows, key=lambda row: sum(len(piece) for text in row.texts for piece in text), default=None)
+
+
+def _suspected(results: Results) -> list[BriefFinding]:
+    return [one for one in results.audit.shortcuts if not names_its_class(one)] if results.audit else []
 
 
 def _with_shares(found: BriefFinding) -> str:

@@ -144,7 +144,8 @@ class Quality:
             return ""
         where = f"{source.rows:,} rows like the training ones" if source else found.where
         seen = not source.unseen_by_control if source else found.split == Role.TRAIN
-        doubt = f" The control was {'probably ' * bool(source)}trained on these rows, so any loss is overstated." * seen
+        seen &= found.after.value < found.before.value
+        doubt = f" The control was {'probably ' * bool(source)}trained on these rows, so the loss is overstated." * seen
         return f"On {where}, {_change(found.metric, found.before, found.after)}.{doubt}"
 
     @property
@@ -245,13 +246,13 @@ class Quality:
 
 
 def baseline_sentences(standing: Standing) -> list[str]:
-    """Give the score of guessing, and the recall of the weakest classes."""
-    recalls = standing.recalls
-    lowest = set(sorted(recalls, key=lambda name: recalls[name].value)[:_NAMED_CLASSES])
-    listed = ", ".join(f"{recall.text} for {name}" for name, recall in recalls.items() if name in lowest)
-    title = ("Lowest recalls" if len(recalls) > len(lowest) else "Recall") + " (estimated)" * (standing.split is None)
+    """Give the score of guessing, and the recall of the weakest classes. Labels cannot rank many classes."""
+    recalls, many = standing.recalls, len(standing.recalls) > _NAMED_CLASSES
+    lowest = sorted(recalls, key=lambda name: recalls[name].value)[:_NAMED_CLASSES]
+    listed = ", ".join(f"{recalls[name].text} for {name}" for name in (lowest if many else recalls))
+    title = ("Lowest recalls" if many else "Recall") + " (estimated)" * (standing.split is None)
     guessing = [f"Guessing the commonest class gives {standing.guessing.text}."] if standing.guessing else []
-    return [*guessing, *[f"{title}: {listed}."] * bool(recalls)]
+    return [*guessing, *[f"{title}: {listed}."] * bool(recalls and (standing.split or not many))]
 
 
 def _seen_rows(name: str, scores: SplitScores) -> list[str]:

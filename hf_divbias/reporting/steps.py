@@ -87,6 +87,8 @@ class Adviser:
             return "Label a few dozen rows from where the model will be used."
         if choice.label_problem:
             return f"{_PROBLEMS[choice.label_problem]} Check them: a later label for a row replaces the earlier one."
+        if self._fine_tune():
+            return f"Finishing will fine-tune your classifier on a teacher's answers, which gains more.{self._expected}"
         if self._has_enough_labels:
             return "More labels will add little."
         if choice.label_more:
@@ -134,9 +136,13 @@ class Adviser:
         if teaching is None or not teaching.ahead or teaching.done:
             return None
         text = "Fine-tune your classifier on the answers of a teacher, which gains more from these labels."
-        if found := teaching.estimate:
-            text += f" The teacher's estimate is {Figure(found.value, found.low, found.high, decimals=0)}."
-        return Step(text, command_line("select", self.folder.path), "run.select()")
+        return Step(text + self._expected, command_line("select", self.folder.path), "run.select()")
+
+    @property
+    def _expected(self) -> str:
+        choice = self.quality.choice
+        found = choice.teaching.estimate if choice and choice.teaching else None
+        return f" The teacher's estimate is {Figure(found.value, found.low, found.high, decimals=0)}." if found else ""
 
     def _ignore_words(self) -> Step | None:
         """Offer the repair by name, unless the labels have only begun or are mending the model."""

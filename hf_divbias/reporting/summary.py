@@ -99,7 +99,8 @@ def class_table(scores: Scores) -> Table:
     order = sorted(enumerate(scores.classes.values()), key=lambda item: (not item[1].rows, item[1].recall))
     for index, own in sorted(order[:_MOST_LINES], key=lambda item: item[0]):
         counts = (f"{count:,}" for count in confusion[index])
-        table.add_row(Text(names[index]), f"{own.rows:,}", _percent(own.precision), _percent(own.recall), *counts)
+        recall = _percent(own.recall) if own.rows else ""
+        table.add_row(Text(names[index]), f"{own.rows:,}", _percent(own.precision), recall, *counts)
     return table
 
 

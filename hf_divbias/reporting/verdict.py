@@ -29,6 +29,7 @@ class Verdict:
         notes: Further figures, and what to know when reading them.
         advice: What the labels call for, with no word of commands.
         step: The one thing to do next: its `text`, and any `command`.
+        labels_look_wrong: Whether the advice is to check them.
     """
 
     headline: str
@@ -41,6 +42,7 @@ class Verdict:
     notes: list[str]
     advice: str
     step: Step | None
+    labels_look_wrong: bool = False
 
     @property
     def commands(self) -> list[str]:
@@ -84,4 +86,5 @@ def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdi
         notes=quality.notes,
         advice=adviser.advice,
         step=adviser.step,
+        labels_look_wrong=bool(quality.choice and quality.choice.label_problem),
     )

@@ -148,7 +148,9 @@ def select(
     else:
         raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
     student = teach(run, answers, fine_tune, progress) if head is None else None
-    flags = {"head": head, **(changes or {})}
+    choice = run.results.choice
+    skipped = not fine_tune and choice and choice.teaching and choice.teaching.ahead
+    flags = {"head": head, **(changes or {}), "fine_tune": "false" if skipped else None}
     run.results.card.command = with_select_command(run.results.card.command, relabelled and bool(answers.labels), flags)
     conclude(run, selections, ["selection"] * relabelled, new, student=student)
 

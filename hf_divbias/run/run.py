@@ -291,7 +291,7 @@ class Run:
     def _working(self, changes: bool = True) -> Iterator[RunState]:
         """Lock the run and yield its heads and rows. They are loaded again after a failure or another's change."""
         lock = self._folder.locked() if changes or self._folder.writable else nullcontext()
-        with lock, use_threads(parallel=False, limit=self._machine.num_threads):
+        with lock, use_threads(parallel=False, limit=self._machine.num_threads), library_bars():
             if self._state is None or self._stamp != self._folder.results.read_bytes():
                 self._state = RunState.load(self._folder, self._machine.use_cpu)
             self._stamp = b""

@@ -82,7 +82,7 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     run.adopt("selection", choice := _judged(choice, adapter, control, last_layer) if teaching.ahead else choice)
     if not (teaching.ahead and fine_tune):
         return None
-    logger.info(f"A teacher on {backbone} is clearly better than a new last layer, so your model learns its answers.")
+    logger.info(f"A teacher on {backbone} is ahead of a new last layer, so your model learns its answers.")
     began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers)
     model, logits = _fine_tuned(run, lesson, progress)
     taught = Rival(logits, adapter.held_out_)

@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from hf_divbias import Run
 from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor, RawRows
+from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
 from hf_divbias.storage import target as stored_target
 from hf_divbias.storage.ledger import Event
@@ -103,7 +104,8 @@ def test_select_fine_tunes_what_a_last_layer_cannot_repair(run, own, tmp_path, c
 
 def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
     run.select(answered(run), fine_tune=False)
-    shares = []
+    found, shares = verdict(run.results, run.path), []
+    assert "Finishing will fine-tune" in found.advice and "--fine_tune false" in run.results.card.command
     with run._working() as state:
         assert rounds.finish(state, True, lambda share, seconds: shares.append(share)).choice.fine_tuned
         assert 0 < shares[0] < 0.1 and shares[-1] == 1

@@ -269,11 +269,11 @@ function drawVerdict() {
 }
 
 function drawStatus(resting) {
-  const {basis, figures, advice} = state.verdict;
+  const {basis, figures, advice, warning} = state.verdict;
   const figure = ({name, number, unit, interval}, index) =>
     make("span", {}, `${name} ${number}${unit}`, index < figures.length - 1 ? " · " : interval && ` (${interval})`);
   const parts = [make("span", {}, basis), make("b", {}, ...figures.map(figure))];
-  $("status").replaceChildren(...(resting ? [] : basis ? parts : [advice]));
+  $("status").replaceChildren(...(resting ? [] : warning ? [warning] : basis ? parts : [advice]));
 }
 
 // In a notebook's frame, the focus is taken only once the user has given it.
