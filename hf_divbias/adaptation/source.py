@@ -12,7 +12,8 @@ from hf_divbias.heads.control import rare_classes_first
 _HELD_OUT = 5  # One training row in so many of each class is never replayed, and shows what is forgotten.
 _MOST_ROWS = 1000  # Of each of the two parts.
 _LEAST_TARGET_ROWS = 40  # With fewer, nothing shows whether a change is harmless on the target.
-_SOURCE_WEIGHT, _RIDGE, _ITERATIONS = 4.0, 1e-3, 40
+_SOURCE_WEIGHT, _RIDGE = 4.0, 1e-3
+_ITERATIONS, _WORK = (40, 400), 2**23  # A large problem is solved only roughly, which does as well.
 _MOST_COST = 0.012  # On the target, by the head's own probabilities. These favour it: the true cost is far lower.
 _BIAS_UNIT = 0.2  # Gives the bias about the curvature of a weight.
 _STEPS = (1.0, 0.8, 0.6, 0.45, 0.3, 0.15)
@@ -86,5 +87,6 @@ def _change(logits: np.ndarray, wanted: np.ndarray, source: np.ndarray, target: 
         slope = new.T @ moved / len(new) + _RIDGE * fit + old.T @ (weights * (np.exp(logs) - wanted))
         return float(value), slope.ravel()
 
-    fit = minimise(loss, np.zeros(shape).ravel(), _ITERATIONS)[0].reshape(shape)
+    iterations = int(np.clip(_WORK // (old.size * shape[1]), *_ITERATIONS))
+    fit = minimise(loss, np.zeros(shape).ravel(), iterations, tolerance=1e-12)[0].reshape(shape)
     return scaling.head(fit[:-1], _BIAS_UNIT * fit[-1])

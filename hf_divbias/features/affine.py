@@ -141,10 +141,15 @@ def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, n
 
 
 def minimise(
-    loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, iterations: int = 100
+    loss: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    start: np.ndarray,
+    iterations: int = 100,
+    tolerance: float = 1e-6,
 ) -> tuple[np.ndarray, float]:
     """Run L-BFGS on a function that returns its value and gradient. Return the minimiser and the minimum."""
-    found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": iterations, "ftol": 1e-6})
+    found = optimize.minimize(
+        loss, start, jac=True, method="L-BFGS-B", options={"maxiter": iterations, "ftol": tolerance}
+    )
     return found.x, float(found.fun)
 
 

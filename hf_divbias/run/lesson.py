@@ -19,7 +19,7 @@ Inputs = list[list[str | Stored]]
 
 _SHARPNESS = 4.0  # For the teacher's logits. From probabilities near a half, a student learns next to nothing.
 _MOST_TARGET_ROWS = 800
-_LEAST_REPLAYED = 200  # Training rows. With more target rows, there are a third as many as those.
+_LEAST_REPLAYED, _REPLAYED_PER_CLASS = 200, 8  # Training rows. There are also a third as many as target rows.
 _MOST_HELD_OUT = 200  # Training rows that are not replayed, and show what is forgotten.
 
 
@@ -32,6 +32,7 @@ class Lesson:
         sample: The inputs of the teacher's sample of the target.
         wanted: The teacher's own probabilities there, (sample, classes).
         taught: The positions there of the rows that are among the `inputs`, with those probabilities.
+        sample_indices, replayed: Where the sample lies in the split `target`, and the training rows in theirs.
         scored: For each labelled split, the indices of the rows to score, and their inputs.
     """
 
@@ -40,6 +41,8 @@ class Lesson:
     sample: Inputs
     wanted: np.ndarray
     taught: np.ndarray
+    sample_indices: np.ndarray
+    replayed: np.ndarray
     scored: dict[str, tuple[np.ndarray, Inputs]]
 
     @classmethod
@@ -52,7 +55,7 @@ class Lesson:
         labelled = [inputs_of(run.folder, entry.inputs or (), run.layout.modality) for entry in answers.labels.values()]
         indices, train = scored["train"]
         replayed, held_out = split_source(run.labelled("train").labels[indices])
-        replayed = replayed[: max(_LEAST_REPLAYED, len(taught) // 3)]
+        replayed = replayed[: max(_LEAST_REPLAYED, _REPLAYED_PER_CLASS * len(teacher.classes_), len(taught) // 3)]
         held_out = held_out[:_MOST_HELD_OUT] if len(held_out) else replayed
         scored["train"] = indices[held_out], [train[index] for index in held_out]
         scored["selection"] = np.arange(len(labelled)), labelled
@@ -68,5 +71,7 @@ class Lesson:
             sample,
             teacher.predict_proba(teacher.graph_.rows),
             taught,
+            teacher.graph_.indices,
+            indices[replayed],
             scored,
         )

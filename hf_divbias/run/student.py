@@ -16,6 +16,8 @@ from hf_divbias.adaptation.source import source_scores
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import RawRows, as_dataset
 from hf_divbias.features.inference import BATCH_SIZE, Inference
+from hf_divbias.heads.control import fit_control
+from hf_divbias.heads.kind import Candidate
 from hf_divbias.hub.model_card import hub_id
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.run.lesson import Inputs, Lesson
@@ -31,6 +33,7 @@ _CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
 _LEAST_KEPT = 0.25  # The share of that lead which the student must keep.
 _ATTEMPTS, _AGREED, _FAR_BEHIND = 3, 0.92, 0.8  # The last two are shares of the taught rows.
 _WRECKED = 0.2  # A drop in the accuracy on training rows.
+_START = "student"  # The id of its first last layer, which is in the pool only while it is copied.
 _FACTORS = [0.8**power for power in range(8)]
 
 
@@ -86,11 +89,13 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers)
     model, logits = _fine_tuned(run, lesson, progress)
     taught = Rival(logits, adapter.held_out_)
-    if adapter.compare(last_layer, taught)[1].value < _LEAST_KEPT * lead:
+    estimate, gain = adapter.compare(control, taught)
+    assert teaching.gain and choice.gain
+    if gain.value - choice.gain.value < _LEAST_KEPT * (teaching.gain.value - choice.gain.value):
         logger.warning("Warning: the fine-tuned model did not learn the teacher's answers, so it is not used.")
         run.adopt("selection", replace(choice, teaching=replace(teaching, ahead=False)))
         return None
-    (estimate, gain), student = adapter.compare(control, taught), _scored(run, model, lesson)
+    student = _scored(run, model, lesson)
     teaching = replace(teaching, done=True, seconds=time.perf_counter() - began)
     run.adopt(
         "selection", replace(choice, estimate=estimate, gain=gain, source=_source(run, student), teaching=teaching)
@@ -126,7 +131,7 @@ def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tup
     for attempt in range(_ATTEMPTS):
         if attempt:
             logger.info("The model does not agree with its teacher yet, so there is another round.")
-        start = copy.deepcopy(model) if model else run.pool.model.single_head(CONTROL).to(run.pool.model.device)
+        start = copy.deepcopy(model) if model else _with_fitted_layer(run, lesson)
         model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
         logits = _logits(run, model, lesson.sample, "target")
         agreement = 1 - (logits.argmax(1) != lesson.wanted.argmax(1))[lesson.taught].sum() / max(1, len(lesson.taught))
@@ -138,6 +143,19 @@ def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tup
         elif agreement < _FAR_BEHIND:
             boost *= 3
     return _calibrated(run, *best[0][1:], lesson.wanted)
+
+
+def _with_fitted_layer(run: RunState, lesson: Lesson) -> PreTrainedModel:
+    """Return a copy of the user's model with a last layer fitted to the lesson: a few steps hardly move it."""
+    train, classes = run.labelled("train"), len(run.results.classes)
+    old, new = lesson.replayed, lesson.sample_indices[lesson.taught]
+    features = np.vstack([train.features[old], run.rows.splits["target"].values[new]])
+    labels = np.concatenate([train.labels[old], lesson.wanted.argmax(1)[lesson.taught]])
+    run.pool.add("adapted", {_START: Candidate(fit_control(features, labels, classes)[0].layers(), {})}, _START)
+    try:
+        return run.pool.model.single_head(_START).to(run.pool.model.device)
+    finally:
+        run.pool.drop(_START)
 
 
 def _calibrated(

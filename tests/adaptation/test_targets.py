@@ -39,6 +39,7 @@ def test_a_target_that_lacks_classes_is_not_harmed_and_they_stay_predictable(cla
     adapter, control = Adapter(metric).fit(*SOURCE, target), balanced_accuracy(SIX(test).argmax(1), truth)
     assert adapter.shift_.found and balanced_accuracy(adapter.predict(test), truth) >= control - 0.01
     assert balanced_accuracy(rounds(adapter, target, labels).predict(test), truth) >= control - 0.01
+    rounds(adapter, target, labels, (32,))  # Labels of one class count from 64 on.
     assert [recall is not None for recall in adapter.estimate().recalls] == [n in classes for n in range(6)]
     old, known = clusters(600, 3)
     assert min((adapter.predict(old[known == n]) == n).mean() for n in range(6)) > 0.8

@@ -40,10 +40,14 @@ def classifier(models, tmp_path_factory):
         tokenizer([*texts], padding=True, return_tensors="pt"),
         torch.optim.Adam(model.parameters(), 0.01),
     )
-    for _ in range(40):
-        model(**inputs, labels=torch.tensor([int("south" in text) for text in texts])).loss.backward()
+    for _ in range(200):
+        loss = model(**inputs, labels=torch.tensor([int("south" in text) for text in texts])).loss
+        if loss < 0.02:
+            break
+        loss.backward()
         optimiser.step()
         optimiser.zero_grad()
+    assert loss < 0.02
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return str(folder)

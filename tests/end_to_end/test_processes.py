@@ -70,7 +70,7 @@ def test_two_processes_at_half_the_batch_end_as_one_does(launch, models, method)
     assert_same_run(one, two)
     written = re.findall(rf"wrote ({re.escape(str(two))}.*)", output)
     assert all(path.endswith("rng_state_1.pth") for path in written), written
-    assert output.count("percent)") == 1
+    assert output.count("The model is in ") == 1
 
 
 def test_waiting_for_another_process_does_not_time_out(launch, models):

@@ -14,7 +14,7 @@ from hf_divbias import Run
 from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.run import rounds
+from hf_divbias.run import rounds, student
 from hf_divbias.storage import target as stored_target
 from hf_divbias.storage.ledger import Event
 from hf_divbias.training import distillation
@@ -118,6 +118,7 @@ def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
 
 def test_a_fine_tuning_that_fails_is_not_exported(run, monkeypatch, caplog):
     monkeypatch.setattr(distillation, "learning_rate", lambda model: 1e-9)
+    monkeypatch.setattr(student, "_with_fitted_layer", lambda run, lesson: run.pool.model.single_head("control"))
     choice = run.select(answered(run)).results.choice
     assert not choice.fine_tuned and not choice.teaching.ahead and "so it is not used" in caplog.text
 
