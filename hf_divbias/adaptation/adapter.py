@@ -206,7 +206,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
             unseen = (judged.labelled if judged else self.held_out_)[self._counted[which]].argmax(1)
             answers[seen] = np.where(answers[seen] == fitted.labels[which], unseen, answers[seen])
         rival = Rival(theirs, rival.labelled)
-        return estimate_metric(fitted, logits, answers, rival, self.metric, self._source_score(), self.shift_.found)
+        return estimate_metric(
+            fitted, logits, answers, rival, self.metric, self._source_score(), self.shift_.found, not judged
+        )
 
     def label_problem(self) -> LabelProblem | None:
         """Say why the labels look wrong, if they do: `one_class`, `swapped` or `no_signal`."""

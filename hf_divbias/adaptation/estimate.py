@@ -87,7 +87,14 @@ class Rival:
 
 
 def estimate_metric(
-    fitted: Posterior, logits: np.ndarray, answers: np.ndarray, rival: Rival, metric: str, ceiling: float, shifted: bool
+    fitted: Posterior,
+    logits: np.ndarray,
+    answers: np.ndarray,
+    rival: Rival,
+    metric: str,
+    ceiling: float,
+    shifted: bool,
+    with_rival: bool,
 ) -> tuple[Estimate, Gain]:
     """Sample calibration errors by the labels' leave-one-out likelihood, and score both classifiers on simulated rows.
 
@@ -98,11 +105,15 @@ def estimate_metric(
         logits: The sample's, none of them fitted to its own row's label, (sample, classes).
         answers: Those of the classifier that is judged, (sample,).
         ceiling: The balanced accuracy that the control expects on the source. A target is seldom easier.
+        with_rival: Whether the truth may hold a share of the rival's logits. When a third classifier is judged it must
+            not: a negative share would favour any that merely contradicts the rival.
     """
     rng, classes = np.random.default_rng(0), logits.shape[1]
     sample, labelled = _directions(centred(logits), centred(fitted.held_out), rival)
     slopes = np.exp(rng.normal(0, _SLOPE_DEVIATION, _PRIOR_SAMPLES))
-    errors = np.c_[slopes, slopes * rng.normal(0, _RIVAL_DEVIATION, _PRIOR_SAMPLES), rng.beta(*_NOISE, _PRIOR_SAMPLES)]
+    errors = np.c_[
+        slopes, slopes * rng.normal(0, _RIVAL_DEVIATION * with_rival, _PRIOR_SAMPLES), rng.beta(*_NOISE, _PRIOR_SAMPLES)
+    ]
     shares, most = softmax(logits, 1).mean(0), max(1, _MOST_WEIGHED // classes)
     used, some = sample_indices(len(fitted.labels), most), sample_indices(len(logits), min(most, 200))
     likelihoods = _probabilities(labelled[:, used], errors, shares)[:, np.arange(len(used)), fitted.labels[used]]

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
 _LEAST_KEPT = 0.25  # The share of that lead which the student must keep.
 _ATTEMPTS, _AGREED, _FAR_BEHIND = 3, 0.92, 0.8  # The last two are shares of the taught rows.
-_WRECKED = 0.2  # A drop in the accuracy on training rows.
+_WRECKED, _POOR_LAYER = 0.2, 0.05  # Gaps in the accuracy on training rows.
 _START = "student"  # The id of its first last layer, which is in the pool only while it is copied.
 _FACTORS = [0.8**power for power in range(8)]
 
@@ -131,7 +131,7 @@ def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tup
     for attempt in range(_ATTEMPTS):
         if attempt:
             logger.info("The model does not agree with its teacher yet, so there is another round.")
-        start = copy.deepcopy(model) if model else _with_fitted_layer(run, lesson)
+        start = copy.deepcopy(model) if model else _start(run, lesson)
         model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
         logits = _logits(run, model, lesson.sample, "target")
         agreement = 1 - (logits.argmax(1) != lesson.wanted.argmax(1))[lesson.taught].sum() / max(1, len(lesson.taught))
@@ -145,13 +145,19 @@ def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tup
     return _calibrated(run, *best[0][1:], lesson.wanted)
 
 
-def _with_fitted_layer(run: RunState, lesson: Lesson) -> PreTrainedModel:
-    """Return a copy of the user's model with a last layer fitted to the lesson: a few steps hardly move it."""
-    train, classes = run.labelled("train"), len(run.results.classes)
-    old, new = lesson.replayed, lesson.sample_indices[lesson.taught]
-    features = np.vstack([train.features[old], run.rows.splits["target"].values[new]])
-    labels = np.concatenate([train.labels[old], lesson.wanted.argmax(1)[lesson.taught]])
-    run.pool.add("adapted", {_START: Candidate(fit_control(features, labels, classes)[0].layers(), {})}, _START)
+def _start(run: RunState, lesson: Lesson) -> PreTrainedModel:
+    """Return a copy of the user's model.
+
+    A few steps hardly move a last layer. So one that is poor even on the training rows, as after a short training on
+    many or uneven classes, is first fitted to the lesson.
+    """
+    train, new = run.labelled("train"), lesson.sample_indices[lesson.taught]
+    old, known = train.features[lesson.replayed], train.labels[lesson.replayed]
+    features = np.vstack([old, run.rows.splits["target"].values[new]])
+    head = fit_control(features, np.concatenate([known, lesson.wanted.argmax(1)[lesson.taught]]), train.classes)[0]
+    if np.mean(head(old).argmax(1) == known) < np.mean(run.pool.answers_of(CONTROL, old) == known) + _POOR_LAYER:
+        return run.pool.model.single_head(CONTROL).to(run.pool.model.device)
+    run.pool.add("adapted", {_START: Candidate(head.layers(), {})}, _START)
     try:
         return run.pool.model.single_head(_START).to(run.pool.model.device)
     finally:

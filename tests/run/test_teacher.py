@@ -15,6 +15,7 @@ from hf_divbias.cli import main
 from hf_divbias.data.rows import Preprocessor, RawRows
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds, student
+from hf_divbias.run.lesson import Lesson
 from hf_divbias.storage import target as stored_target
 from hf_divbias.storage.ledger import Event
 from hf_divbias.training import distillation
@@ -118,7 +119,6 @@ def test_the_pages_rounds_are_quick_and_its_finish_fine_tunes(run):
 
 def test_a_fine_tuning_that_fails_is_not_exported(run, monkeypatch, caplog):
     monkeypatch.setattr(distillation, "learning_rate", lambda model: 1e-9)
-    monkeypatch.setattr(student, "_with_fitted_layer", lambda run, lesson: run.pool.model.single_head("control"))
     choice = run.select(answered(run)).results.choice
     assert not choice.fine_tuned and not choice.teaching.ahead and "so it is not used" in caplog.text
 
@@ -197,3 +197,16 @@ def test_a_shy_classifier_is_adapted_like_a_confident_one(own, tmp_path):
         )._working() as state:
             confidences.append(state.selector.adapter.predict_proba(state.selector.train.features).max(1).mean())
     assert min(confidences) > 0.9 and abs(confidences[0] - confidences[1]) < 0.03
+
+
+def test_a_last_layer_that_is_poor_on_its_training_rows_is_fitted_before_the_fine_tuning(run):
+    run.select(answered(run), fine_tune=False)
+    with run._working() as state:
+        answers, train = state.folder.ledger.read(), reviews(60, 0)
+        lesson = Lesson.of(state, state.teacher.selector.adapter, answers)
+        [(weight, bias)] = state.pool.head("control")
+        assert student._start(state, lesson).classifier.weight.equal(weight)
+        state.pool.model.bank.set_head(0, [(0 * weight, bias)])
+        inputs = state.processor(list(train.text), padding=True, return_tensors="pt")
+        found = student._start(state, lesson)(**inputs).logits.argmax(1).numpy()
+    assert np.mean(found == (train.label == "bad")) > 0.9 and "student" not in state.pool.ids
