@@ -91,6 +91,11 @@ class TargetGraph:
         """Return a mask of the classes, (classes,), that a head gives to enough rows together with their neighbours."""
         return supported(_diffuse(self.graph, softmax(head(self.rows), 1)))
 
+    def evenness(self, head: Affine) -> float:
+        """Return the effective number of classes among those answers, as a share of all classes: 1 for even ones."""
+        answers = _diffuse(self.graph, softmax(head(self.rows), 1)).argmax(1)
+        return float(1 / np.square(np.bincount(answers) / len(answers)).sum() / len(head.bias))
+
     def towards_clusters(self, head: Affine, classes: np.ndarray, share: float, labelled: bool) -> Affine:
         """Mix a head with its self-trained version, among the `classes` of a mask, (classes,).
 

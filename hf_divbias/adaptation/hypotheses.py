@@ -46,6 +46,7 @@ _CANDIDATE_SPREADS = np.array([0.4, 0.6, 0.9, 1.35, 2.0, 3.0, 4.5, 7.0])  # Of t
 _SHARE_ROUNDS = 30  # Of expectation maximisation. The control's answers do not depend on its convergence.
 _SELF_SHARE = 0.5  # The self-trained head only ever gets a share: alone, it lets a large class swallow a small one.
 _LEAST_UNLABELLED_CLASSES = 5  # With two classes, one of them rare, self-training with no label lost up to 10 points.
+_LEAST_EVENNESS = 0.6  # Under that, the classes that the control errs towards may be absent, and it lost up to 37.
 _LEAST_WEIGHT = 0.05  # Beside the likeliest hypothesis. Dropping the rest keeps a clear winner exactly as it is.
 
 
@@ -172,7 +173,7 @@ def _prior(control: Affine, target: TargetGraph) -> Hypothesis:
     no_rows, classes = target.rows[:0], len(control.bias)
     if not target.shift.found:
         return _unchanged(Start(CONTROL, control, 1.0), target, no_rows, np.zeros(0, int))
-    if not target.self_trains or classes < _LEAST_UNLABELLED_CLASSES:
+    if not target.self_trains or classes < _LEAST_UNLABELLED_CLASSES or target.evenness(control) < _LEAST_EVENNESS:
         return Hypothesis(CONTROL, control.times(_TRUST), np.zeros(classes), control(no_rows), 0.0)
     head = _with_self_training(control, target, np.zeros(0, int))
     return Hypothesis(SELF_TRAINED, head.times(_TRUST), np.zeros(classes), head(no_rows), 0.0)

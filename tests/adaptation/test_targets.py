@@ -159,3 +159,11 @@ def test_a_few_labels_of_one_class_do_not_give_the_other_up():
     before = adapter.predict(features)
     assert (adapter.update(common[:32], [0] * 32).predict(features) == before).all() and adapter.estimate() is None
     assert adapter.update(common[32:100], [0] * 68).predict(features).mean() < before.mean() / 2
+
+
+def test_with_no_label_a_class_is_not_split_with_one_that_the_control_confuses_it_with():
+    target = clusters(300, 1, [2], 1)[0] + 0.3 * (MEANS[3] - MEANS[2]).astype(np.float32)
+    target[:40] += 0.6 * (MEANS[3] - MEANS[2]).astype(np.float32)
+    adapter, control = Adapter().fit(*SOURCE, target), SIX(target).argmax(1)
+    assert adapter.graph_.self_trains and adapter.graph_.supported_classes(SIX).sum() > 1
+    assert (adapter.predict(target) == control).all()
