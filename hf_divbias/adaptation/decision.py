@@ -29,6 +29,8 @@ def metric_bias(fitted: Posterior, metric: str, groups: np.ndarray | None = None
     uniform = fitted.to_uniform
     if metric in ("accuracy", "balanced_accuracy"):
         return uniform * (metric == "balanced_accuracy")
+    if not len(fitted.labels):  # The recalls that the head expects would then lift classes that may be absent.
+        return uniform
     probabilities = softmax(fitted.logits, 1)
     if metric == "macro_f1":
         tried = [share * uniform for share in np.linspace(0, 1, 11)]
