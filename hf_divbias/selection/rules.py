@@ -89,7 +89,10 @@ class Choice:
             return "The last layer was refitted to ignore a named cue, with no target label."
         labels = f"{self.rows:,} label{'s' * (self.rows != 1)}"
         if self.fine_tuned:
-            return f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}."
+            return (
+                f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}. "
+                "An estimate on those rows flatters it, so evaluate it on others."
+            )
         if self.rule == ADAPT:
             return self._adaptation(labels)
         rule = self.rule.replace("_", "-") + (" accuracy" if self.rule.startswith("worst") else "")
