@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,9 @@ from transformers.utils import is_in_notebook
 from transformers.utils.logging import set_tqdm_hook
 
 logger = logging.getLogger(__name__)
+
+Progress = Callable[[float, float], None]
+"""It is given the share of the work that is done, and the seconds that are left."""
 
 _SECONDS_BETWEEN_LINES = 60
 

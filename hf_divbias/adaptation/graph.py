@@ -92,7 +92,7 @@ class TargetGraph:
         return supported(_diffuse(self.graph, softmax(head(self.rows), 1)))
 
     def evenness(self, head: Affine) -> float:
-        """Return the effective number of classes among those answers, as a share of all classes: 1 for even ones."""
+        """Return the effective number of classes in a head's smoothed answers, divided by the number of classes."""
         answers = _diffuse(self.graph, softmax(head(self.rows), 1)).argmax(1)
         return float(1 / np.square(np.bincount(answers) / len(answers)).sum() / len(head.bias))
 

@@ -103,9 +103,9 @@ class Posterior:
 
 
 def noisiness(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Say, from 0 to 1, how far the control's errors on its training rows show labels that spread over several classes.
+    """Return how noisy the labels are, from 0 to 1, judged by the control's errors on its own training rows.
 
-    With two classes that is 0: the marginal likelihood is then exact, and guards against noise by itself.
+    With two classes that is 0: the marginal likelihood then counts all directions, and guards against noise itself.
     """
     return float(np.interp(np.mean(logits.argmax(1) == labels), _CLEAN_AT, (1, 0))) * (logits.shape[1] > 2)
 

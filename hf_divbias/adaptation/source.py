@@ -7,7 +7,7 @@ from hf_divbias.adaptation.decision import expected_confusion, score, score_answ
 from hf_divbias.adaptation.estimate import SourceScores
 from hf_divbias.adaptation.hypotheses import Posterior
 from hf_divbias.features.affine import TINY, Affine, Scaling, centred, minimise, weighted_sum
-from hf_divbias.heads.control import rare_classes_first
+from hf_divbias.heads.control import ranks_in_class, rare_classes_first
 
 _HELD_OUT = 5  # One training row in so many of each class is never replayed, and shows what is forgotten.
 _MOST_ROWS = 1000  # Of each of the two parts.
@@ -22,10 +22,7 @@ _STEPS = (1.0, 0.8, 0.6, 0.45, 0.3, 0.15)
 def split_source(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the training rows to replay, and of those to hold out. Both cycle through the classes."""
     order = rare_classes_first(labels)
-    by_class = labels[order].argsort(kind="stable")
-    ranks, ordered = np.empty(len(labels), int), labels[order][by_class]
-    ranks[by_class] = np.arange(len(labels)) - np.searchsorted(ordered, ordered)
-    held = ranks % _HELD_OUT == _HELD_OUT - 1
+    held = ranks_in_class(labels[order]) % _HELD_OUT == _HELD_OUT - 1
     return order[~held][:_MOST_ROWS], order[held][:_MOST_ROWS]
 
 

@@ -68,8 +68,14 @@ def rare_classes_first(labels: np.ndarray) -> np.ndarray:
     """Return indices that cycle through the classes, so that `indices[:n]` is a class-balanced sample."""
     order = np.random.default_rng(0).permutation(len(labels))
     by_class = order[np.argsort(labels[order], kind="stable")]
-    ranks = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
-    return by_class[np.argsort(ranks, kind="stable")]
+    return by_class[np.argsort(ranks_in_class(labels[by_class]), kind="stable")]
+
+
+def ranks_in_class(labels: np.ndarray) -> np.ndarray:
+    """Return for each row, (rows,), how many earlier rows have its class."""
+    by_class, ranks = np.argsort(labels, kind="stable"), np.empty(len(labels), int)
+    ranks[by_class] = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return ranks
 
 
 def _balancing(labels: np.ndarray, marks: np.ndarray | None) -> np.ndarray:

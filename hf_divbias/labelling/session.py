@@ -11,6 +11,7 @@ from hf_divbias.data.images import Stored
 from hf_divbias.data.layout import Layout
 from hf_divbias.errors import UserError, first_line
 from hf_divbias.labelling.answers import inputs_of, target_entry
+from hf_divbias.progress import Progress
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers, Entry, Event
 from hf_divbias.storage.results import Results
@@ -19,9 +20,6 @@ from hf_divbias.storage.target import Target
 logger = logging.getLogger(__name__)
 
 SKIP = -1
-
-Progress = Callable[[float, float], None]
-"""It is given the share of the work that is done, and the seconds left."""
 
 _SOURCE = "page"
 _SPARE_ROWS = 32  # Asked beyond a round, to be labelled while the next is fitted.

@@ -12,7 +12,7 @@ from hf_divbias.data.rows import Preprocessor, RawRows, row_keys, subset
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.data.truncation import KEPT_PART, CutRows
 from hf_divbias.features.store import FeatureStore
-from hf_divbias.heads.control import fit_logistic, rare_classes_first
+from hf_divbias.heads.control import fit_logistic, ranks_in_class, rare_classes_first
 
 _CHECKED_ROWS, _MOST_ROWS, _FEWEST_ROWS, _MOST_TOKENS, _MOST_CLASSES = 1000, 200, 40, 200 * 512, 10
 _FOLDS, _STRENGTH = 5, 0.3
@@ -94,9 +94,7 @@ def _sample(labels: np.ndarray, tokens: int) -> np.ndarray:
 
 def _held_out_correct(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return 1 for each row that a logistic regression on the other folds gets right, and else 0, (rows,)."""
-    by_class = np.argsort(labels, kind="stable")
-    folds, correct = np.empty(len(labels), int), np.zeros(len(labels))
-    folds[by_class] = (np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])) % _FOLDS
+    folds, correct = ranks_in_class(labels) % _FOLDS, np.zeros(len(labels))
     for fold in np.unique(folds):
         held = folds == fold
         head = fit_logistic(features[~held], labels[~held], labels.max() + 1, _STRENGTH)

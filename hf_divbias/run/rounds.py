@@ -13,6 +13,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.labelling.answers import AnswerReader
 from hf_divbias.metrics.scores import agreement_with_control
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.progress import Progress
 from hf_divbias.reporting.cards import with_select_command
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.later_texts import check_labelled, check_target
@@ -24,7 +25,6 @@ from hf_divbias.storage.ledger import Answers, Entry, Event
 from hf_divbias.storage.results import Results, TargetScores
 from hf_divbias.storage.rows import Split
 from hf_divbias.storage.target import Target, used_rows
-from hf_divbias.training.distillation import Progress
 
 logger = logging.getLogger(__name__)
 

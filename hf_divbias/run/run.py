@@ -15,10 +15,10 @@ from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.answers import target_entry
 from hf_divbias.labelling.page import LabelPage
 from hf_divbias.labelling.questions import check_output, question_sheet
-from hf_divbias.labelling.session import Labelling, Progress
+from hf_divbias.labelling.session import Labelling
 from hf_divbias.metrics.scores import SplitScores
 from hf_divbias.prediction.classifier import Classifier
-from hf_divbias.progress import library_bars
+from hf_divbias.progress import Progress, library_bars
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
 from hf_divbias.run.state import RunState

@@ -20,12 +20,13 @@ from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import Candidate
 from hf_divbias.hub.model_card import hub_id
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.progress import Progress
 from hf_divbias.run.lesson import Inputs, Lesson
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.rules import ADAPT, Choice, Teaching
 from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.rows import Split
-from hf_divbias.training.distillation import Progress, distil
+from hf_divbias.training.distillation import distil
 
 logger = logging.getLogger(__name__)
 

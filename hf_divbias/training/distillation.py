@@ -4,7 +4,6 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,10 @@ from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallb
 from transformers.utils import is_peft_available
 
 from hf_divbias.data.rows import Batch, RawRows
-from hf_divbias.progress import ProgressLines, can_show_bars
+from hf_divbias.progress import Progress, ProgressLines, can_show_bars
 from hf_divbias.threads import threads_for
 
 logger = logging.getLogger(__name__)
-
-Progress = Callable[[float, float], None]
-"""Is given the share of the work that is done, and the seconds that are left."""
 
 LEAST_LORA_WEIGHTS = 400_000_000  # From this size on, Adam's state would not fit a usual machine.
 

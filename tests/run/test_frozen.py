@@ -88,6 +88,7 @@ def test_select_makes_the_choice_that_the_release_made_under_the_same_rule(froze
         )
     torch.testing.assert_close(own, released, atol=1e-3, rtol=1e-3)
     assert run.results.splits["test"].heads.each == wanted.results.splits["test"].heads.each
+    assert run.evaluate(frozen / "test.csv").accuracy == wanted.evaluate(frozen / "test.csv").accuracy
 
 
 @pytest.mark.parametrize("frozen", [2], indirect=True)
