@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from hf_divbias import __version__
-from hf_divbias.cli import commands
+from hf_divbias.cli import auditing, commands, scoring
 from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, text in COMMANDS.items():
         choices.add_parser(name, help=text)
-    command = getattr(commands, parser.parse_args(words[:1]).command)
+    name = parser.parse_args(words[:1]).command
+    command = next(getattr(module, name) for module in (auditing, scoring, commands) if hasattr(module, name))
     # Of the settings' many names, too many begin alike.
     short = command not in (commands.train, commands.sweep)
     own = argparse.ArgumentParser(f"hf-divbias {words[0]}", description=command.__doc__, allow_abbrev=short)

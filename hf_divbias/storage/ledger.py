@@ -21,6 +21,8 @@ class Event(StrEnum):
     SKIP = "skip"  # The row is not to be asked again. A label that it has still counts.
     UNDO = "undo"  # Takes one earlier label or skip back.
     FORGET = "forget"  # No earlier label or skip counts.
+    CLASS = "class"  # Adds the class `label`. The model has it from the next fit on.
+    TARGET = "target"  # The rows named `target` are the current target from here on.
 
 
 class Entry(Record):
@@ -62,17 +64,25 @@ class Answers:
         history: For each row id, its labels and skips that were neither undone nor forgotten, oldest first.
         questions: All rows that were put on sheets, oldest first.
         reasons: That of every row that was ever rejected.
+        new_classes: Those that were added to the training rows' classes, oldest first.
+        targets: The entries that made a target the current one, oldest first. The run's first target has none.
     """
 
     history: dict[int | None, list[Entry]] = field(default_factory=dict)
     questions: list[Entry] = field(default_factory=list)
     reasons: set[str | None] = field(default_factory=set)
+    new_classes: list[str] = field(default_factory=list)
+    targets: list[Entry] = field(default_factory=list)
 
     def apply(self, entries: Iterable[Entry]) -> "Answers":
         """Take in further entries, and return self."""
         for entry in entries:
             if entry.event == Event.QUESTION:
                 self.questions.append(entry)
+            elif entry.event == Event.CLASS:
+                self.new_classes = list(dict.fromkeys([*self.new_classes, str(entry.label)]))
+            elif entry.event == Event.TARGET:
+                self.targets.append(entry)
             elif entry.event == Event.FORGET:
                 self.history.clear()
             else:
@@ -129,8 +139,8 @@ class Ledger:
 
     def take_in(self, other: "Ledger") -> None:
         """Append those entries of another ledger that this one lacks. After a kill, it can be called again."""
-        known = {(entry.time, entry.event, entry.row) for entry in self.entries()}
-        self.append(entry for entry in other.entries() if (entry.time, entry.event, entry.row) not in known)
+        known = {entry.model_dump_json() for entry in self.entries()}
+        self.append(entry for entry in other.entries() if entry.model_dump_json() not in known)
 
     def _parse(self, line: bytes, number: int) -> Entry:
         try:

@@ -13,7 +13,7 @@ from rich.console import Console
 from transformers import BertConfig
 
 from hf_divbias.adaptation.estimate import LEAST_LABELS, Gain, LabelProblem, SourceScores
-from hf_divbias.cli import commands, main
+from hf_divbias.cli import commands, common, main
 from hf_divbias.hub.model_card import model_card
 from hf_divbias.reporting.cards import model_facts
 from hf_divbias.reporting.page import report_page
@@ -127,7 +127,8 @@ def stop(**flags):
 
 
 def test_each_command_parses_and_keeps_the_users_files(cases, folder, monkeypatch):
-    monkeypatch.setattr(commands, "_runs", lambda: Runs)
+    for module in (commands, common):
+        monkeypatch.setattr(module, "import_run", lambda: Runs)
     monkeypatch.setattr("hf_divbias.prediction.audit.audit", stop)
     steps, rows, verbs = {found.step for *_, found in cases if found.step}, str(folder.with_name("my rows.csv")), set()
     for step in steps:
