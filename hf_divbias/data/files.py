@@ -221,9 +221,14 @@ class FileReader:
             return False
         return any(ids.get(text) != UNLABELLED for text in texts)
 
+    def expected_names(self) -> set[str]:
+        """Return the keys of the names that a header is likely to hold."""
+        return expected_names(
+            self.given, self.layout.columns if self.layout else {}, {"split": self.split_rules.column}
+        )
+
     def _open(self, data: Source, labelled: bool, name: Path) -> Table:
-        chosen = self.given, self.layout.columns if self.layout else {}, {"split": self.split_rules.column}
-        known = expected_names(*chosen)
+        known = self.expected_names()
         if isinstance(data, Table):
             return data
         if isinstance(data, DataFrame | Dataset):
@@ -234,7 +239,7 @@ class FileReader:
         if not isinstance(data, str | Path):
             raise UserError(f"{name} is a {type(data).__name__}, but must be a DataFrame, a Dataset or a path.")
         if Path(data).expanduser().is_dir():
-            label = self.given.get("label") or chosen[1].get("label")
+            label = self.given.get("label") or (self.layout.columns.get("label") if self.layout else None)
             return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
         return flattened(read_table(data, Header(known, self.column_names), self.encoding, self.decoding_errors), known)
 

@@ -14,12 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from hf_divbias.data.delimited import read_delimited
 from hf_divbias.data.fasttext import is_fasttext, read_fasttext
 from hf_divbias.data.grid import HEAD_ROWS, Header, NumberedRow, filled, read_grid
-from hf_divbias.data.parquet import decoded_size, read_parquet
+from hf_divbias.data.parquet import decoded_size, read_parquet, reading_parquet
 from hf_divbias.data.paths import WORKBOOKS, existing_path, refuse_archive
 from hf_divbias.data.records import read_json
 from hf_divbias.data.table import Table
@@ -177,10 +175,6 @@ def _choose_sheet(path: Path, pages: dict[str, Any], sheet: str | None, header: 
 
 
 def _read_parquet(path: Path, header: Header) -> Table:
-    try:
+    with reading_parquet(path):
         _refuse_oversize(path, decoded_size(path, MOST_TABLE_BYTES))
         return read_parquet(path, header.known)
-    except UserError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from error
