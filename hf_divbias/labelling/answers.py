@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from hf_divbias.data.sheets import Question, SheetMatcher
 from hf_divbias.data.spelling import cell_text, column_key, value_key
 from hf_divbias.data.table import Table, cells_of
 from hf_divbias.errors import UserError, first_line
+from hf_divbias.labelling.classes import classes_in_use, with_classes
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry, Event
 from hf_divbias.storage.target import Target
@@ -70,6 +71,8 @@ class AnswerReader:
         reader: It knows the run's columns and classes.
         target: Returns the run's own target, or raises a `UserError` if it has none.
         ignore_case: Whether the run's row ids ignore letter case.
+        new_classes: Names that labels may have beside the run's classes.
+        added: Those of them that neither the model nor the ledger has, each once.
     """
 
     folder: RunFolder
@@ -77,6 +80,14 @@ class AnswerReader:
     layout: Layout
     target: Callable[[], Target]
     ignore_case: bool
+    new_classes: Sequence[str] = ()
+    added: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        answers, rules = self.folder.ledger.read(), self.reader.label_rules
+        known = with_classes(classes_in_use(self.reader.classes or (), answers), answers.new_classes, rules)
+        self.reader = replace(self.reader, classes=(classes := with_classes(known, self.new_classes, rules)))
+        self.added = classes[len(known) :]
 
     def read(self, data: Data) -> tuple[list[Entry], int]:
         """Return an entry for each labelled row and each rejected one, and the number of rows that give no label."""
