@@ -26,8 +26,9 @@ logger = logging.getLogger(__name__)
 ROLES = ("text", "text_pair", "image", "label", "environment", "group")
 ASKED = "asked_row"  # The column by which a file that `ask` wrote is known.
 ASKED_IMAGE = "asked_image"  # There, an image's whole path, beside the name that the user's table has for it.
+LABELLED = "labelled_row"  # The column by which a table that `labels` wrote is known.
 
-_NEVER_INPUTS = ("id", "index", "row", "number", ASKED)
+_NEVER_INPUTS = ("id", "index", "row", "number", ASKED, LABELLED)
 _ID_NAME = re.compile(r"(.*_|image|img)?(id|uid|uuid|guid|hash)")
 
 
@@ -50,7 +51,7 @@ class Layout:
 
 def expected_names(*chosen: Mapping[str, str | None]) -> set[str]:
     """Return the keys of all names that a header is likely to hold."""
-    names = [*USUAL_NAMES.values(), *USUAL_PAIRS, *(roles.values() for roles in chosen), [ASKED]]
+    names = [*USUAL_NAMES.values(), *USUAL_PAIRS, *(roles.values() for roles in chosen), [ASKED, LABELLED]]
     return {column_key(name) for group in names for name in group if name and name != NO_COLUMN}
 
 
@@ -110,6 +111,8 @@ def _chosen(table: Table, given: Mapping[str, str | None], like: Layout | None) 
     if ASKED in table.columns:  # A sheet has its own names, unless the user names another of its columns.
         asked = [("label", "label"), ("label", given.get("label")), ("image", ASKED_IMAGE)]
         chosen |= {role: name for role, name in asked if name and named(name, list(table.columns))}
+    if LABELLED in table.columns:  # So has a table of labels, and flags that name other columns are for other files.
+        chosen = {role: name for role, name in chosen.items() if name == NO_COLUMN or named(name, list(table.columns))}
     return chosen
 
 
@@ -118,6 +121,8 @@ def _find_extras(names: list[str], given: Mapping[str, str | None], like: Layout
     found = {role: named(name, names) if name else find_column(role, names) for role, name in wanted.items()}
     if not found["environment"] and asks_to_infer(given.get("environment") or "auto"):
         found["environment"] = find_column("environment", names)
+    if LABELLED in names and not found["group"] and (group := named("group", names)):
+        return found | {"group": group}
     alike = len({*wanted.values()}) == 1 if wanted["group"] else not found["group"]
     return found | ({"group": found["environment"]} if alike else {})
 

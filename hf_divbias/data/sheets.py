@@ -115,6 +115,17 @@ class SheetMatcher:
         pairs = zip(self.match(sheet), self._cells(sheet), strict=True)
         return all(question and self._resembles(cells, question.inputs) for question, cells in pairs)
 
+    def is_about(self, sheet: Table, asked: Sequence[Inputs | None]) -> list[bool]:
+        """Say for each row whether it holds what is left of these inputs, and not those of another question."""
+
+        def fits(cells: Inputs, inputs: Inputs) -> bool:
+            if cells == inputs or not any(cells):
+                return True
+            another = _plain(cells) != _plain(inputs) and _plain(cells) in self._known
+            return bool(inputs) and not another and self._is_edit(cells, inputs)
+
+        return [own is not None and fits(cells, own) for cells, own in zip(self._cells(sheet), asked, strict=True)]
+
     def _best(self, cells: Inputs, candidates: Sequence[Question], number: str) -> Question | None:
         """Prefer equal inputs, then similar ones. A question with the same number on its sheet needs neither."""
 

@@ -1,7 +1,7 @@
 """From a user's labelled tables, and from rows of the target, to entries of the ledger."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from PIL import Image
 
 from hf_divbias.data.columns import named, read_categories
 from hf_divbias.data.files import Data, FileReader
 from hf_divbias.data.formats import EncodingError
-from hf_divbias.data.images import Stored, image_file
+from hf_divbias.data.images import Stored, encoded, image_file
+from hf_divbias.data.label_tables import input_names, row_name, row_names
 from hf_divbias.data.labels import match_labels
-from hf_divbias.data.layout import ASKED, Layout
+from hf_divbias.data.layout import ASKED, LABELLED, ROLES, Layout
 from hf_divbias.data.rows import row_key, stored_rows
-from hf_divbias.data.sheets import Question, SheetMatcher
+from hf_divbias.data.selection_files import Origin, origins_of
+from hf_divbias.data.sheets import Inputs, Question, SheetMatcher
 from hf_divbias.data.spelling import cell_text, column_key, value_key
 from hf_divbias.data.table import Table, cells_of
 from hf_divbias.errors import UserError, first_line
 from hf_divbias.labelling.classes import classes_in_use, with_classes
+from hf_divbias.labelling.conflicts import Answer, list_corrections, refuse_conflicts, without_conflicts
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry, Event
 from hf_divbias.storage.target import Target
@@ -48,19 +52,30 @@ def inputs_of(folder: RunFolder, inputs: Sequence[str], modality: str) -> list[s
     return [*(paths if modality == "image" else inputs)]
 
 
-def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: Any) -> list[Entry]:
-    """Return an entry for each of some checked rows, whose labels are a `ClassLabel`."""
+def answers_among(rows: Dataset, layout: Layout, origins: Sequence[Origin], ignore_case: bool) -> list[Answer]:
+    """Return an answer for each of some checked rows, whose labels are a `ClassLabel`."""
     label, column = layout.columns["label"], layout.columns.get("group")
     groups = read_categories(rows, column) if column and column in rows.column_names else None
-    entries = []
+    names, answers = rows.features[label].int2str(list(rows[label])), []
     for index, inputs in enumerate(stored_rows(rows, layout.inputs, range(len(rows)))):
         group = groups.names[groups.codes[index]] if groups and groups.codes[index] >= 0 else None
-        entries.append(
-            entry_for(folder, inputs, event=Event.LABEL, row=row_key(inputs, ignore_case), group=group, **fields)
-        )
-    for entry, name in zip(entries, rows.features[label].int2str(list(rows[label])), strict=True):
-        entry.label = name
-    return entries
+        entry = _entry(Event.LABEL, origins[index], row=row_key(inputs, ignore_case), label=names[index], group=group)
+        answers.append(Answer(entry, inputs, origins[index].where))
+    return answers
+
+
+def entries_of(folder: RunFolder, answers: Iterable[Answer]) -> list[Entry]:
+    """Return answers as the ledger holds them."""
+    return [
+        entry_for(folder, one.inputs, **one.entry.model_dump(exclude={"inputs"})) if one.inputs else one.entry
+        for one in answers
+    ]
+
+
+def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: Any) -> list[Entry]:
+    """Return an entry for each of some checked rows, whose labels are a `ClassLabel`."""
+    origins = [Origin(fields["source"], fields["source"], bool(fields["asked"]))] * len(rows)
+    return entries_of(folder, answers_among(rows, layout, origins, ignore_case))
 
 
 @dataclass
@@ -89,31 +104,23 @@ class AnswerReader:
         self.reader = replace(self.reader, classes=(classes := with_classes(known, self.new_classes, rules)))
         self.added = classes[len(known) :]
 
-    def read(self, data: Data) -> tuple[list[Entry], int]:
-        """Return an entry for each labelled row and each rejected one, and the number of rows that give no label."""
-        table = self._open(data)
-        table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
-        try:
-            read = self.reader.read(table, "some", split="selection")
-        except UserError as error:
-            if not questions and {"number", "label"} <= table.columns.keys():
-                error.add_note(f"If ask wrote this file, it needs its column {ASKED}, or else its texts unchanged.")
-            raise
-        common: dict[str, Any] = {"source": str(table.path), "asked": bool(questions) or None}
-        labels = label_entries(self.folder, read.rows, self.reader.layout or self.layout, self.ignore_case, **common)
-        if repeats := len(labels) - len({entry.row for entry in labels}):
-            logger.warning(
-                f"{table.path}: {repeats:,} of {len(labels):,} labelled rows repeat another, and count once."
-            )
-        entries = dict(zip(read.kept, labels, strict=True))
-        for index, (reason, inputs) in read.rejected.items():
-            row = row_key(inputs, self.ignore_case) if inputs else None
-            texts = [value for value in inputs if isinstance(value, str)] or None
-            entries[index] = Entry(event=Event.SKIP, row=row, inputs=texts, reason=reason, **common)
-        for index, question in enumerate(questions):
-            if question and index in entries:
-                entries[index].target, entries[index].asked_row = question.target, question.asked_row
-        return list(entries.values()), len(read.table) - len(read.kept)
+    def read(self, *tables: Data, forget: bool = False) -> tuple[list[Entry], int]:
+        """Return entries for the labelled rows and the rejected ones, and the number of rows that give no label.
+
+        Tables that give a row different labels are refused. A label that replaces one in the ledger is listed.
+
+        Args:
+            forget: Whether the ledger's labels are about to be dropped.
+        """
+        stored = self.folder.ledger.read().labels
+        read = [self._read(table, stored) for table in tables]
+        answers = [answer for own, _ in read for answer in own]
+        if not self.reader.skip_bad_rows:
+            refuse_conflicts(answers)
+        answers, stored = without_conflicts(answers), {} if forget else stored
+        list_corrections(answers, stored)
+        new = (answer for answer in answers if not (answer.returned and _is_stored(answer.entry, stored)))
+        return entries_of(self.folder, new), sum(count for _, count in read)
 
     def refuse_to_overwrite(self, path: Path) -> None:
         """Refuse to write over a file, unless it can be shown to hold no answers that the ledger lacks."""
@@ -133,6 +140,66 @@ class AnswerReader:
             f"{path} {problem}, so it is not replaced. Give it to select first, name another --output_file, or delete "
             "it yourself."
         )
+
+    def _read(self, data: Data, stored: Mapping[int, Entry]) -> tuple[list[Answer], int]:
+        table = self._open(data)
+        table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
+        table, returned = self._returned(table, stored) if LABELLED in table.columns and not questions else (table, {})
+        try:
+            read = self.reader.read(table, "some", split="selection")
+        except UserError as error:
+            if not questions and {"number", "label"} <= table.columns.keys():
+                error.add_note(f"If ask wrote this file, it needs its column {ASKED}, or else its texts unchanged.")
+            raise
+        origins, layout = origins_of(read.table, bool(questions)), self.reader.layout or self.layout
+        labels = answers_among(read.rows, layout, [origins[index] for index in read.kept], self.ignore_case)
+        answers = dict(zip(read.kept, labels, strict=True))
+        for index, (reason, inputs) in read.rejected.items():
+            row = row_key(inputs, self.ignore_case) if inputs else None
+            entry = _entry(Event.SKIP, origins[index], row=row, reason=reason)
+            answers[index] = Answer(entry, [one for one in inputs if isinstance(one, str)], origins[index].where)
+        for index, answer in answers.items():
+            if questions and (question := questions[index]):
+                answer.entry.target, answer.entry.asked_row = question.target, question.asked_row
+            elif earlier := returned.get(read.table.numbers[index]):
+                answers[index] = self._about(earlier, answer)
+        if repeats := len(labels) - len({answers[index].entry.row for index in read.kept}):
+            logger.warning(
+                f"{table.path}: {repeats:,} of {len(labels):,} labelled rows repeat another, and count once."
+            )
+        return list(answers.values()), len(read.table) - len(read.kept)
+
+    def _returned(self, table: Table, stored: Mapping[int, Entry]) -> tuple[Table, dict[int, Entry]]:
+        """Find, by their numbers, the rows of a table of labels that the run has, whatever became of their inputs.
+
+        Those inputs may be cut, gone, or never have been stored, so the table is returned with stand-ins for them.
+        """
+        by_name = {row_name(row): entry for row, entry in stored.items()}
+        entries = [by_name.get(name) for name in row_names(table)]
+        cells = {row: self._cells(entry) for row, entry in stored.items()}
+        names = [named(name, list(table.columns)) or name for name in input_names(self.layout)]
+        layout = Layout(dict(zip(ROLES[2:] if self.layout.modality == "image" else ROLES, names, strict=False)))
+        matcher = SheetMatcher([Question(0, own) for own in cells.values()], layout)
+        fits = matcher.is_about(table, [entry and cells[entry.row or 0] for entry in entries])
+        found = {
+            number: entry for number, entry, fit in zip(table.numbers, entries, fits, strict=True) if entry and fit
+        }
+        stand_in = encoded(Image.new("L", (1, 1))) if self.layout.modality == "image" else "stored"
+        columns = dict(table.columns)
+        for name in names if found else ():
+            own = table.columns.get(name, [None] * len(table))
+            columns[name] = [stand_in if fit else cell for cell, fit in zip(own, fits, strict=True)]
+        return replace(table, columns=columns), found
+
+    def _about(self, earlier: Entry, answer: Answer) -> Answer:
+        """Return an answer as one for the row of an earlier entry."""
+        kept = earlier.model_dump(include={"row", "asked", "target", "asked_row"})
+        entry = answer.entry.model_copy(update=kept | {"group": answer.entry.group or earlier.group})
+        return Answer(entry, inputs_of(self.folder, earlier.inputs or (), self.layout.modality), answer.where, True)
+
+    def _cells(self, entry: Entry) -> Inputs:
+        inputs = inputs_of(self.folder, entry.inputs or (), self.layout.modality)
+        return tuple(value if isinstance(value, str) else value["path"] for value in inputs)
 
     def _open(self, data: Data) -> Table:
         """A sheet's texts are not needed, so its encoding is not either, as long as its labels can be read."""
@@ -182,10 +249,17 @@ class AnswerReader:
     def _matcher(self) -> SheetMatcher:
         questions = self._own.questions() if self._own else []
         for entry in self.folder.ledger.read().questions:
-            inputs = inputs_of(self.folder, entry.inputs or (), self.layout.modality)
-            cells = tuple(value if isinstance(value, str) else value["path"] for value in inputs)
-            questions.append(Question(entry.asked_row or 0, cells, entry.target, entry.number))
+            questions.append(Question(entry.asked_row or 0, self._cells(entry), entry.target, entry.number))
         return SheetMatcher(questions, self.layout)
+
+
+def _entry(event: Event, origin: Origin, **fields: Any) -> Entry:
+    return Entry(event=event, source=origin.source, asked=origin.asked or None, **fields)
+
+
+def _is_stored(entry: Entry, stored: Mapping[int, Entry]) -> bool:
+    earlier = stored.get(entry.row or 0)
+    return earlier is not None and (earlier.label, earlier.group) == (entry.label, entry.group)
 
 
 def _labels(table: Table) -> list[str]:

@@ -1,0 +1,59 @@
+"""Read the labelled rows that `train` adapts to, from one table or several."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from hf_divbias.data.files import FileReader, FileRows
+from hf_divbias.data.label_tables import were_asked
+from hf_divbias.data.layout import ASKED
+from hf_divbias.data.rows import stored_rows
+from hf_divbias.data.sheets import SheetMatcher, questions_among
+from hf_divbias.data.table import Table
+
+_MISSPELLING, _MOST_OFFERED = 0.8, 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a labelled row came from.
+
+    Attributes:
+        source: Its file, or a name such as `<selection>` for rows in memory.
+        where: That, with the row's number.
+        asked: Whether a run picked the row for labelling.
+    """
+
+    source: str
+    where: str
+    asked: bool = False
+
+
+def origins_of(table: Table, from_sheet: bool) -> list[Origin]:
+    """Return the origin of each row of a table, which may be a sheet of questions."""
+    asked = were_asked(table)
+    return [Origin(str(table.path), table.where(index), from_sheet or asked[index]) for index in range(len(table))]
+
+
+def read_selection(reader: FileReader, table: Table, target: FileRows | None) -> tuple[FileRows, list[Origin]]:
+    """Return a table's usable rows, and the origin of each. A sheet of questions is matched to the target's rows."""
+    assert reader.layout is not None
+    if ASKED in table.columns and target:
+        numbers = [target.table.numbers[index] for index in target.kept]
+        questions = questions_among(numbers, stored_rows(target.rows, reader.layout.inputs, range(len(numbers))))
+        table, _ = SheetMatcher(questions, reader.layout).restore(table)
+    read = reader.read(table, "all")
+    origins = origins_of(read.table, ASKED in table.columns)
+    return read, [origins[index] for index in read.kept]
+
+
+def new_classes_flag(labels: Sequence[str], classes: Sequence[str]) -> str:
+    """Return the flag that makes classes of unknown labels. Those that look misspelt are in it only if all do."""
+    unknown = [label for label, _ in Counter(labels).most_common(_MOST_OFFERED)]
+    new: list[str] = []
+    for label in unknown:
+        if not get_close_matches(label.casefold(), [name.casefold() for name in (*classes, *new)], 1, _MISSPELLING):
+            new.append(label)
+    return shlex.join(["--new_classes", *(new or unknown)])
