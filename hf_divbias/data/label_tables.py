@@ -43,7 +43,7 @@ def were_asked(table: Table) -> list[bool]:
 
 
 def as_written(table: Table) -> Table:
-    """Take the notes out of a table that `labels` wrote, and the quotes that kept its texts from running as formulas."""
+    """Return a table that `labels` wrote without its notes, and without the quotes before texts like formulas."""
     if LABELLED not in table.columns:
         return table
     names = row_names(table)

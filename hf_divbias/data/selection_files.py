@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
+
+from datasets import Dataset, concatenate_datasets
 
 from hf_divbias.data.files import FileReader, FileRows
 from hf_divbias.data.label_tables import were_asked
@@ -31,22 +34,46 @@ class Origin:
     asked: bool = False
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The usable rows of all tables, one below the other.
+
+    Attributes:
+        origins: One for each row.
+        left_out: The number of rows that had no label or were skipped.
+    """
+
+    rows: Dataset
+    origins: list[Origin]
+    left_out: int
+
+
 def origins_of(table: Table, from_sheet: bool) -> list[Origin]:
     """Return the origin of each row of a table, which may be a sheet of questions."""
     asked = were_asked(table)
     return [Origin(str(table.path), table.where(index), from_sheet or asked[index]) for index in range(len(table))]
 
 
-def read_selection(reader: FileReader, table: Table, target: FileRows | None) -> tuple[FileRows, list[Origin]]:
-    """Return a table's usable rows, and the origin of each. A sheet of questions is matched to the target's rows."""
+def several(source: object) -> list[Any]:
+    """Return the tables that the user gave for one split."""
+    return list(source) if isinstance(source, list | tuple) else [source]
+
+
+def read_selection(reader: FileReader, tables: Sequence[Table], target: FileRows | None) -> Selection:
+    """Read each table by its own columns. A sheet of questions is matched to the target's rows."""
     assert reader.layout is not None
-    if ASKED in table.columns and target:
-        numbers = [target.table.numbers[index] for index in target.kept]
-        questions = questions_among(numbers, stored_rows(target.rows, reader.layout.inputs, range(len(numbers))))
-        table, _ = SheetMatcher(questions, reader.layout).restore(table)
-    read = reader.read(table, "all")
-    origins = origins_of(read.table, ASKED in table.columns)
-    return read, [origins[index] for index in read.kept]
+    parts, origins, left_out = [], [], 0
+    for table in tables:
+        if ASKED in table.columns and target:
+            numbers = [target.table.numbers[index] for index in target.kept]
+            questions = questions_among(numbers, stored_rows(target.rows, reader.layout.inputs, range(len(numbers))))
+            table, _ = SheetMatcher(questions, reader.layout).restore(table)
+        read = reader.read(table, "all")
+        own = origins_of(read.table, ASKED in table.columns)
+        parts.append(read.rows)
+        origins += [own[index] for index in read.kept]
+        left_out += len(read.table) - len(read.kept)
+    return Selection(concatenate_datasets(parts), origins, left_out)
 
 
 def new_classes_flag(labels: Sequence[str], classes: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from hf_divbias.data.images import Stored, image_file
 from hf_divbias.data.label_tables import NOTES, WAS_ASKED, input_names, row_name
 from hf_divbias.data.layout import LABELLED, Layout
 from hf_divbias.data.table import frame_of
-from hf_divbias.data.writing import check_destination, write_table
+from hf_divbias.data.writing import check_destination, guarded, write_table
 from hf_divbias.errors import UserError
 from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.labelling.classes import classes_in_use
@@ -44,12 +44,18 @@ def label_table(folder: RunFolder, output: Path | None, overwrite: bool) -> Data
     columns[LABELLED] = list(map(row_name, labels))
     frame = frame_of(list(columns), columns.values())
     if output:
-        write_table(output, frame, classes_in_use(results.classes, answers))
+        delimited = output.suffix.lower() in (".csv", ".tsv")
+        write_table(output, frame.map(_quoted) if delimited else frame, classes_in_use(results.classes, answers))
     return frame
 
 
+def _quoted(cell: object) -> object:
+    """A text that opens with a quote of its own gets a second, since one is taken off when the table is read."""
+    return guarded(cell) if str(cell).startswith("'") else cell
+
+
 def _inputs(folder: RunFolder, labels: dict[int, Entry], layout: Layout, output: Path | None) -> list[list[str]]:
-    """Return each row's texts, or its image's path. Labels from before the ledger have theirs from the target, if any."""
+    """Return each row's texts, or its image's path. For labels from before the ledger, look in the target."""
     found = {row: inputs_of(folder, entry.inputs or (), layout.modality) for row, entry in labels.items()}
     if not all(found.values()) and (target := Target.load(folder.target)):
         missing = {row: index for index, row in enumerate(target.index.ids) if not found.get(row, True)}
