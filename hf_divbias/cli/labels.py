@@ -24,5 +24,5 @@ def labels(parser: ArgumentParser, argv: list[str]) -> None:
         return
     listed = [f"{name} {count:,}" for name, count in counts.head(_MOST_CLASSES).items()]
     more = [f"and {len(counts) - _MOST_CLASSES:,} more classes"] * (len(counts) > _MOST_CLASSES)
-    print(f"{output} holds {counts.sum():,} label{'s' * (counts.sum() > 1)}: {', '.join(listed + more)}.")
+    print(f"{output} holds {counts.sum():,} label{'s' if counts.sum() > 1 else ''}: {', '.join(listed + more)}.")
     print("train reads it as --train_file or --selection_file, and select as --selection_file.")
