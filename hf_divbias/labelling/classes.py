@@ -30,6 +30,6 @@ def with_classes(classes: Sequence[str], names: Iterable[object], rules: LabelRu
 
 
 def classes_in_use(classes: Sequence[str], answers: Answers) -> list[str]:
-    """Return the model's classes, followed by the added ones that have a label which was not undone."""
-    used = {entry.label: None for own in answers.history.values() for entry in own if entry.label}
+    """Return the model's classes, followed by the added ones that have a label that counts."""
+    used = dict.fromkeys(str(entry.label) for entry in answers.labels.values())
     return list(dict.fromkeys([*classes, *(name for name in answers.new_classes if name in used), *used]))

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from hf_divbias.labelling.session import SKIP, Labelling
@@ -18,11 +20,13 @@ def class_keys(classes: Sequence[str]) -> list[str] | None:
     """Return each class's key, or None if they are too many. A class that is named by a digit gets that digit."""
     if len(classes) > len(_DIGITS):
         return None
-    numbered = [found[1] for name in classes if (found := re.fullmatch(r"\D*([0-9])\D*", name))]
-    if len(set(numbered)) == len(classes):  # Such as LABEL_0 and LABEL_1, or "1 star" to "5 stars".
-        return numbered
-    free = (digit for digit in _DIGITS if digit not in classes)
-    return [name if name in [*_DIGITS] else next(free) for name in classes]
+    matches = (re.fullmatch(r"\D*([0-9])\D*", name) for name in classes)
+    keys = [found[1] for found in takewhile(bool, matches) if found]  # Such as LABEL_0 and LABEL_1, or "1 star".
+    rest = classes[len(keys) :]  # Such as a class that was added to those.
+    if not 1 < len(keys) == len({*keys} - {*rest}):
+        keys, rest = [], classes
+    free = (digit for digit in _DIGITS if digit not in (*keys, *rest))
+    return keys + [name if name in [*_DIGITS] else next(free) for name in rest]
 
 
 class Screen:
@@ -35,11 +39,13 @@ class Screen:
 
     def state(self) -> dict[str, Any]:
         """Return all that the page needs to go on by itself for a few rows, forwards or backwards."""
-        labelling, classes = self._labelling, self._labelling.results.classes
+        labelling, classes = self._labelling, self._labelling.classes
         facts = ("phase", "count", "goal", "rows", "round_size", "refitting", "fitted", "held", "problem", "progress")
         queue = labelling.queue
         return {name: getattr(labelling, name) for name in facts} | {
             "run": labelling.folder.path.resolve().name,
+            "target": _short(labelling.target.index.name),
+            "earlier": len(labelling.answers.labels) - labelling.count,
             "model": str(labelling.folder.model()),
             "classes": classes,
             "keys": class_keys(classes),
@@ -70,15 +76,20 @@ class Screen:
         before = [earlier for earlier in history if earlier.time < entry.time]
         return {"row": self._row(entry.row, before), "label": self._answer([entry])}
 
-    def _answer(self, history: Sequence[Entry]) -> int | None:
+    def _answer(self, history: Sequence[Entry]) -> int | str | None:
         labels = [str(entry.label) for entry in history if entry.event == Event.LABEL]
-        return self._labelling.results.classes.index(labels[-1]) if labels else SKIP if history else None
+        return labels[-1] if labels else SKIP if history else None
 
     def _verdict(self) -> dict[str, Any]:
         results = self._labelling.results
         if self._judged is None or self._judged[0] is not results:
             self._judged = results, _stated(verdict(results, self._labelling.folder.path))
         return self._judged[1]
+
+
+def _short(target: str) -> str:
+    """Return a file's name without its folders. Rows that came in no file have a name such as `<target>`."""
+    return "rows from Python" if target.startswith("<") else Path(target).name or target
 
 
 def _stated(found: Verdict) -> dict[str, Any]:

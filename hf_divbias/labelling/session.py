@@ -11,6 +11,7 @@ from hf_divbias.data.images import Stored
 from hf_divbias.data.layout import Layout
 from hf_divbias.errors import UserError, first_line
 from hf_divbias.labelling.answers import inputs_of, target_entry
+from hf_divbias.labelling.classes import class_called, classes_in_use
 from hf_divbias.progress import Progress
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers, Entry, Event
@@ -42,12 +43,12 @@ class Phase(StrEnum):
 class Labelling:
     """A queue of rows to label, and their answers, which go straight to the ledger. Others may write to it meanwhile.
 
-    Any thread may call its methods. Rows are named by their ids, and classes by their indices.
+    Any thread may call its methods. Rows are named by their ids, and classes by their names.
 
     Args:
         next_round: Fits the run to the ledger. Returns its results, and up to so many indices of rows to ask.
         finish: Fits the run to the ledger for the last time, with any fine-tuning.
-        rows: Labels are asked until their number reaches a multiple of this.
+        rows: Labels are asked until their number for this target reaches a multiple of this.
         round_size: The model is refitted whenever their number reaches a multiple of this.
 
     Attributes:
@@ -78,6 +79,7 @@ class Labelling:
         self._queue: list[int] = []
         self._undone: dict[int, Entry] = {}
         self._answers, self._stamp = Answers(), (0, 0)
+        self._since = self.answers.targets[-1].time if self.answers.targets else ""
         self.go_on()
         self._refit()
 
@@ -93,8 +95,13 @@ class Labelling:
 
     @property
     def count(self) -> int:
-        """The number of labelled rows, those that await the refit among them."""
-        return len(self.answers.labels)
+        """The number of rows that were labelled since the target became the current one, fitted or not."""
+        return self._count(self.answers)
+
+    @property
+    def classes(self) -> list[str]:
+        """The model's, and then the added ones that it does not have yet."""
+        return classes_in_use(self.results.classes, self.answers)
 
     @property
     def queue(self) -> list[int]:
@@ -131,18 +138,17 @@ class Labelling:
         own = (takewhile(lambda e: e.source == _SOURCE, reversed(one)) for one in self.answers.history.values())
         return sorted((entry for entries in own for entry in entries), key=lambda entry: entry.time)
 
-    def answer(self, row: int, label: int) -> None:
-        """Store a class index, or `SKIP`. It replaces any earlier label of the row."""
-        classes = self.results.classes
-        if not SKIP <= label < len(classes):
-            raise RefusedError(f"The run has no class number {label}.")
-        event, name = (Event.SKIP, None) if label == SKIP else (Event.LABEL, classes[label])
-        fields = {"event": event, "label": name, "source": _SOURCE}
+    def answer(self, row: int, label: int | str) -> None:
+        """Store a class's name or index, or `SKIP`. It replaces any earlier label. An unknown name adds a class."""
         with self.lock:
+            name = self._class(label)
+            fields = {"event": Event.LABEL if name else Event.SKIP, "label": name, "source": _SOURCE}
+            is_new = bool(name) and name not in (*self.results.classes, *self.answers.new_classes)
+            added = [Entry(event=Event.CLASS, source=_SOURCE, label=name)] * is_new
             if (earlier := self._earlier(row)) and earlier.inputs:
-                self._store(Entry.model_validate(earlier.model_dump(exclude={"time", "reason"}) | fields))
+                self._store(*added, Entry.model_validate(earlier.model_dump(exclude={"time", "reason"}) | fields))
             elif row in self._indices:
-                self._store(target_entry(self.folder, self.target, self._indices[row], **fields))
+                self._store(*added, target_entry(self.folder, self.target, self._indices[row], **fields))
             else:
                 raise RefusedError("The run no longer has that row, so its answer was not stored.")
 
@@ -206,18 +212,34 @@ class Labelling:
             raise UserError("The fine-tuning was abandoned.")
         self.progress, self.held = (share, seconds_left), False
 
+    def _count(self, answers: Answers) -> int:
+        """A correction of an earlier target's label is no new label."""
+        firsts = (next((e for e in own if e.event == Event.LABEL), None) for own in answers.history.values())
+        return sum(entry is not None and entry.time >= self._since for entry in firsts)
+
+    def _class(self, label: int | str) -> str | None:
+        classes = self.classes
+        if isinstance(label, int):
+            if not SKIP <= label < len(classes):
+                raise RefusedError(f"The run has no class number {label}.")
+            return None if label == SKIP else classes[label]
+        try:
+            return label if label in classes else class_called(label, classes)
+        except UserError as error:
+            raise RefusedError(str(error)) from None
+
     def _earlier(self, row: int) -> Entry | None:
         own = self.answers.history.get(row)
         return own[-1] if own else self._undone.get(row)
 
-    def _store(self, entry: Entry) -> None:
+    def _store(self, *entries: Entry) -> None:
         if self.phase != Phase.OPEN:
             raise RefusedError("The labelling had been finished, so your last answer was not stored.")
-        self.folder.append([entry])
+        self.folder.append(entries)
 
     def _is_due(self) -> bool:
         count, left, size = self.count, len(self.queue), self.round_size
-        if count // size > len(self._fitted_to.labels) // size or (left < _SPARE_ROWS // 2 and not self.exhausted):
+        if count // size > self._count(self._fitted_to) // size or (left < _SPARE_ROWS // 2 and not self.exhausted):
             return True
         return self.answers.history != self._fitted_to.history and (count >= self.goal or not left)
 

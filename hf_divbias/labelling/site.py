@@ -18,7 +18,7 @@ from hf_divbias.labelling.session import SKIP, Labelling, Phase, RefusedError
 _FILES = {
     "": ("page.html", "text/html"),
     "page.css": ("page.css", "text/css"),
-    **{name: (name, "text/javascript") for name in ("page.js", "link.js", "search.js")},
+    **{name: (name, "text/javascript") for name in ("page.js", "link.js", "search.js", "naming.js")},
 }
 _PICTURE_SIDES = {"picture": 1024, "thumbnail": 128}
 _SMALL_SIDE = 256  # Smaller pictures are enlarged, which would show a JPEG's artefacts.
@@ -29,7 +29,7 @@ class _Action(BaseModel):
     number: int  # It rises within a tab, so that an action which is sent again is done once.
     kind: Literal["answer", "undo", "more", "finish"]
     row: int = 0
-    label: int = SKIP
+    label: int | str = SKIP
 
 
 class _Exchange(BaseModel):

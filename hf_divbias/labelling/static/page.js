@@ -1,6 +1,7 @@
 // Draws the state, and turns keys and clicks into actions. Users' text only ever becomes text nodes.
 
 import {Link, SKIP} from "./link.js";
+import {Naming} from "./naming.js";
 import {Search} from "./search.js";
 
 const READING_MS = 150; // Nobody has read a row sooner, so an earlier key was meant for the row before.
@@ -10,6 +11,7 @@ const LOADED_AHEAD = 6;
 const $ = id => document.getElementById(id);
 const link = new Link();
 const search = new Search($("search"), $("options"), answer);
+const naming = new Naming($("naming"), $("name"), $("name-note"), $("add"), answer);
 const pictures = new Map();
 const drawn = new Map();
 
@@ -20,6 +22,7 @@ let hint = null;
 
 // Actions
 
+// A label is a class's name, which may be a new one, or SKIP.
 function answer(label, event) {
   if (!shown || link.failure) return;
   const seen = event.timeStamp >= readableAt && !isSecondClick(event);
@@ -49,6 +52,12 @@ function send(kind) {
 
 function isSecondClick(event) {
   return event.type === "click" && event.detail > 0 && event.detail % 2 === 0;
+}
+
+function nameClass() {
+  if ($("new-class").disabled) return;
+  $("naming-row").replaceChildren(excerpt(shown));
+  naming.open(state.classes, $("search").value);
 }
 
 async function openList() {
@@ -137,6 +146,7 @@ function draw() {
   if (!state) return;
   const open = state.phase === "open";
   if (!open && shown) show(null);
+  if (!shown || link.failure) $("naming").close();
   if (open && !shown && state.count < state.goal && state.queue.length) show(state.queue[0]);
   if (state.pictures && !link.failure) loadAhead();
   const resting = !shown && (!open || state.count >= state.goal || state.exhausted);
@@ -150,7 +160,7 @@ function draw() {
   drawChoices();
   drawLast();
   shown ? drawInstruction() : drawSummary(resting);
-  if (!$("list").open) once("focus", Boolean(shown) && !link.failure, focusOnWork);
+  if (!inDialog()) once("focus", Boolean(shown) && !link.failure, focusOnWork);
 }
 
 function drawNotice() {
@@ -164,7 +174,7 @@ function drawNotice() {
 
 function drawFrame(open, resting) {
   document.title = `Labelling ${state.run}`;
-  write("run", state.run);
+  write("run", `${state.run} · target: ${state.target}`);
   write("progress", open && state.count <= state.goal ? `${state.count} of ${state.goal} labelled` : `${state.count} labelled`);
   Object.assign($("meter"), {max: state.goal, value: open ? state.count : state.goal});
   once("status", [state.verdict, resting], () => drawStatus(resting));
@@ -185,9 +195,11 @@ function drawChoices() {
     $("buttons").style.setProperty("--columns", Math.ceil(count / Math.ceil(count / perLine)));
     $("buttons").style.setProperty("--narrow-columns", count === 3 || (longest > 24 && count < 6) ? 1 : 2);
     $("buttons").replaceChildren(...(state.keys ?? []).map(classButton));
+    $("new-class").setAttribute("aria-keyshortcuts", state.keys ? "N" : "Plus");
     search.classes = state.keys ? [] : state.classes;
   });
   for (const control of [...$("buttons").children, $("search"), $("skip")]) control.disabled = !shown || Boolean(link.failure);
+  $("new-class").disabled = $("skip").disabled || Boolean(pictures.get(shown.id)?.broken);
   $("skip").firstChild.textContent = shown && shown.answer !== null ? "Keep" : "Skip";
 }
 
@@ -195,14 +207,14 @@ function classButton(key, index) {
   const name = state.classes[index];
   const button = make("button", {className: "strong", title: name}, make("kbd", {ariaHidden: true}, key), make("span", {}, name));
   button.setAttribute("aria-keyshortcuts", key);
-  button.addEventListener("click", event => answer(index, event));
+  button.addEventListener("click", event => answer(name, event));
   return button;
 }
 
 function drawInstruction() {
   const thing = state.pictures ? "picture" : state.columns.length > 1 ? "pair" : "text";
   const how = state.keys ? "Press a key or click." : "Type or click.";
-  const earlier = shown.answer === SKIP ? "You skipped this row." : `This row is labelled “${state.classes[shown.answer]}”.`;
+  const earlier = shown.answer === SKIP ? "You skipped this row." : `This row is labelled “${shown.answer}”.`;
   $("question").classList.toggle("changing", shown.answer !== null);
   write("instruction", shown.answer === null ? `Which class fits this ${thing}? ${how}` : `${earlier} Choose a class, or keep it.`);
 }
@@ -235,7 +247,8 @@ function summaryWords(resting) {
   if (state.phase === "finishing") return ["Finishing", "Your answers are stored."];
   if (!resting) return ["One moment", "You are ahead of the model."];
   if (ranOut()) return ["No rows are left", "Each target row is labelled, skipped or a training row. Press Finish at the top."];
-  return [`${counted(state.count, "label")} so far`, "Label more, or press Finish at the top."];
+  const earlier = state.earlier ? `The run also has ${counted(state.earlier, "label")} from before this target. ` : "";
+  return [`${counted(state.count, "label")} so far`, `${earlier}Label more, or press Finish at the top.`];
 }
 
 function ranOut() {
@@ -284,7 +297,7 @@ function focusOnWork() {
 }
 
 function chip(label, mark = "") {
-  return make("span", {className: "chip"}, label === SKIP ? "Skipped" : mark + state.classes[label]);
+  return make("span", {className: "chip"}, label === SKIP ? "Skipped" : mark + label);
 }
 
 function excerpt(row) {
@@ -319,6 +332,7 @@ function counted(count, noun) {
 function onKey(event) {
   if (event.repeat && event.key === "Enter") event.preventDefault(); // It would press a button again and again.
   if (!state || event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+  if ($("naming").open) return;
   const action = $("list").open ? listKey(event) : pageKey(event);
   if (action) {
     event.preventDefault();
@@ -326,6 +340,10 @@ function onKey(event) {
   } else if (shown && !state.keys && !$("list").open && /^\S$/u.test(event.key)) {
     $("search").focus(); // The letter then goes into the box.
   }
+}
+
+function inDialog() {
+  return Boolean(document.querySelector("dialog[open]"));
 }
 
 function listKey(event) {
@@ -339,10 +357,12 @@ function pageKey(event) {
   if (event.repeat) return null;
   const key = event.key.toLowerCase(), skip = () => answer(SKIP, event), back = () => undo(event);
   if (key === "enter" && $("more").offsetParent && !event.target.closest("button")) return () => send("more");
+  if (key === "+" && (state.keys || !state.classes.some(name => name.includes("+")))) return nameClass;
   if (!state.keys) return $("search").value ? null : {arrowleft: back, arrowright: skip}[key];
   const digit = /^\d$/.test(key) ? key : event.code.match(/^Digit(\d)$/)?.[1]; // Some layouts need Shift for digits.
   const index = state.keys.indexOf(digit);
-  return index >= 0 ? () => answer(index, event) : {s: skip, arrowright: skip, u: back, arrowleft: back, a: openList}[key];
+  if (index >= 0) return () => answer(state.classes[index], event);
+  return {s: skip, arrowright: skip, u: back, arrowleft: back, a: openList, n: nameClass}[key];
 }
 
 const CLICKS = {
@@ -350,13 +370,15 @@ const CLICKS = {
   undo,
   more: event => isSecondClick(event) || send("more"),
   finish: () => send("finish"),
+  "new-class": nameClass,
+  "close-naming": () => $("naming").close(),
   "open-list": openList,
   "close-list": () => $("list").close(),
 };
 for (const [id, action] of Object.entries(CLICKS)) $(id).addEventListener("click", event => state && action(event));
 document.addEventListener("keydown", onKey);
 document.addEventListener("keyup", event => $("row").classList.toggle("tabbed", event.key === "Tab"));
-$("list").addEventListener("close", focusOnWork);
+for (const id of ["list", "naming"]) $(id).addEventListener("close", () => inDialog() || focusOnWork());
 // A clicked button must not keep the focus, or Space and Enter would press it again.
 for (const id of ["buttons", "options", "tools"]) {
   $(id).addEventListener("mousedown", event => event.target.closest("button, li") && event.preventDefault());

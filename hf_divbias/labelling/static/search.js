@@ -19,14 +19,14 @@ export class Search {
   #matches = [];
   #marked = -1;
 
-  // `onPick` is given a class index and the event.
+  // `onPick` is given a class's name and the event.
   constructor(box, list, onPick) {
     Object.assign(this, {box, list, onPick});
     box.addEventListener("input", () => this.#filter());
     box.addEventListener("keydown", event => this.#onKey(event));
     list.addEventListener("click", event => {
       const index = event.target.dataset.index;
-      if (index !== undefined) onPick(Number(index), event);
+      if (index !== undefined) onPick(this.#classes[index], event);
     });
   }
 
@@ -45,7 +45,7 @@ export class Search {
     const typed = this.box.value, ranks = this.#classes.map(name => rank(name, typed));
     this.#matches = [...ranks.keys()].filter(index => ranks[index] >= 0).sort((a, b) => ranks[a] - ranks[b]);
     const options = this.#matches.map(index => option(this.#classes[index], {id: `class-${index}`, "data-index": index}));
-    this.list.replaceChildren(...(options.length ? options : [option("No class has that name.", {"aria-disabled": true})]));
+    this.list.replaceChildren(...(options.length ? options : [option("No class has that name. New class adds it.", {"aria-disabled": true})]));
     this.list.scrollTop = 0;
     this.list.classList.toggle("filtered", Boolean(typed.trim()));
     this.#mark(typed.trim() && options.length ? 0 : -1);
@@ -68,7 +68,7 @@ export class Search {
       this.#mark(Math.min(Math.max(this.#marked + step, 0), this.#matches.length - 1));
     } else if (event.key === "Enter" && !event.repeat && this.#marked >= 0) {
       event.preventDefault();
-      this.onPick(this.#matches[this.#marked], event);
+      this.onPick(this.#classes[this.#matches[this.#marked]], event);
     } else if (event.key === "Escape") {
       this.clear();
     }
