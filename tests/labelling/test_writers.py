@@ -167,6 +167,7 @@ def test_a_label_from_a_file_is_changed_though_its_row_is_not_in_the_target(path
         (["2 stars", "1 star", "5 stars"], "215"),
         (["-1", "0", "1"], "201"),
         (["mp3", "vinyl"], "12"),
+        (["LABEL_0", "LABEL_1", "other"], "012"),
         (["1", "10", *"23456789"], "1023456789"),
     ],
 )
