@@ -1,10 +1,7 @@
 """Read the labelled rows that `train` adapts to, from one table or several."""
 
-import shlex
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
 from datasets import Dataset, concatenate_datasets
@@ -15,8 +12,6 @@ from hf_divbias.data.layout import ASKED
 from hf_divbias.data.rows import stored_rows
 from hf_divbias.data.sheets import SheetMatcher, questions_among
 from hf_divbias.data.table import Table
-
-_MISSPELLING, _MOST_OFFERED = 0.8, 20
 
 
 @dataclass(frozen=True)
@@ -74,13 +69,3 @@ def read_selection(reader: FileReader, tables: Sequence[Table], target: FileRows
         origins += [own[index] for index in read.kept]
         left_out += len(read.table) - len(read.kept)
     return Selection(concatenate_datasets(parts), origins, left_out)
-
-
-def new_classes_flag(labels: Sequence[str], classes: Sequence[str]) -> str:
-    """Return the flag that makes classes of unknown labels. Those that look misspelt are in it only if all do."""
-    unknown = [label for label, _ in Counter(labels).most_common(_MOST_OFFERED)]
-    new: list[str] = []
-    for label in unknown:
-        if not get_close_matches(label.casefold(), [name.casefold() for name in (*classes, *new)], 1, _MISSPELLING):
-            new.append(label)
-    return shlex.join(["--new_classes", *(new or unknown)])

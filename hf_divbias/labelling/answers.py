@@ -18,13 +18,14 @@ from hf_divbias.data.images import Stored, encoded, image_file
 from hf_divbias.data.label_tables import input_names, row_name, row_names
 from hf_divbias.data.labels import match_labels
 from hf_divbias.data.layout import ASKED, LABELLED, ROLES, Layout
+from hf_divbias.data.new_classes import offering_new_classes, with_classes
 from hf_divbias.data.rows import row_key, stored_rows
 from hf_divbias.data.selection_files import Origin, origins_of
 from hf_divbias.data.sheets import Inputs, Question, SheetMatcher
 from hf_divbias.data.spelling import cell_text, column_key, value_key
 from hf_divbias.data.table import Table, cells_of
 from hf_divbias.errors import UserError, first_line
-from hf_divbias.labelling.classes import classes_in_use, with_classes
+from hf_divbias.labelling.classes import classes_in_use
 from hf_divbias.labelling.conflicts import Answer, list_corrections, refuse_conflicts, without_conflicts
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry, Event
@@ -146,7 +147,8 @@ class AnswerReader:
         table, questions = self._matcher.restore(table) if ASKED in table.columns else (table, [])
         table, returned = self._returned(table, stored) if LABELLED in table.columns and not questions else (table, {})
         try:
-            read = self.reader.read(table, "some", split="selection")
+            with offering_new_classes(self.reader, table, self.added):
+                read = self.reader.read(table, "some", split="selection")
         except UserError as error:
             if not questions and {"number", "label"} <= table.columns.keys():
                 error.add_note(f"If ask wrote this file, it needs its column {ASKED}, or else its texts unchanged.")

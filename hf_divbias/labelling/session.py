@@ -9,9 +9,10 @@ from itertools import takewhile
 
 from hf_divbias.data.images import Stored
 from hf_divbias.data.layout import Layout
+from hf_divbias.data.new_classes import class_called
 from hf_divbias.errors import UserError, first_line
 from hf_divbias.labelling.answers import inputs_of, target_entry
-from hf_divbias.labelling.classes import class_called, classes_in_use
+from hf_divbias.labelling.classes import classes_in_use
 from hf_divbias.progress import Progress
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers, Entry, Event
