@@ -13,7 +13,7 @@ from datasets import Dataset
 from hf_divbias.data.common_words import ENGLISH_WORDS, OTHER_WORDS
 from hf_divbias.data.rows import sample_indices, stored_rows
 
-_SAMPLED_ROWS, _READ_CHARACTERS = 500, 600
+SAMPLED_ROWS, _READ_CHARACTERS = 500, 600
 _MANY = 0.1
 _OTHER_SCRIPT_SHARE, _OTHER_WORD_SHARE = 0.3, 0.1
 
@@ -29,7 +29,7 @@ _ENDING = re.compile(
 
 def sample_texts(rows: Dataset, columns: Sequence[str]) -> list[str]:
     """Return the input texts of a fixed random sample of rows. Of a long text, only both ends are taken."""
-    sample = stored_rows(rows, columns, sample_indices(len(rows), _SAMPLED_ROWS))
+    sample = stored_rows(rows, columns, sample_indices(len(rows), SAMPLED_ROWS))
     return [_both_ends(text) for row in sample for text in row]
 
 

@@ -52,7 +52,11 @@ class CutRows:
 
 def cut_note(tokenizer: PreTrainedTokenizerBase, splits: Mapping[str, Dataset], columns: Sequence[str]) -> str | None:
     """Return a sentence on how many rows of each split or file are cut, if any are."""
-    found = {name: CutRows.of(tokenizer, rows, columns) for name, rows in splits.items()}
+    return note_of_cuts(tokenizer, {name: CutRows.of(tokenizer, rows, columns) for name, rows in splits.items()})
+
+
+def note_of_cuts(tokenizer: PreTrainedTokenizerBase, found: Mapping[str, CutRows]) -> str | None:
+    """Like `cut_note`, for rows that are counted already."""
     counts = [
         f"{'' if cut.exact else 'about '}{cut.count:,} of the {cut.total:,} rows of {name}"
         for name, cut in found.items()
