@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
@@ -28,6 +29,20 @@ def world_size() -> int:
 def rank() -> int:
     """Return this process's number. Process 0 is the one that writes."""
     return dist.get_rank() if world_size() > 1 else 0
+
+
+@contextmanager
+def joined(use_cpu: bool) -> Iterator[None]:
+    """Join the processes that a launcher started, if it did, for work without a `Trainer`. Each takes its own GPU."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or world_size() > 1:
+        yield
+        return
+    from accelerate import PartialState
+
+    state = PartialState(cpu=use_cpu or not torch.accelerator.is_available())
+    yield
+    barrier()
+    state.destroy_process_group()
 
 
 def refuse_sharding(asked_by: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """Read a large Parquet file without holding it in memory: a random sample of its rows, or all of them in batches."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,11 +9,13 @@ from pandas import DataFrame
 
 from hf_divbias.data.files import Data, FileReader, FileRows
 from hf_divbias.data.formats import PARQUET, table_ending
+from hf_divbias.data.image_files import ImageFinder
 from hf_divbias.data.layout import role_columns
 from hf_divbias.data.nesting import flattened
 from hf_divbias.data.parquet import LargeFile
 from hf_divbias.data.spelling import cell_text
-from hf_divbias.data.table import Table
+from hf_divbias.data.table import Table, is_unnamed
+from hf_divbias.errors import UserError
 
 _ROWS_TO_FIND_SPLITS = 2000
 
@@ -54,6 +57,57 @@ def read_sample(
         table = table.take(drawn.tolist())
     read = reader.read(table, labels)
     return SampledRows(read, drawn[read.kept].tolist(), total)
+
+
+class Batches:
+    """A table's rows without their labels. A large Parquet file is read twice, in batches: to check it, and to use it.
+
+    Attributes:
+        rows: How many the table has, bad ones included.
+        usable: How many are left, once they are checked.
+    """
+
+    def __init__(self, reader: FileReader, data: Data) -> None:
+        self._reader, self._file = reader, _large_file(reader, data)
+        self._faults: list[dict[int, str]] = []
+        # What unnamed columns at the end hold can be told only from all their rows.
+        if self._file and (reader.unnamed_columns == "ignore" or not is_unnamed(self._file.schema.names[-1])):
+            table = flattened(next(self._file.batches()), self._file.known)
+            self._layout = reader.find_layout(table, ImageFinder(table, reader.image_folder))
+            self._whole, self.rows = None, self._file.rows
+        else:
+            self._whole = reader.read(data, labels="none")
+            table, self.rows = self._whole.table, len(self._whole.table)
+        self.path, self.dialect, self.usable = table.path, table.dialect, 0
+
+    def check(self) -> Iterator[FileRows]:
+        """Yield each batch, and then refuse or report the bad rows of all."""
+        lines: list[str] = []
+        for table in self._tables():
+            faults: dict[int, str] = {}
+            self._faults.append(faults)
+            yield self._reader.read_batch(table, self._layout, faults, decode=True)
+            lines += (f"{table.where(index)}: {faults[index]}" for index in sorted(faults))
+        if self._whole:
+            yield self._whole
+        self._reader.report_bad_rows(self.path, self.rows, lines)
+        self.usable = len(self._whole.kept) if self._whole else self.rows - len(lines)
+        if not self.usable:
+            raise UserError(f"{self.path} has no row to use.")
+
+    def __iter__(self) -> Iterator[FileRows]:
+        """Yield each batch again, after `check`. A batch may have no usable row."""
+        for table, faults in zip(self._tables(), self._faults, strict=True):
+            yield self._reader.read_batch(table, self._layout, faults, decode=False)
+        if self._whole:
+            yield self._whole
+
+    def _tables(self) -> Iterator[Table]:
+        if self._file and not self._whole:
+            for batch in self._file.batches():
+                table = flattened(batch, self._file.known)  # A record that no row of a batch has gives no columns.
+                empty = {name: [None] * len(table) for name in self._layout.columns.values()}
+                yield replace(table, columns=empty | table.columns)
 
 
 def _large_file(reader: FileReader, data: Data) -> LargeFile | None:

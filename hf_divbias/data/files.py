@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 from uuid import uuid4
@@ -138,12 +139,10 @@ class FileReader:
         table = self.rows_of(table, split) if split else table
         table = self._with_label_column(table) if labels != "none" else table
         first, finder = self.layout is None, ImageFinder(table, self.image_folder)
-        own = find_layout(table, self.given, self.modality, self.layout, finder)
+        own = self.find_layout(table, finder)
         if needs_environment and "environment" not in own.columns:
             require_column("environment", list(table.columns), self.given.get("environment"))
         table = mend_overflow(table, own, self.unnamed_columns)
-        names = {**own.columns, **(self.layout.columns if self.layout else {})}
-        self.layout = Layout(names)
         faults = dict(table.faults)
         columns: dict[str, Cells] = {}
         unlabelled: set[int] = set()
@@ -152,12 +151,9 @@ class FileReader:
             columns["label"], unlabelled = self._labels(table, own, labels == "some", faults)
             if learning:
                 check_lone_text(table, own, columns["label"], bool(self.given.get("text")))
-        for role, column in own.columns.items():
-            if role == "image":
-                columns[role] = finder.checked(column, faults, self.quiet)
-            elif role != "label" and names[role] not in map(names.get, columns):
-                needed = role != "group" and (role != "environment" or needs_environment)
-                columns[role] = self._column(table, role, column, needed, faults)
+        self._add_columns(
+            table, own, columns, faults, partial(finder.checked, quiet=self.quiet), needs_environment=needs_environment
+        )
         rejected = {}
         for index, line in self._report_faults(
             table, {n: fault for n, fault in faults.items() if n not in unlabelled}
@@ -170,7 +166,39 @@ class FileReader:
         kept = [index for index in range(len(table)) if index not in faults and index not in unlabelled]
         if not kept:
             raise UserError(f"{table.path} has no row to use{': none has a label' if unlabelled else ''}.")
-        return FileRows(self._dataset(columns, names, kept), table, kept, own, rejected)
+        return FileRows(self._dataset(columns, kept), table, kept, own, rejected)
+
+    def read_batch(self, table: Table, own: Layout, faults: dict[int, str], decode: bool) -> FileRows:
+        """Read some rows of a file without their labels. Bad rows are added to `faults`, which the caller reports.
+
+        Args:
+            own: The file's layout.
+            decode: Whether images are tried, which need be done only once.
+        """
+        finder = ImageFinder(table, self.image_folder)
+        columns: dict[str, Cells] = {}
+        self._add_columns(
+            table, own, columns, faults, partial(finder.checked, quiet=self.quiet) if decode else finder.find
+        )
+        kept = [index for index in range(len(table)) if index not in faults]
+        return FileRows(self._dataset(columns, kept), table, kept, own, {})
+
+    def find_layout(self, table: Table, finder: ImageFinder) -> Layout:
+        """Return a table's own column for each role. Roles that no earlier table had are added to `layout`."""
+        own = find_layout(table, self.given, self.modality, self.layout, finder)
+        self.layout = Layout({**own.columns, **self._names})
+        return own
+
+    def report_bad_rows(self, path: Path, rows: int, lines: list[str], kind: type[UserError] = UserError) -> None:
+        """Refuse the bad rows among so many, which `lines` describe, or list them if they may be skipped."""
+        count = f"{len(lines):,} of the {rows:,} rows of {path}"
+        if lines and not self.skip_bad_rows:
+            more = [f"and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
+            listing = "\n  ".join([f"{count} cannot be used:", *lines[:_LISTED], *more])
+            raise kind(f"{listing}\nMend them, or leave them out with --skip_bad_rows.")
+        if lines:
+            logger.warning("\n  ".join([f"Left out {count}:", *lines]))
+            self.left_out += lines
 
     def open(self, data: Source, labelled: bool = True, name: str = "rows") -> Table:
         """Return the unchecked table. `labelled` says whether a folder of images must give labels too."""
@@ -223,9 +251,7 @@ class FileReader:
 
     def expected_names(self) -> set[str]:
         """Return the keys of the names that a header is likely to hold."""
-        return expected_names(
-            self.given, self.layout.columns if self.layout else {}, {"split": self.split_rules.column}
-        )
+        return expected_names(self.given, self._names, {"split": self.split_rules.column})
 
     def _open(self, data: Source, labelled: bool, name: Path) -> Table:
         known = self.expected_names()
@@ -239,7 +265,7 @@ class FileReader:
         if not isinstance(data, str | Path):
             raise UserError(f"{name} is a {type(data).__name__}, but must be a DataFrame, a Dataset or a path.")
         if Path(data).expanduser().is_dir():
-            label = self.given.get("label") or (self.layout.columns.get("label") if self.layout else None)
+            label = self.given.get("label") or self._names.get("label")
             return read_folder(Path(data).expanduser(), labelled, label, lambda path: self._open(path, True, name))
         return flattened(read_table(data, Header(known, self.column_names), self.encoding, self.decoding_errors), known)
 
@@ -251,7 +277,29 @@ class FileReader:
             return table
         return with_one_label_column(table, name, role_columns(table, self.given, self.layout), self.classes or ())
 
-    def _dataset(self, columns: Mapping[str, Cells], names: Mapping[str, str], kept: Sequence[int]) -> Dataset:
+    @property
+    def _names(self) -> Mapping[str, str]:
+        return self.layout.columns if self.layout else {}
+
+    def _add_columns(
+        self,
+        table: Table,
+        own: Layout,
+        columns: dict[str, Cells],
+        faults: dict[int, str],
+        images: Callable[[str, dict[int, str]], Cells],
+        needs_environment: bool = False,
+    ) -> None:
+        """Add the cells of each role but the label, unless its column is read already."""
+        for role, column in own.columns.items():
+            if role == "image":
+                columns[role] = images(column, faults)
+            elif role != "label" and self._names[role] not in map(self._names.get, columns):
+                needed = role != "group" and (role != "environment" or needs_environment)
+                columns[role] = self._column(table, role, column, needed, faults)
+
+    def _dataset(self, columns: Mapping[str, Cells], kept: Sequence[int]) -> Dataset:
+        names = self._names
         kinds = {"label": ClassLabel(names=list(self.classes or ())), "image": Image()}
         features = Features({names[role]: kinds.get(role, Value("large_string")) for role in columns})
         values = {names[role]: [cells[index] for index in kept] for role, cells in columns.items()}
@@ -325,15 +373,8 @@ class FileReader:
     def _report_faults(self, table: Table, faults: Mapping[int, str]) -> dict[int, str]:
         """Refuse bad rows or, if they may be skipped, return a line that describes each."""
         lines = [f"{table.where(index)}: {faults[index]}" for index in sorted(faults)]
-        count = f"{len(lines):,} of the {len(table):,} rows of {table.path}"
-        if lines and not self.skip_bad_rows:
-            more = [f"and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
-            listing = "\n  ".join([f"{count} cannot be used:", *lines[:_LISTED], *more])
-            kind = UnknownLabelError if _UnknownLabel in map(type, faults.values()) else UserError
-            raise kind(f"{listing}\nMend them, or leave them out with --skip_bad_rows.")
-        if lines:
-            logger.warning("\n  ".join([f"Left out {count}:", *lines]))
-            self.left_out += lines
+        kind = UnknownLabelError if _UnknownLabel in map(type, faults.values()) else UserError
+        self.report_bad_rows(table.path, len(table), lines, kind)
         return dict(zip(sorted(faults), lines, strict=True))
 
 

@@ -6,9 +6,11 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ from hf_divbias.errors import UserError
 logger = logging.getLogger(__name__)
 
 ENDINGS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
+
+Write = Callable[[DataFrame], None]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _HARMLESS = re.compile(
@@ -43,12 +47,12 @@ def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def check_destination(path: Path, overwrite: bool) -> None:
+def check_destination(path: Path, overwrite: bool, flag: str = "output_file") -> None:
     """Refuse, before the work is done, a file that cannot or should not be written."""
     if path.suffix.lower() not in ENDINGS or path.is_dir():
-        raise UserError(f"output_file is {path}, but must be a file that ends in one of: {', '.join(ENDINGS)}.")
+        raise UserError(f"{flag} is {path}, but must be a file that ends in one of: {', '.join(ENDINGS)}.")
     if path.exists() and not overwrite:
-        raise UserError(f"{path} exists already. Name another --output_file, or replace it with --overwrite.")
+        raise UserError(f"{path} exists already. Name another --{flag}, or replace it with --overwrite.")
 
 
 def write_table(
@@ -64,23 +68,31 @@ def write_table(
         dialect: That of the table from which the rows came.
     """
     frame = columns if isinstance(columns, DataFrame) else frame_of(list(columns), columns.values())
+    with table_writer(path, len(frame), choices, dialect) as write:
+        write(frame)
+
+
+@contextmanager
+def table_writer(path: Path, rows: int, choices: Sequence[str] = (), dialect: Dialect | None = None) -> Iterator[Write]:
+    """Like `write_table`, for so many rows that come in batches. Yield the function that takes each batch.
+
+    The batches have the same columns and types. The file appears once the block succeeds.
+    """
     ending, dialect = path.suffix.lower(), dialect or Dialect()
-    if ending == ".xlsx" and len(frame) > _MOST_ROWS:
-        raise UserError(f"A workbook cannot hold {len(frame):,} rows. Name a .csv or .parquet file.")
+    if ending == ".xlsx" and rows > _MOST_ROWS:
+        raise UserError(f"A workbook cannot hold {rows:,} rows. Name a .csv or .parquet file.")
     with staged(path) as draft:
         if ending == ".parquet":
-            _write_parquet(draft, frame, dialect)
+            writer = _parquet_writer(draft, dialect)
         elif ending == ".xlsx":
-            _write_workbook(draft, list(frame), _cells(frame), choices)
+            writer = _workbook_writer(draft, choices)
         elif ending in (".json", ".jsonl"):
-            _write_json(draft, distinct_names(frame, blank=True), _cells(frame), ending == ".jsonl")
+            writer = _json_writer(draft, ending == ".jsonl")
         else:
             separator = "\t" if ending == ".tsv" else (dialect.separator or ",").replace("\t", ",")
-            if count := _write_delimited(draft, list(frame), _cells(frame), separator, dialect.mark):
-                logger.info(
-                    f"{path}: {count:,} cells open with =, +, - or @, and have a ' before them so that no spreadsheet "
-                    "runs them. An .xlsx, .jsonl or .parquet file holds them unchanged."
-                )
+            writer = _delimited_writer(draft, separator, dialect.mark, path)
+        with writer as write:
+            yield write
 
 
 def _cells(frame: DataFrame) -> list[Cells]:
@@ -109,31 +121,75 @@ def _flat_value(value: object) -> object:
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
-def _write_json(path: Path, names: Sequence[str], cells: Sequence[Cells], lines: bool) -> None:
-    records = [dict(zip(names, map(_json_value, row), strict=True)) for row in zip(*cells, strict=True)]
+@contextmanager
+def _json_writer(path: Path, lines: bool) -> Iterator[Write]:
+    openings = chain(["[\n"], repeat(",\n"))
+
+    def write(frame: DataFrame) -> None:
+        names = distinct_names(frame, blank=True)
+        records = [dict(zip(names, map(_json_value, row), strict=True)) for row in zip(*_cells(frame), strict=True)]
+        if lines:
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        elif records:
+            file.write(next(openings) + json.dumps(records, ensure_ascii=False, indent=1)[2:-2])
+
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for value in records if lines else [records]:
-            file.write(json.dumps(value, ensure_ascii=False, indent=None if lines else 1) + "\n")
+        yield write
+        if not lines:
+            file.write("\n]\n" if file.tell() else "[]\n")
 
 
-def _write_delimited(path: Path, names: Sequence[object], cells: Sequence[Cells], separator: str, mark: bool) -> int:
+@contextmanager
+def _delimited_writer(path: Path, separator: str, mark: bool, shown: Path) -> Iterator[Write]:
     """Write CSV or TSV, and count the guarded cells. A leading quote is guarded only in questions, to be read back."""
-    rows = [list(map(_flat_value, row)) for row in (names, *zip(*cells, strict=True))]
-    reversible = ASKED in names
-    safe = [[cell if not reversible and str(cell).startswith("'") else guarded(cell) for cell in row] for row in rows]
+    counts: list[int] = []
+
+    def put(lines: Iterable[Sequence[object]], quoting: Any, reversible: bool) -> None:
+        rows = [list(map(_flat_value, row)) for row in lines]
+        safe = [[one if not reversible and str(one).startswith("'") else guarded(one) for one in row] for row in rows]
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows(safe)
+        counts.append(sum(a is not b for pair in zip(rows, safe, strict=True) for a, b in zip(*pair, strict=True)))
+
+    def write(frame: DataFrame) -> None:
+        names = list(frame)
+        if not counts:  # Quotes keep a cell whole where a spreadsheet expects another separator.
+            plain = not any(re.search("[,;\t]", str(name)) for name in names)
+            put([names], csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL, ASKED in names)
+        put(zip(*_cells(frame), strict=True), csv.QUOTE_NONNUMERIC, ASKED in names)
+
     with path.open("w", encoding="utf-8-sig" if mark else "utf-8", newline="") as file:
-        # Quotes keep a cell whole where a spreadsheet expects another separator.
-        plain = not any(re.search("[,;\t]", str(name)) for name in names)
-        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_MINIMAL if plain else csv.QUOTE_ALL).writerow(safe[0])
-        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerows(safe[1:])
-    return sum(old is not new for pair in zip(rows, safe, strict=True) for old, new in zip(*pair, strict=True))
+        yield write
+    if count := sum(counts):
+        logger.info(
+            f"{shown}: {count:,} cells open with =, +, - or @, and have a ' before them so that no spreadsheet "
+            "runs them. An .xlsx, .jsonl or .parquet file holds them unchanged."
+        )
 
 
-def _write_parquet(path: Path, frame: DataFrame, dialect: Dialect) -> None:
+@contextmanager
+def _parquet_writer(path: Path, dialect: Dialect) -> Iterator[Write]:
     from pyarrow import parquet
 
-    arrays = [_arrow_array(column) for _, column in frame.items()]
-    parquet.write_table(pa.table(arrays, distinct_names(frame), metadata=dialect.metadata), path)
+    file = None
+
+    def write(frame: DataFrame) -> None:
+        nonlocal file
+        arrays = [_arrow_array(column) for _, column in frame.items()]
+        rows = pa.table(arrays, distinct_names(frame), metadata=dialect.metadata)
+        file = file or held.enter_context(parquet.ParquetWriter(path, rows.schema))
+        file.write_table(rows)
+
+    with ExitStack() as held:
+        yield write
+
+
+@contextmanager
+def _workbook_writer(path: Path, choices: Sequence[str]) -> Iterator[Write]:
+    """A workbook is made in memory, so its batches are kept until the last has come."""
+    frames: list[DataFrame] = []
+    yield frames.append
+    cells = [list(chain(*parts)) for parts in zip(*map(_cells, frames), strict=True)]
+    _write_workbook(path, list(frames[0]), cells, choices)
 
 
 def _arrow_array(column: pd.Series) -> pa.Array:

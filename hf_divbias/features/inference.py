@@ -64,14 +64,22 @@ class Inference:
 
         Each row is computed once, and in the same batch however many processes there are.
         """
+        with self.progress(description, len(source), start) as progress:
+            yield from self.counted_blocks(source, progress, start, known)
+
+    def counted_blocks(
+        self, source: Source, progress: tqdm, start: int = 0, known: Known | None = None
+    ) -> Iterator[Tensor]:
+        """Like `blocks`, with a progress bar that several sources may share."""
+        for first in range(start, len(source), self.block_size):
+            with use_threads(parallel=True, limit=self.threads):
+                block = self._block(source, range(first, min(first + self.block_size, len(source))), progress, known)
+            yield block
+
+    def progress(self, description: str, rows: int, start: int = 0) -> tqdm:
+        """Return a bar for so many rows, which only the first process draws."""
         hidden = self.quiet or processes.rank() != 0 or None  # With None, tqdm draws only on a terminal.
-        with tqdm(desc=description, total=len(source), initial=start, unit="row", disable=hidden) as progress:
-            for first in range(start, len(source), self.block_size):
-                with use_threads(parallel=True, limit=self.threads):
-                    block = self._block(
-                        source, range(first, min(first + self.block_size, len(source))), progress, known
-                    )
-                yield block
+        return tqdm(desc=description, total=rows, initial=start, unit="row", disable=hidden)
 
     @torch.no_grad()
     def _block(self, source: Source, rows: range, progress: tqdm, known: Known | None) -> Tensor:
