@@ -22,6 +22,9 @@ METRICS = {
 }
 
 _MOST_CONFUSED, _MOST_RANKED_ROWS = 200, 20_000  # Classes in a confusion matrix; rows that AUC is taken on.
+_CONFIDENCES = (*(tenths / 10 for tenths in range(10)), 0.95, 0.99, 0.999)
+
+DECIMALS = 4  # Of the probabilities that `predict` writes.
 
 
 class GroupScore(Record):
@@ -39,6 +42,15 @@ class ClassScore(Record):
     recall: float
 
 
+class Coverage(Record):
+    """The rows that are answered with at least this confidence: their number, their share, and the accuracy on them."""
+
+    abstain_below: float
+    rows: int
+    coverage: float
+    accuracy: float
+
+
 class Scores(Record):
     """One classifier on one split, in fractions.
 
@@ -47,6 +59,7 @@ class Scores(Record):
         auc: The mean over the classes that occur, each against the rest.
         intervals: For each of `METRICS`, its 90% interval.
         guessing: For each, the score of always answering the commonest class.
+        coverage: Accuracy against coverage, from all rows down to the surest.
     """
 
     accuracy: float
@@ -60,6 +73,7 @@ class Scores(Record):
     calibration_error: float | None = None
     intervals: dict[str, tuple[float, float]] = {}
     guessing: dict[str, float] = {}
+    coverage: list[Coverage] = []
 
     def value(self, metric: str) -> float:
         """Return one of `METRICS`."""
@@ -121,8 +135,41 @@ class Comparison(Record):
     level: float = 0.95
 
 
+class ClassGain(Record):
+    """One class's recall under the old model and the new, and the interval of the gain."""
+
+    rows: int
+    old: float
+    new: float
+    interval: tuple[float, float]
+
+
+class Difference(Comparison):
+    """A model against an older one, on the same rows. `gained` and `lost` count what the new one fixed and broke.
+
+    Attributes:
+        model: The old model's name.
+        old: Its scores.
+        metric: The one of `METRICS` that `worse` goes by.
+        worse: Whether the gain's interval lies below 0, or a point or more is lost.
+        changed: How many rows get another class.
+        fitted_rows: How many were left out, since one of the models was fitted on them.
+        classes: Those that have rows.
+        shared_classes: The comparison on the classes that both models know, if some rows have another.
+    """
+
+    model: str
+    old: Scores
+    metric: str
+    worse: bool
+    changed: int
+    fitted_rows: int
+    classes: dict[str, ClassGain]
+    shared_classes: Comparison | None = None
+
+
 class SplitScores(Scores):
-    """The scores of the head that is selected for a split. `heads` needs a pool."""
+    """The scores of the head that is selected for a split. `heads` needs a pool, and `against` another model."""
 
     rows: int
     environments: dict[str, GroupScore] = {}
@@ -137,6 +184,7 @@ class SplitScores(Scores):
     rows_seen_in_training: int = 0
     seen_rows_left_out: bool = False
     threshold: Threshold | None = None
+    against: Difference | None = None
 
     def chosen_by(self, selection: str | None) -> bool:
         """Say whether these are the scores of the head that this selection split chose."""
@@ -205,6 +253,7 @@ def score_logits(blocks: Iterable[Tensor], labels: np.ndarray, groups: Categorie
     precisions, recalls, _, sizes = precision_recall_fscore_support(labels, predictions, labels=every, zero_division=0)
     scores.classes = {classes[n]: ClassScore(rows=sizes[n], precision=precisions[n], recall=recalls[n]) for n in every}
     scores.calibration_error = metrics.calibration_error(confidences, predictions == labels)
+    scores.coverage = coverage_curve(confidences, predictions == labels)
     scores.intervals = _around(_values(scores), metrics.score_intervals(predictions, labels, groups.codes))
     scores.guessing = {metric: scores.majority_baseline(metric) for metric in METRICS}
     if few:
@@ -214,6 +263,21 @@ def score_logits(blocks: Iterable[Tensor], labels: np.ndarray, groups: Categorie
         if np.ptp(truth) and np.isfinite(odds).all():
             scores.auc = float(np.mean([roc_auc_score(truth == n, odds[:, n]) for n in np.unique(truth)]))
     return scores
+
+
+def is_answered(confidences: np.ndarray, abstain_below: float) -> np.ndarray:
+    """Say of each confidence whether it is high enough. It is rounded first, so that a written file agrees."""
+    return confidences.astype(float).round(DECIMALS) >= abstain_below
+
+
+def coverage_curve(confidences: np.ndarray, right: np.ndarray) -> list[Coverage]:
+    """Return the accuracy at some round levels of confidence, but for those that answer no rows or the same ones."""
+    points: dict[int, Coverage] = {}
+    for least in _CONFIDENCES:
+        if len(own := right[is_answered(confidences, least)]):
+            point = Coverage(abstain_below=least, rows=len(own), coverage=len(own) / len(right), accuracy=own.mean())
+            points.setdefault(len(own), point)
+    return list(points.values())
 
 
 def log_odds(logits: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hf_divbias.auditing.records import Audit, Example, Finding
+from hf_divbias.data.roles import Role
 from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.rendering import PAGES
@@ -54,12 +55,14 @@ def report_page(
     found, quality = verdict(results, folder, audit), Quality(results, main_selection(results.selections))
     if results.inferred_cue:
         found = replace(found, example=_with_cue(environments, results.inferred_cue))
+    held_out = results.tests or {name: results.splits[name] for name in Role.VALIDATION.among(results.splits)}
     return PAGES.get_template("report.html").render(
         results=results,
         views=views,
         verdict=found,
         quality=quality,
         charts=charts,
+        coverage={name: scores for name, scores in held_out.items() if scores.coverage},
         audit=audit,
         environments=environments,
         renamed=dict(zip(NAMES, _UNEXPLAINED, strict=True)) if environments and not results.inferred_cue else {},

@@ -12,6 +12,7 @@ from rich.text import Text
 from hf_divbias.auditing.survey import Survey
 from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.metrics.scores import METRICS, GroupScore, Scores, SplitScores, Transfer
+from hf_divbias.reporting.difference import print_difference
 from hf_divbias.reporting.quality import Quality, baseline_sentences
 from hf_divbias.reporting.standing import Standing
 from hf_divbias.reporting.verdict import verdict
@@ -116,6 +117,17 @@ def group_table(scores: SplitScores) -> Table:
     return table
 
 
+def coverage_table(scores: Scores) -> Table:
+    """Return the accuracy on the rows that are answered, for some values of `predict --abstain_below`."""
+    titles = ("--abstain_below", "Rows answered", "Coverage", "Accuracy", "90% interval")
+    table = Table(*(Column(title, justify="right") for title in titles), title="Accuracy against coverage (percent)")
+    for point in scores.coverage:
+        interval = " to ".join(map(_percent, accuracy_interval(point.accuracy, point.rows)))
+        shares = _percent(point.coverage), _percent(point.accuracy)
+        table.add_row(f"{point.abstain_below:g}", f"{point.rows:,}", *shares, interval)
+    return table
+
+
 def auc_table(name: str, scores: Transfer) -> Table:
     """Return the AUC of each class that a file shares with the model."""
     others = ", ".join(scores.other_classes[:20])
@@ -141,7 +153,10 @@ def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:
         if isinstance(scores, Transfer):
             Console().print(auc_table(name, scores))
             continue
-        Console().print(overview_table(name, scores), class_table(scores), group_table(scores))
+        if scores.against:
+            print_difference(name, scores, scores.against)
+            continue
+        Console().print(overview_table(name, scores), class_table(scores), group_table(scores), coverage_table(scores))
         print(*baseline_sentences(Standing.measured(name, scores, "balanced_accuracy")))
         if found := scores.threshold:
             flags = shlex.join(["--threshold", repr(found.probability), "--positive_class", found.positive_class])
