@@ -169,7 +169,8 @@ class AnswerReader:
             logger.warning(
                 f"{table.path}: {repeats:,} of {len(labels):,} labelled rows repeat another, and count once."
             )
-        return list(answers.values()), len(read.table) - len(read.kept)
+        marked = [replace(answer, returned=LABELLED in table.columns) for answer in answers.values()]
+        return marked, len(read.table) - len(read.kept)
 
     def _returned(self, table: Table, stored: Mapping[int, Entry]) -> tuple[Table, dict[int, Entry]]:
         """Find, by their numbers, the rows of a table of labels that the run has, whatever became of their inputs.
@@ -197,7 +198,7 @@ class AnswerReader:
         """Return an answer as one for the row of an earlier entry."""
         kept = earlier.model_dump(include={"row", "asked", "target", "asked_row"})
         entry = answer.entry.model_copy(update=kept | {"group": answer.entry.group or earlier.group})
-        return Answer(entry, inputs_of(self.folder, earlier.inputs or (), self.layout.modality), answer.where, True)
+        return Answer(entry, inputs_of(self.folder, earlier.inputs or (), self.layout.modality), answer.where)
 
     def _cells(self, entry: Entry) -> Inputs:
         inputs = inputs_of(self.folder, entry.inputs or (), self.layout.modality)

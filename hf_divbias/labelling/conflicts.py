@@ -21,7 +21,7 @@ class Answer:
     Attributes:
         entry: What the ledger is to hold, but for the inputs.
         where: Its file, and its number there.
-        returned: Whether it comes from a table of the run's own labels.
+        returned: Whether it comes from a table that `labels` wrote. If the ledger has it, it is no new answer.
     """
 
     entry: Entry

@@ -14,8 +14,10 @@ from hf_divbias.data.writing import check_destination, guarded, write_table
 from hf_divbias.errors import UserError
 from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.labelling.classes import classes_in_use
+from hf_divbias.settings.loading import read_target_again
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry
+from hf_divbias.storage.rows import StoredRows
 from hf_divbias.storage.target import Target
 from hf_divbias.storage.targets import target_names
 
@@ -57,18 +59,30 @@ def _quoted(cell: object) -> object:
 def _inputs(folder: RunFolder, labels: dict[int, Entry], layout: Layout, output: Path | None) -> list[list[str]]:
     """Return each row's texts, or its image's path. For labels from before the ledger, look in the target."""
     found = {row: inputs_of(folder, entry.inputs or (), layout.modality) for row, entry in labels.items()}
-    if not all(found.values()) and (target := Target.load(folder.target)):
+    if not all(found.values()) and (target := _target(folder, layout)):
         missing = {row: index for index, row in enumerate(target.index.ids) if not found.get(row, True)}
         found |= zip(missing, target.inputs(missing.values()), strict=True)
     if lacking := sum(not own for own in found.values()):
         logger.warning(
             f"{lacking:,} of the {len(found):,} labels are from a release that did not keep their rows' inputs. Those "
-            "cells are empty, so only this run can read these rows back."
+            "cells are empty, so only this run can read these rows back. To fill them, give select the files again."
         )
     cells = [[one if isinstance(one, str) else _path(one, folder, output) for one in own] for own in found.values()]
     if layout.modality == "image" and (gone := [own[0] for own in cells if own and not Path(own[0]).is_file()]):
         logger.warning(f"{len(gone):,} of the labelled images, such as {gone[0]}, are no longer where they were.")
     return cells
+
+
+def _target(folder: RunFolder, layout: Layout) -> Target | None:
+    """Return the stored target, or else read it from where an earlier release left it."""
+    if target := Target.load(folder.target):
+        return target
+    classes, kept = folder.read_results().classes, folder.target if folder.target.exists() else None
+    try:
+        read = read_target_again(folder.stored_settings(), layout, classes, kept)
+    except UserError:
+        return None
+    return Target.of(read, layout, classes, StoredRows.load(folder.rows).ignore_case)
 
 
 def _path(image: Stored, folder: RunFolder, output: Path | None) -> str:
