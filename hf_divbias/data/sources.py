@@ -12,7 +12,7 @@ from hf_divbias.data.columns import arrow_column, find_column, named
 from hf_divbias.data.dataset_files import MOST_LOADED_BYTES
 from hf_divbias.data.files import FileReader, FileRows, Source
 from hf_divbias.data.folders import NoClassFoldersError
-from hf_divbias.data.layout import ASKED, role_columns
+from hf_divbias.data.layout import ASKED, Layout, role_columns
 from hf_divbias.data.rows import stored_rows
 from hf_divbias.data.sheets import SheetMatcher, questions_among
 from hf_divbias.data.table import Table
@@ -42,13 +42,20 @@ def read_task(
 ) -> tuple[Task, FileRows | None]:
     """Read every split, the training rows first. The target's whole table comes too.
 
+    If the reader knows the classes already, there may be a target in place of the training rows.
+
     Args:
         bundled: Whether the splits came together as one data set, and were not each named by the user. Such a
             split may lack labels.
     """
-    sources = under_usual_names(sources)
-    tables = _tables(reader, sources, bundled)
-    found = {"train": reader.read(tables.pop("train"), "all", needs_environment)}
+    if reader.classes and "train" not in sources:
+        found = {"target": _first_target(reader, sources["target"])}
+        others = {split: source for split, source in sources.items() if split != "target"}
+        tables = _given_apart(reader, under_usual_names(others, needs_train=False), bundled)
+    else:
+        sources = under_usual_names(sources)
+        tables = _tables(reader, sources, bundled)
+        found = {"train": reader.read(tables.pop("train"), "all", needs_environment)}
     assert reader.layout is not None
     for split, table in _usable(tables, () if bundled else sources, reader.has_labels).items():
         if ASKED in table.columns and split == "selection" and "target" in found:
@@ -57,10 +64,22 @@ def read_task(
             questions = questions_among(numbers, stored_rows(target.rows, inputs, range(len(numbers))))
             table, _ = SheetMatcher(questions, reader.layout).restore(table)
         found[split] = reader.read(table, "none" if split == "target" else "all")
-    task = prepare_task({split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns})
+    splits, given = {split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns}
+    task = prepare_task(splits, given, classes=None if "train" in found else reader.classes)
     left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
     asked = [split for split, read in found.items() if ASKED in read.table.columns]
     return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked), found.get("target")
+
+
+def _first_target(reader: FileReader, source: Source) -> FileRows:
+    """Read the target as the table that names the columns. It need not have the one that labels will stand in."""
+    table, given = reader.open(source, False, "target"), reader.given
+    reader.split_rules.require_in(list(table.columns))
+    label = given.get("label")
+    reader.given = {**given, "label": named(label, list(table.columns)) if label else None}
+    found = reader.read(reader.rows_of(table, "target"), "none")
+    reader.given, reader.layout = given, Layout({"label": label or "label", **found.layout.columns})
+    return found
 
 
 def find_target(reader: FileReader, sources: Mapping[str, Source], bundled: bool) -> Source | None:
@@ -80,10 +99,15 @@ def _tables(reader: FileReader, sources: Mapping[str, Source], bundled: bool) ->
     reader.split_rules.require_in(list(train.columns))
     parts = reader.divide(train)
     tables = {"train": _training_part(parts, train.path) if parts else train}
-    for split, source in sources.items():
-        if split != "train" and not (isinstance(source, Dataset) and bundled and not len(source)):
-            tables[split] = reader.rows_of(_open(reader, source, split, bundled), split)
-    return _with_parts(tables, parts, train.path)
+    return _with_parts(tables | _given_apart(reader, sources, bundled), parts, train.path)
+
+
+def _given_apart(reader: FileReader, sources: Mapping[str, Source], bundled: bool) -> dict[str, Table]:
+    return {
+        split: reader.rows_of(_open(reader, source, split, bundled), split)
+        for split, source in sources.items()
+        if split != "train" and not (isinstance(source, Dataset) and bundled and not len(source))
+    }
 
 
 def _open(reader: FileReader, source: Source, split: str, bundled: bool) -> Table:

@@ -28,7 +28,8 @@ class Task:
     """Splits that are ready for training.
 
     Attributes:
-        splits: Each has the input columns and, except for `target`, class indices in the column `labels`.
+        splits: Each has the input columns and, except for `target`, class indices in the column `labels`. A run that
+            starts from a classifier or from class names has no `train`.
         inputs: The image column, or the one or two text columns.
         left_out: For each split that had any, the number of rows that had no label or were skipped.
         columns: The name of each role's column, where there is one.
@@ -63,17 +64,19 @@ def prepare_task(
     modality: str | None = None,
     needs_environment: bool = False,
     rules: LabelRules = DEFAULT_RULES,
+    classes: Sequence[str] | None = None,
 ) -> Task:
     """Find the columns, match every split's labels to the training classes, and leave out rows with no label.
 
     Args:
         given: The columns that the user named, by role: text, text_pair, image, label, environment and group.
         modality: What the model reads, if one is chosen already.
+        classes: Those of splits that have a target in place of training rows. `given` must then name the label.
     """
-    splits, given = under_usual_names(splits), defaultdict(lambda: None, given)
-    train = splits["train"]
+    splits, given = under_usual_names(splits, needs_train=not classes), defaultdict(lambda: None, given)
+    train = splits["target" if classes else "train"]
     modality, inputs = find_inputs(train.features, modality, given["text"], given["text_pair"], given["image"])
-    label = require_column("label", train.column_names, given["label"])
+    label = str(given["label"]) if classes else require_column("label", train.column_names, given["label"])
     if label in inputs:
         raise UserError(f"The column {label!r} cannot be both the input and the label.")
     every_column = list(dict.fromkeys(column for rows in splits.values() for column in rows.column_names))
@@ -81,7 +84,7 @@ def prepare_task(
     extras[1] = extras[1] or extras[0]
     if needs_environment:
         require_column("environment", train.column_names, given["environment"])
-    classes = class_names(train, label, rules)
+    classes = list(classes or class_names(train, label, rules))
     ready, left_out = {}, {}
     for name, rows in splits.items():
         _check_columns(rows, name, inputs, () if name == "target" else (label,))
@@ -104,13 +107,13 @@ def prepare_task(
     return Task(ready, classes, modality, inputs, left_out, roles)
 
 
-def under_usual_names(splits: Mapping[str, Rows]) -> dict[str, Rows]:
+def under_usual_names(splits: Mapping[str, Rows], needs_train: bool = True) -> dict[str, Rows]:
     """Call `dev` and the like `validation`, and refuse splits that lack `train` or cannot name a folder."""
     renamed = {}
     for name, rows in splits.items():
         usual = _OTHER_NAMES.get(str(name).lower(), str(name))
         renamed[str(name) if usual in splits or usual in renamed else usual] = rows
-    if "train" not in renamed:
+    if needs_train and "train" not in renamed:
         raise UserError(f"The data set has no split called train, only: {', '.join(renamed)}. Rename one.")
     odd = [name for name in renamed if not re.fullmatch(r"\w[\w.-]*", name)]
     if odd:

@@ -37,6 +37,7 @@ class CardFacts:
         shows_groups: Whether it may name groups, which are values from the rows. Otherwise it names only the classes.
         audited: The kinds of cue that the run's control was audited for. The findings quote users' rows, and stay out.
         inferred: Whether the environments were inferred.
+        start: `model` or `names`, if the run started from those and had no training rows.
         about: This and what follows come from the `Method`.
     """
 
@@ -56,6 +57,7 @@ class CardFacts:
     shows_groups: bool = False
     audited: Sequence[str] = ()
     inferred: bool = False
+    start: str | None = None
     about: str = ""
     limit: str = ""
     pooled: bool = False

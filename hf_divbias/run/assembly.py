@@ -31,7 +31,7 @@ from hf_divbias.models.labels import label_settings
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
-from hf_divbias.run.backbones import default_backbone, default_behind, language_notes, require_readable
+from hf_divbias.run.backbones import NAME_READER, default_backbone, default_behind, language_notes, require_readable
 from hf_divbias.run.begun import stored_model, stored_side
 from hf_divbias.run.long_texts import Side, choose_side
 from hf_divbias.settings.declarations import RunSettings
@@ -48,19 +48,23 @@ _WITHOUT_BACKBONE = {"none": "image", "toy": "text"}
 
 def modality_wanted(run: RunSettings) -> str | None:
     """Return `text` or `image` for the model that the user named, or None if they named none."""
-    name = _checkpoint(run)
+    name = checkpoint_of(run)
     return modality_of(name) if name else _WITHOUT_BACKBONE.get(run.model_name_or_path or "")
 
 
 def with_model_classes(run: RunSettings, task: Task) -> tuple[Task, list[str]]:
     """Number and spell the classes as the user's classifier does. If its head does not fit them, return a note."""
-    name = _checkpoint(run)
+    if "train" not in task.splits:  # Its classes are the model's already.
+        return task, []
+    name = checkpoint_of(run)
     trained, reason = (trained_classes(name), unusable_head(name)) if name else ([], None)
     if reason and not run.class_names:
         return task, [_backbone_only(reason)]
     if not trained and run.class_names:
-        raise UserError(f"--class_names needs a trained classifier. {reason or 'The model is none'}.")
-    names = run.class_names or trained
+        raise UserError(
+            f"Beside training rows, --class_names needs a trained classifier. {reason or 'The model is none'}."
+        )
+    names = list(run.class_names or trained)
     ids = match_labels(task.classes, names)
     if not trained or (names == task.classes and len(names) == len(trained)):
         return task, []
@@ -82,11 +86,17 @@ def with_model_classes(run: RunSettings, task: Task) -> tuple[Task, list[str]]:
 
 def control_notes(settings: Settings, trainer: BaseTrainer) -> list[str]:
     """Return a note if the user's classifier fits the classes, but will not be the control."""
-    run, training, name = settings.run, settings.args.backbone_training, _checkpoint(settings.run)
+    run, name = settings.run, checkpoint_of(settings.run)
     if not name or not trained_classes(name):
         return []
     if not isinstance(trainer.data.model, MultiHeadModel):
         return [f"--method {run.method} trains the model's weights further, so the control is not the model as given."]
+    return [_backbone_only(reason)] if (reason := lost_head_reason(settings, trainer)) else []
+
+
+def lost_head_reason(settings: Settings, trainer: BaseTrainer) -> str | None:
+    """Say why the head of the user's classifier is not the control of a `MultiHeadModel`, if it is not."""
+    run, training = settings.run, settings.args.backbone_training
     reasons = {
         f"--pooling {run.pooling} gives other features than its head reads": run.pooling not in ("auto", "classifier"),
         "--head_hidden_sizes asks for a head of another shape": run.head_hidden_sizes,
@@ -94,7 +104,7 @@ def control_notes(settings: Settings, trainer: BaseTrainer) -> list[str]:
         f"--backbone_training {training} changes the features that its head reads": training != "frozen",
         "Its head is incomplete, or does not end in one linear layer": trainer.data.model.own_head is None,
     }
-    return [_backbone_only(reason) for reason, holds in reasons.items() if holds][:1]
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _backbone_only(reason: str) -> str:
@@ -105,7 +115,7 @@ def _listed(classes: list[str]) -> str:
     return ", ".join(classes) if len(classes) <= 20 else f"{', '.join(classes[:3])} and {len(classes) - 3:,} more"
 
 
-def _checkpoint(run: RunSettings) -> str | None:
+def checkpoint_of(run: RunSettings) -> str | None:
     """Return the pretrained model that the user named, if any, with an adapter merged into its base."""
     name = run.model_name_or_path
     return as_checkpoint(name) if name and name not in _WITHOUT_BACKBONE else None
@@ -121,7 +131,7 @@ def make_trainer(settings: Settings, task: Task) -> BaseTrainer:
     name = _backbone(settings.run, task, stored)
     model, processor = _model(settings, task, name, resumed=stored is not None)
     collator = Preprocessor(processor, task.inputs, task.modality)
-    rows = task.splits["train"], _validation(settings, task)
+    rows = task.splits.get("train"), _validation(settings, task)
     trainer = settings.method.trainer(model, settings.args, collator, *rows, processor, **further)
     if task.modality == "text" and name != "toy":
         side = _truncation_side(settings, task, trainer, name, stored)
@@ -149,6 +159,8 @@ def text_notes(settings: Settings, task: Task, trainer: BaseTrainer) -> list[str
 def _backbone(run: RunSettings, task: Task, stored: Path | None) -> str:
     if run.model_name_or_path:
         return run.model_name_or_path
+    if task.modality == "image" and "train" not in task.splits:
+        return NAME_READER
     if stored:
         return processes.on_main(lambda: default_behind(stored, task))
     return default_backbone(task.modality, task.inputs, task.splits)
@@ -166,7 +178,7 @@ def _truncation_side(settings: Settings, task: Task, trainer: BaseTrainer, name:
         encoder = model
         if not isinstance(model, MultiHeadModel):
             with torch.random.fork_rng(devices=[]):
-                source = _checkpoint(settings.run) or name
+                source = checkpoint_of(settings.run) or name
                 encoder = MultiHeadModel.from_backbone(source, labels=task.classes, num_heads=0, pooling="mean")
         return FeatureStore(encoder.to(args.device), args.eval_batch_size, args.feature_precision, args.disable_tqdm)
 
@@ -189,13 +201,14 @@ def _model(settings: Settings, task: Task, name: str, resumed: bool) -> tuple[Pr
             raise UserError("The toy model has no backbone to put heads on. Use the method irm or erm with it.")
         tokenizer = character_tokenizer(text for column in task.inputs for text in task.splits["train"][column][:])
         return ToyModel(ToyConfig(vocab_size=len(tokenizer), **label_settings(task.classes))), tokenizer
-    name = _checkpoint(run) or name
+    name = checkpoint_of(run) or name
     shape = _pixel_shape(run, task) if name == "none" else None
     processor = pixel_processor(shape) if shape else load_processor(name, run.max_length)
     if task.modality == "text" and not resumed:
         require_readable(run.model_name_or_path or name, processor, task)
     own_head = diverse or shape or run.head_hidden_sizes or run.pooling != "auto" or pools_itself(name)
-    labels = trained_classes(name) if run.class_names else task.classes  # Under its own names, a trained head is kept.
+    # Under its own names, a trained head is kept.
+    labels = (run.class_names and run.model_name_or_path and trained_classes(name)) or task.classes
     if not own_head and settings.args.backbone_training == "joint":
         return _renamed(load_classifier(name, labels)[0], task.classes), processor
     count = run.num_heads if issubclass(settings.method.trainer, DiversityTrainer) else 0

@@ -21,6 +21,7 @@ DEFAULT_BACKBONES = {
     "multilingual text": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "multilingual pair": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
+NAME_READER = "google/siglip2-base-patch16-224"  # For images that come with the names of classes, and no labels.
 _FORMER_DEFAULTS = {"image": "timm/resnet50.a1_in1k", "text": "distilbert/distilbert-base-uncased"}
 
 

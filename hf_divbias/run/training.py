@@ -35,6 +35,7 @@ from hf_divbias.run.assembly import (
     with_model_classes,
 )
 from hf_divbias.run.conclude import conclude
+from hf_divbias.run.start import Start
 from hf_divbias.run.state import RunState
 from hf_divbias.run.student import teach
 from hf_divbias.run.teacher import fit_teacher, store_teacher, teacher_trainer
@@ -88,7 +89,8 @@ def train_run(values: Values, in_memory: Mapping[str, Data]) -> RunFolder:
 def _check_finished(settings: Settings, folder: RunFolder, names_data: bool) -> None:
     """Refuse to pass a finished run off as the result of other rows. Rows that were not named again may be gone."""
     try:
-        task, _ = load_task(settings, modality_wanted(settings.run))
+        start = Start.of(settings)
+        task, _ = load_task(settings, modality_wanted(settings.run), list(start.classes) if start else None)
     except UserError:
         if names_data:
             raise
@@ -109,7 +111,8 @@ def _row_ids(task: Task, earlier: StoredRows | None) -> dict[str, np.ndarray]:
 
 def _run(settings: Settings, folder: RunFolder) -> None:
     began, modality = time.perf_counter(), modality_wanted(settings.run)
-    task, target = load_task(settings, modality)
+    start = Start.of(settings)
+    task, target = load_task(settings, modality, list(start.classes) if start else None)
     if modality and task.modality != modality:
         model = settings.run.model_name_or_path
         raise UserError(f"The model {model} reads {modality}, but the column {task.inputs[0]!r} holds {task.modality}.")
@@ -117,10 +120,13 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     fingerprints = task.fingerprints(keys)
     folder.check_data(fingerprints)
     task, notes = with_model_classes(settings.run, task)
+    notes += start.check(settings, task, keys) if start else []
     data = processes.on_main(lambda: survey(task, keys))
     logger.info(understood(data, task.classes))
     whole, (task, keys) = task, _with_used_target(task, keys)
     trainer = make_trainer(settings, task)
+    if start:
+        start.require_head(settings, trainer)
     for note in (notes or control_notes(settings, trainer)) + text_notes(settings, whole, trainer):
         data.findings.append(note)
         logger.info(f"Note: {note}")
@@ -128,6 +134,8 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     tracker = HeadTracker(trainer, task) if settings.run.head_figures else None
     with folder.claimed(settings, fingerprints):
         try:
+            if start:
+                task, keys = start.with_stand_ins(trainer, teacher, task, keys)
             output = trainer.train(settings.args.resume_from_checkpoint)
             rows, scored = gather(
                 trainer.data,
@@ -209,9 +217,8 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
     entries = []
     if run.results.pooled:
         with threads_for(run.pool.model.backbone):
-            if settings.run.audit and (
-                found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)
-            ):
+            audited = settings.run.audit and settings.has_training_rows
+            if audited and (found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)):
                 run.audit, run.results.audit = found, found.summary()
         entries = _first_labels(run, task, settings)
         run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))

@@ -74,8 +74,10 @@ class RunSettings(Reading):
         "adapt", "How the model is trained. Raw pixels, built-in data sets and settings of diverse heads imply diverse."
     )
     model_name_or_path: str | None = setting(None, "A transformers or timm model; none for raw pixels; or toy.")
-    class_names: list[str] = setting(
-        [], "Your names for the classes of a trained classifier, in the order of its outputs."
+    class_names: list[str] | dict[str, str] = setting(
+        [],
+        "Your names for a trained classifier's classes, in its order. With neither that nor training rows, the classes "
+        "to start from, each as NAME or 'NAME: description'.",
     )
     fine_tune: bool = setting(
         True, "Let labels fine-tune a trained classifier of yours, where that clearly beats a new last layer."

@@ -44,11 +44,17 @@ def reader_for(
     )
 
 
-def load_task(settings: Settings, modality: str | None) -> tuple[Task, FileRows | None]:
-    """Build, open or read the data. The target's whole table comes too, unless it stays on disk."""
+def load_task(
+    settings: Settings, modality: str | None, classes: list[str] | None = None
+) -> tuple[Task, FileRows | None]:
+    """Build, open or read the data. The target's whole table comes too, unless it stays on disk.
+
+    Args:
+        classes: Those of a run that has no training rows.
+    """
     run = settings.run
     needs_environment = settings.args.sampling == "environments" and not asks_to_infer(run.environment_column)
-    reader = replace(reader_for(run, modality), quiet=settings.args.disable_tqdm)
+    reader = replace(reader_for(run, modality, classes=classes), quiet=settings.args.disable_tqdm)
     if settings.data:
         bundled = all(isinstance(rows, Dataset) for rows in settings.data.values())
         return read_task(reader, settings.data, needs_environment, bundled)

@@ -20,6 +20,7 @@ from hf_divbias.data.files import Data
 from hf_divbias.data.paths import existing_path
 from hf_divbias.errors import UserError, first_line, require_choice, suggestion
 from hf_divbias.models.backbones import POOLINGS
+from hf_divbias.settings.classes import typed_class_names
 from hf_divbias.settings.declarations import RunSettings
 from hf_divbias.training.config import HEAD_DEFAULTS, BaseConfig
 from hf_divbias.training.methods import METHODS, Method, get_method
@@ -53,6 +54,11 @@ class Settings:
     values: Values
     chosen: Values
 
+    @property
+    def has_training_rows(self) -> bool:
+        """False if the run starts from a classifier, or from the names of the classes."""
+        return bool(self.run.dataset) or "train" in self.data
+
 
 @cache
 def all_fields() -> dict[str, Field]:
@@ -75,10 +81,13 @@ def read_recipe(path: str | Path) -> Values:
 
 
 def merge(*layers: Mapping) -> Values:
-    """Lay settings over one another. Mappings, such as `dataset_options`, are merged key by key."""
+    """Lay settings over one another. Mappings, such as `dataset_options`, are merged key by key.
+
+    Classes are not: later ones replace the earlier.
+    """
     merged: Values = {}
     for key, value in (item for layer in layers for item in layer.items()):
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "class_names"
         merged[key] = merge(merged[key], value) if both else value
     return merged
 
@@ -91,10 +100,12 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
     )
     data = dict(sorted(data.items(), key=lambda item: (*FILE_SPLITS, item[0]).index(item[0])))
     given = _with_ignored(given)
-    _check_source(given.get("dataset"), data)
+    _check_source(given, data)
     preset = _preset(given)
     method_name = given.get("method") or preset.get("method") or _implied_method(given)
     require_choice("method", method_name, METHODS)
+    if not given.get("dataset") and "train" not in data:
+        _check_without_training_rows(given, method_name)
     method = get_method(method_name)
     config_class = method.trainer.config_class
     known = _fields(RunSettings) | _fields(config_class)
@@ -146,6 +157,8 @@ def _default(found: Field) -> object:
 def _typed(name: str, value: object) -> Any:
     if name not in all_fields():
         raise UserError(f"There is no setting {name!r}.{suggestion(name, all_fields())}")
+    if name == "class_names":
+        return typed_class_names(value)
     kind = all_fields()[name].type
     if name == "resume_from_checkpoint":
         kind = bool | str | None
@@ -203,16 +216,34 @@ def _with_earlier_cue(given: Values) -> Values:
     return {"ignore_words": words, "ignore_column": given.get("ignore_column") or earlier.get("ignore_column")}
 
 
-def _check_source(dataset: str | None, splits: Collection[str]) -> None:
-    if dataset and splits:
+def _check_source(given: Values, splits: Collection[str]) -> None:
+    if (dataset := given.get("dataset")) and splits:
         raise UserError(
             f"--dataset brings its own splits, so --{min(splits)}_file cannot be given with it. Use one or the other."
         )
-    if not dataset and "train" not in splits:
+    if dataset or "train" in splits:
+        return
+    model = given.get("model_name_or_path")
+    if model in ("none", "toy") or not (given.get("class_names") or (model and "target" in splits)):
         raise UserError(
             "Name the data: your own with --train_file, or with --dataset a Hub id, a folder, or one of "
-            f"{', '.join(builders.NAMES)}."
+            f"{', '.join(builders.NAMES)}. With no labelled rows, give --target_file, and either --class_names or a "
+            "trained classifier as --model_name_or_path."
         )
+    if "target" not in splits:
+        raise UserError("With no --train_file, give rows from where the model will be used as --target_file.")
+
+
+def _check_without_training_rows(given: Values, method: str) -> None:
+    """Refuse what only training rows make possible."""
+    wanted = {
+        f"The method {method}": method != "adapt",
+        f"--backbone_training {given.get('backbone_training')}": given.get("backbone_training", "frozen") != "frozen",
+        "Ignoring a cue": given.get("ignore_words") or given.get("ignore_column"),
+        "--environment_column auto": asks_to_infer(given.get("environment_column")),
+    }
+    for what in (what for what, holds in wanted.items() if holds):
+        raise UserError(f"{what} needs labelled training rows. Give --train_file, or leave that setting out.")
 
 
 def _preset(given: Values) -> Values:

@@ -44,6 +44,8 @@ class AdaptTrainer(BaseTrainer):
         if self.own_head() and self.args.feature_precision == "auto":  # Or its answers would not be quite its own.
             self.args.feature_precision = "float32"
         self._control_details: dict[str, object] = {}
+        self._stand_ins = False
+        self._given_control: Head | None = None
         if self.args.ignores and self.train_dataset is not None:
             check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), bool(self._text_columns()))
 
@@ -56,6 +58,14 @@ class AdaptTrainer(BaseTrainer):
         """All of the model's heads."""
         return Pool(self.data.model, self.provenance())
 
+    def take_stand_ins(self, rows: Dataset, control: Head | None = None) -> None:
+        """Take target rows with a classifier's answers as the training rows. They give no candidate heads.
+
+        Args:
+            control: The head that the names of the classes give, if that is the classifier.
+        """
+        self.train_dataset, self._stand_ins, self._given_control = rows, True, control
+
     def fit(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
         """Fit the control, and add the heads that need no selection label."""
         self.data.model.set_added_heads({}, {})
@@ -66,10 +76,14 @@ class AdaptTrainer(BaseTrainer):
             if not (config := self.data.model.config).classifier_bias:
                 train = self.data.values(self.train_dataset, "train")
                 config.constant_direction = constant_direction(train, self._target_features())
+        elif self._given_control:
+            self.data.model.bank.set_head(0, self._given_control)
         elif self.args.automatic:
             self._fit_control()
+        if self._stand_ins:
+            self._control_details["start"] = "names" if self._given_control else "model"
         pool = self.pool
-        if any(self.args.wants(get_kind(name)) for name in KINDS):
+        if not self._stand_ins and any(self.args.wants(get_kind(name)) for name in KINDS):
             fitted = pool.fit(self._fit_data(), self.args.wants)
             for kind, candidates in processes.on_main(lambda: fitted).items():
                 pool.add(kind, candidates)
@@ -85,7 +99,8 @@ class AdaptTrainer(BaseTrainer):
         return {"selecting": self.args.selecting()}
 
     def card_facts(self) -> CardFacts:
-        settings = {name: getattr(self.args, name) for name in ("backbone_training", "target_heads", "word_head")}
+        names = () if self._stand_ins else ("backbone_training", "target_heads", "word_head")
+        settings = {name: getattr(self.args, name) for name in names}
         return CardFacts(method="adapt", settings=settings, head=self.data.model.config.selected_head)
 
     def _check_heads(self) -> None:
