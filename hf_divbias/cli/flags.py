@@ -69,7 +69,7 @@ def add_flags(parser: ArgumentParser, title: str, settings: Iterable[Field], sho
     for found in settings:
         name, kinds = found.name, (found.type, *get_args(found.type))
         shape: dict[str, Any] = {"dest": name, "default": SUPPRESS, "metavar": "X"}
-        if name == "dataset_options":
+        if name in ("dataset_options", "selection_file"):
             shape |= {"nargs": "+", "action": "extend"}
         elif bool in kinds:
             shape |= {"nargs": "?", "const": True}
@@ -94,8 +94,9 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> dict[str, Any]:
     values = vars(parsed)
     for name, value in values.items():
         if name in ("run", "recipe") or (name.endswith("_file") and name != "output_file"):
-            for path in value if isinstance(value, list) else [value] * (value not in (None, "", "null")):
-                existing_path(path)
+            for path in value if isinstance(value, list) else [value]:
+                if path not in (None, "", "null"):
+                    existing_path(path)
     if "dataset_options" in values:
         values["dataset_options"] = {k: v for text in values["dataset_options"] for k, v in _options(text).items()}
     return values

@@ -13,8 +13,7 @@ from hf_divbias.data.dataset_files import MOST_LOADED_BYTES
 from hf_divbias.data.files import FileReader, FileRows, Source
 from hf_divbias.data.folders import NoClassFoldersError
 from hf_divbias.data.layout import ASKED, Layout, role_columns
-from hf_divbias.data.rows import stored_rows
-from hf_divbias.data.sheets import SheetMatcher, questions_among
+from hf_divbias.data.selection_files import read_selection, several
 from hf_divbias.data.table import Table
 from hf_divbias.data.task import Task, prepare_task, under_usual_names
 from hf_divbias.errors import UserError
@@ -48,6 +47,10 @@ def read_task(
         bundled: Whether the splits came together as one data set, and were not each named by the user. Such a
             split may lack labels.
     """
+    further: list[Source] = []
+    if "selection" in sources and not bundled:
+        first, *further = several(sources["selection"])
+        sources = {**sources, "selection": first}
     if reader.classes and "train" not in sources:
         found = {"target": _first_target(reader, sources["target"])}
         others = {split: source for split, source in sources.items() if split != "target"}
@@ -57,18 +60,24 @@ def read_task(
         tables = _tables(reader, sources, bundled)
         found = {"train": reader.read(tables.pop("train"), "all", needs_environment)}
     assert reader.layout is not None
-    for split, table in _usable(tables, () if bundled else sources, reader.has_labels).items():
-        if ASKED in table.columns and split == "selection" and "target" in found:
-            target, inputs = found["target"], reader.layout.inputs
-            numbers = [target.table.numbers[index] for index in target.kept]
-            questions = questions_among(numbers, stored_rows(target.rows, inputs, range(len(numbers))))
-            table, _ = SheetMatcher(questions, reader.layout).restore(table)
-        found[split] = reader.read(table, "none" if split == "target" else "all")
+    tables, selection = _usable(tables, () if bundled else sources, reader.has_labels), None
+    for split, table in tables.items():
+        if split == "selection":
+            more = [reader.rows_of(reader.open(one, name=f"{split} {n}"), split) for n, one in enumerate(further, 2)]
+            selection = read_selection(reader, [table, *more], found.get("target"))
+        else:
+            found[split] = reader.read(table, "none" if split == "target" else "all")
     splits, given = {split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns}
+    if selection:
+        splits = {split: splits.get(split, selection.rows) for split in (*found.keys() - tables.keys(), *tables)}
     task = prepare_task(splits, given, classes=None if "train" in found else reader.classes)
     left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
     asked = [split for split, read in found.items() if ASKED in read.table.columns]
-    return replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked), found.get("target")
+    if selection:
+        left_out |= {"selection": selection.left_out} if selection.left_out else {}
+        asked += ["selection"] * any(origin.asked for origin in selection.origins)
+    task = replace(task, left_out=left_out, bad_rows=reader.left_out, asked=asked, selection=selection)
+    return task, found.get("target")
 
 
 def _first_target(reader: FileReader, source: Source) -> FileRows:

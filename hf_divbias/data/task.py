@@ -13,6 +13,7 @@ from datasets import ClassLabel, Dataset
 
 from hf_divbias.data.columns import arrow_column, find_column, find_inputs, read_categories, require_column
 from hf_divbias.data.labels import DEFAULT_RULES, UNLABELLED, LabelRules, class_names, label_ids
+from hf_divbias.data.selection_files import Selection
 from hf_divbias.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Task:
         columns: The name of each role's column, where there is one.
         bad_rows: A line for each row of a file that was skipped.
         asked: The splits whose rows `ask` chose.
+        selection: The split of that name as it was read from tables, with each row's origin.
     """
 
     splits: dict[str, Dataset]
@@ -45,6 +47,7 @@ class Task:
     columns: dict[str, str]
     bad_rows: Sequence[str] = ()
     asked: Sequence[str] = ()
+    selection: Selection | None = None
 
     def fingerprints(self, ids: Mapping[str, np.ndarray]) -> dict[str, str]:
         """Return a hash of each split's rows, labels, environments and groups, given the ids of its rows."""

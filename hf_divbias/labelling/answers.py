@@ -73,12 +73,6 @@ def entries_of(folder: RunFolder, answers: Iterable[Answer]) -> list[Entry]:
     ]
 
 
-def label_entries(folder: RunFolder, rows: Dataset, layout: Layout, ignore_case: bool, **fields: Any) -> list[Entry]:
-    """Return an entry for each of some checked rows, whose labels are a `ClassLabel`."""
-    origins = [Origin(fields["source"], fields["source"], bool(fields["asked"]))] * len(rows)
-    return entries_of(folder, answers_among(rows, layout, origins, ignore_case))
-
-
 @dataclass
 class AnswerReader:
     """Reads labelled tables for one run. Sheets that `ask` wrote are matched to their questions by `asked_row`.

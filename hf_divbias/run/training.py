@@ -13,13 +13,12 @@ from hf_divbias import __version__, processes
 from hf_divbias.auditing.control import audit_control
 from hf_divbias.auditing.survey import environment_counts, survey
 from hf_divbias.data.files import Data
-from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import row_keys, subset
-from hf_divbias.data.task import LABELS, Task
+from hf_divbias.data.task import Task
 from hf_divbias.errors import UserError
 from hf_divbias.heads.pool import Pool
 from hf_divbias.hub.upload import check_access
-from hf_divbias.labelling.answers import label_entries
+from hf_divbias.labelling.first import check_first_labels, first_labels
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.progress import library_bars
 from hf_divbias.reporting.cards import run_facts
@@ -43,7 +42,6 @@ from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
 from hf_divbias.storage.folder import RunFolder
-from hf_divbias.storage.ledger import Entry
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import FORMAT_VERSION, Results
@@ -119,6 +117,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
     keys = _row_ids(task, earlier := _earlier_rows(folder))
     fingerprints = task.fingerprints(keys)
     folder.check_data(fingerprints)
+    check_first_labels(folder, task, settings.run.skip_bad_rows)
     task, notes = with_model_classes(settings.run, task)
     notes += start.check(settings, task, keys) if start else []
     data = processes.on_main(lambda: survey(task, keys))
@@ -220,7 +219,7 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
             audited = settings.run.audit and settings.has_training_rows
             if audited and (found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)):
                 run.audit, run.results.audit = found, found.summary()
-        entries = _first_labels(run, task, settings)
+        entries = first_labels(run.folder, task, run.rows.ignore_case)
         run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
@@ -231,12 +230,3 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
     student = teach(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
     conclude(run, selections, run.rows.splits, entries, began, student)
     shutil.rmtree(run.folder.control, ignore_errors=True)
-
-
-def _first_labels(run: RunState, task: Task, settings: Settings) -> list[Entry]:
-    """Return the rows of the split `selection` as entries, unless the ledger is there from before a resumption."""
-    if "selection" not in task.splits or run.folder.ledger.path.exists():
-        return []
-    origin = {"source": settings.run.selection_file or "<selection>", "asked": "selection" in task.asked or None}
-    layout = Layout({**task.columns, "label": LABELS})
-    return label_entries(run.folder, task.splits["selection"], layout, run.rows.ignore_case, **origin)

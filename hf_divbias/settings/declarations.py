@@ -64,7 +64,9 @@ class RunSettings(Reading):
     train_file: str | None = setting(None, "Your labelled rows: CSV, TSV, xlsx, JSON, Parquet or a folder of images.")
     validation_file: str | None = setting(None, "Labelled rows like the training ones.")
     target_file: str | None = setting(None, "Rows from where the model will be used. Their labels are never read.")
-    selection_file: str | None = setting(None, "A few labelled rows from there, to which the model is adapted.")
+    selection_file: str | list[str] | None = setting(
+        None, "A few labelled rows from there, in one file or several, to which the model is adapted."
+    )
     test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
     dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")

@@ -166,6 +166,8 @@ def _typed(name: str, value: object) -> Any:
         value = "no"  # YAML reads the `no` of `save_strategy: no` as false.
     elif value is None and name in ("dataset_options", "head_hidden_sizes"):
         value = _default(all_fields()[name])
+    elif name == "selection_file" and isinstance(value, list | tuple) and len(value) < 2:
+        value = next(iter(value), None)  # One file is stored as a path, however it was given.
     if name == "hub_token":  # Never quoted in a message.
         return value and str(value)
     return coerce(f"The setting {name}", value, kind)
