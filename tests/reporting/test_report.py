@@ -102,8 +102,9 @@ def planted(models, tmp_path_factory):
 def test_the_digits_report_has_every_part(train, shown):
     run = train(dataset="digits")
     page, test = shown(run), results(run)["splits"]["test"]
-    parts = ["verdict", "figures", "findings", "disputes", "scores", "classes-1", "heads", "curves", "data"]
-    assert list(page["sections"]) == parts
+    parts = ["verdict", "figures", "findings", "disputes", "scores", "classes-1", "coverage-1"]
+    assert list(page["sections"]) == [*parts, "heads", "curves", "data"]
+    assert all(f"{100 * point['coverage']:.1f}" in page["sections"]["coverage-1"] for point in test["coverage"])
     assert "is better than the plain control" in page["sections"]["verdict"]
     before, after = test["control"]["balanced_accuracy"], test["balanced_accuracy"]
     assert page["figures"] == [f"{before:.1%}", f"{after:.1%}", f"{100 * (after - before):+.1f} points"]
