@@ -1,6 +1,7 @@
 """The few-label repair, as an estimator in the style of scikit-learn."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from hf_divbias.adaptation.decision import final_head, metric_bias
 from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, Gain, LabelProblem, Rival, estimate_metric
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior, noisiness
+from hf_divbias.adaptation.labels import Labels
+from hf_divbias.adaptation.new_classes import novelty, widened
 from hf_divbias.adaptation.queries import query_by_variance
 from hf_divbias.adaptation.source import keep_source, split_source
 from hf_divbias.errors import UserError, require_choice
@@ -31,6 +34,7 @@ _LEAST_ALIKE = 64  # Fewer labels that are all of one class change no answer: th
 _MOST_KNOWN = 2000  # The latest labelled rows that a query takes into account.
 # The share of answers that the latest labels may change in a head that has stopped learning, by their number.
 _SETTLED_AT, _SETTLED = (32, 256), (0.02, 0.06)
+_KNOWN_FROM = 0.5
 _SAME = 1e-3  # A squared distance between scaled features that rounding alone can cause.
 
 
@@ -53,7 +57,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: The class labels, in the order of the logits.
         weights_: Each hypothesis's share in the adapted head, by name.
-        held_out_: Leave-one-out logits of the labelled rows, (labelled rows, classes).
+        held_out_: Leave-one-out logits of the current target's labelled rows, (labelled rows, classes).
+        carried_: How far the labels of earlier targets count, from 0 to 1.
         shift_: The test for a shift between training and target rows: `found`, `auc` and `p_value`.
 
     Example:
@@ -74,7 +79,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         (True, True, True)
     """
 
-    _given: tuple[np.ndarray, np.ndarray]
+    _given: Labels
     _posterior: Posterior
 
     def __init__(self, metric: str = "balanced_accuracy", negative_slope: float = 0.0) -> None:
@@ -113,7 +118,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
             self._control = self._converted("control", control)
         if len(self.classes_) < 2:
             raise UserError("The training rows have one class. A classifier needs two or more.")
-        heads = candidates or {}
+        heads, self._trained_classes = candidates or {}, self.classes_
         priors = priors or {name: CANDIDATES_PRIOR / len(heads) for name in heads}
         self._candidates = [Start(name, self._converted(name, head), priors[name]) for name, head in heads.items()]
         check_consistent_length(unlabelled := self._checked(target), groups)
@@ -140,31 +145,52 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         mask = np.ones(self._target_rows, bool) if allowed is None else np.asarray(allowed, bool)
-        return query_by_variance(self.graph_, self._posterior, self._labelled[-_MOST_KNOWN:], rows, mask)
+        known = self._labels if self.carried_ > _KNOWN_FROM else self._labels.current
+        return query_by_variance(self.graph_, self._posterior, known.rows[-_MOST_KNOWN:], rows, mask)
 
-    def update(self, X: ArrayLike, y: ArrayLike, forget: bool = False) -> Self:
-        """Add labelled rows to the earlier ones, and fit the head anew to all of them.
+    def update(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        forget: bool = False,
+        *,
+        ages: ArrayLike | None = None,
+        new_classes: ArrayLike = (),
+    ) -> Self:
+        """Add labelled rows to those given before, and fit the head anew to all of them.
 
         Args:
             X: The features of rows like the target's, (rows, features). They need not come from `query`.
             y: Their classes, (rows,).
-            forget: Whether to drop the earlier labels first.
+            forget: Whether to drop the labels and the new classes that were given before.
+            ages: For each row, 0 if it is like the target's, 1 if it came from the target before, and so on. Older
+                rows count as far as they fit the current ones, and never towards an estimate.
+            new_classes: Classes that the training rows lack. They are appended to `classes_`.
         """
         check_is_fitted(self)
         require_choice("metric", self.metric, METRICS)
-        rows, labels = self._checked(X, least_rows=0), self._indices(column_or_1d(y))
-        check_consistent_length(rows, labels)
-        if not forget:
-            rows, labels = np.vstack([self._given[0], rows]), np.concatenate([self._given[1], labels])
-        self._counted, copies = np.unique(self._repeats.first_copies(rows, labels), return_inverse=True)
-        self._given, self._labelled = (rows, labels), rows[self._counted]
-        self._posterior = self._fitted(self._labelled, labels[self._counted])
-        fitted = self._posterior
+        classes = self._trained_classes if forget else self.classes_
+        added = [name for name in dict.fromkeys(np.asarray(new_classes).tolist()) if name not in classes.tolist()]
+        classes = np.concatenate([classes, added]) if added else classes
+        rows, labels = self._checked(X, least_rows=0), self._indices(column_or_1d(y), classes)
+        check_consistent_length(rows, labels, ages)
+        given = Labels(rows, labels, np.zeros_like(labels) if ages is None else np.asarray(ages, int))
+        self.classes_, self._given = classes, given if forget else self._given + given
+        given = self._given
+        firsts = self._repeats.first_copies(given.rows, given.classes + len(classes) * given.ages)
+        self._labels = given[np.unique(firsts)]
+        self._counted, copies = np.unique(
+            np.searchsorted(np.flatnonzero(given.ages == 0), firsts[given.ages == 0]), return_inverse=True
+        )
+        self._labelled = self._labels.current.rows
+        fitted = self._posterior = self._fitted(self._labels)
         if _all_alike(fitted.labels) and self.metric != "accuracy":
-            fitted = self._fitted(rows[:0], labels[:0])  # The labels still steer the queries, towards another class.
+            fitted = self._fitted(self._labels.earlier)  # The labels still steer the queries, towards another class.
         bias = metric_bias(fitted, self.metric, self._groups)
-        self._on_target, self.weights_ = final_head(fitted, bias), fitted.weights
-        self.held_out_ = (fitted.held_out + bias)[copies] if fitted is self._posterior else self._on_target(rows)
+        self._on_target, self.weights_, self.carried_ = final_head(fitted, bias), fitted.weights, fitted.carried
+        self.held_out_ = (
+            (fitted.held_out + bias)[copies] if fitted is self._posterior else self._on_target(given.current.rows)
+        )
         for name in ("_head", "_against_control"):
             self.__dict__.pop(name, None)
         return self
@@ -218,10 +244,10 @@ class Adapter(ClassifierMixin, BaseEstimator):
     def is_learning(self) -> bool:
         """Say whether the labels are few, or their later half changed more than a few answers on the target."""
         check_is_fitted(self)
-        labels, half = self._posterior.labels, len(self._labelled) // 2
+        labels = self._labels.current
         if len(labels) < enough_labels(len(self.classes_)):
             return True
-        fits = self._fitted(self._labelled[:half], labels[:half]), self._posterior
+        fits = self._fitted(self._labels.earlier + labels[: len(labels) // 2]), self._posterior
         before, after = ((one.logits + one.to_uniform).argmax(1) for one in fits)
         return bool(np.mean(before != after) > np.interp(len(labels), _SETTLED_AT, _SETTLED))
 
@@ -260,14 +286,23 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """Queries do not need the source to be kept, so that waits until the head is used."""
         if self.weights_.keys() == {CONTROL}:
             return self._on_target
-        return keep_source(self._on_target, self._control, self._source, self.graph_.rows, self._posterior, self.metric)
+        return keep_source(self._on_target, self._wide_control, self._source, self.graph_.rows, self._posterior, self.metric)
 
     @cached_property
     def _against_control(self) -> tuple[Estimate, Gain]:
-        return self.compare(self._control_logits(self._given[0]))
+        return self.compare(self._control_logits(self._given.current.rows))
 
     def _control_logits(self, labelled: np.ndarray) -> Rival:
-        return Rival(self._control(self.graph_.rows), self._control(labelled))
+        return Rival(self._wide_control(self.graph_.rows), self._wide_control(labelled))
+
+    @property
+    def _added(self) -> int:
+        return len(self.classes_) - len(self._trained_classes)
+
+    @property
+    def _wide_control(self) -> Affine:
+        """The control, which never answers a new class."""
+        return self._control.with_unused_classes(self._added)
 
     def _can_estimate(self) -> bool:
         check_is_fitted(self)
@@ -276,13 +311,20 @@ class Adapter(ClassifierMixin, BaseEstimator):
 
     def _source_score(self) -> float:
         """Return the control's mean confidence on the source, among the classes that the target has."""
-        present = self._posterior.present
+        present = self._posterior.present[: len(self._trained_classes)]
+        if not present.any():
+            return 1.0
         own = present[self._source_labels]
         confidences, labels = softmax(self._control(self._source[own])[:, present], 1).max(1), self._source_labels[own]
         return float(np.average(confidences, weights=1 / np.bincount(labels)[labels])) if own.any() else 1.0
 
-    def _fitted(self, rows: np.ndarray, labels: np.ndarray) -> Posterior:
-        return fit_posterior(self._control, self._candidates, self.graph_, rows, labels, self._noise)
+    def _fitted(self, labels: Labels) -> Posterior:
+        control, candidates, graph = self._control, self._candidates, self.graph_
+        if self._added:
+            how = self._added, novelty(self._source, graph), graph.rows
+            control = widened(control, *how)
+            candidates = [replace(one, head=widened(one.head, *how)) for one in candidates]
+        return fit_posterior(control, candidates, graph, labels, self._noise)
 
     def _checked(self, X: ArrayLike, least_rows: int = 1) -> np.ndarray:
         rows = check_array(X, dtype=np.float32, ensure_min_samples=least_rows)
@@ -290,10 +332,12 @@ class Adapter(ClassifierMixin, BaseEstimator):
             raise UserError(f"These rows have {rows.shape[1]} features, and the training rows {self.n_features_in_}.")
         return rows
 
-    def _indices(self, labels: np.ndarray) -> np.ndarray:
-        if len(unknown := labels[~np.isin(labels, self.classes_)]):
-            raise UserError(f"The label {unknown.tolist()[0]!r} is none of the classes {self.classes_[:20].tolist()}.")
-        return np.searchsorted(self.classes_, labels)
+    def _indices(self, labels: np.ndarray, classes: np.ndarray | None = None) -> np.ndarray:
+        classes = self.classes_ if classes is None else classes
+        if len(unknown := labels[~np.isin(labels, classes)]):
+            raise UserError(f"The label {unknown.tolist()[0]!r} is none of the classes {classes[:20].tolist()}.")
+        order = classes.argsort()
+        return order[np.searchsorted(classes, labels, sorter=order)]
 
     def _converted(self, name: str, layers: Layers) -> Affine:
         head, wanted = Affine.of(layers, self.negative_slope), (self.n_features_in_, len(self.classes_))

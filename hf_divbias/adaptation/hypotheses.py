@@ -1,7 +1,9 @@
 """Bayesian model averaging over hypotheses about the target rows.
 
 The control may be right as it is, need a small or a large correction, or gain from self-training; or a candidate head
-may be the better start. In shapes, `labelled` counts the labelled rows, and `sample` the target rows in the graph.
+may be the better start. Labels of earlier targets may be of no use now, or tell more or less of the correction.
+
+In shapes, `labelled` counts the current target's labelled rows, and `sample` the target rows in the graph.
 """
 
 from collections.abc import Sequence
@@ -9,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from hf_divbias.adaptation.graph import TargetGraph
+from hf_divbias.adaptation.labels import Labels
 from hf_divbias.adaptation.laplace import fit_laplace
 from hf_divbias.adaptation.shares import log_shares, presence, supported, uniform_prior_bias
 from hf_divbias.features.affine import (
@@ -47,6 +50,8 @@ _SHARE_ROUNDS = 30  # Of expectation maximisation. The control's answers do not 
 _SELF_SHARE = 0.5  # The self-trained head only ever gets a share: alone, it lets a large class swallow a small one.
 _LEAST_UNLABELLED_CLASSES = 5  # With two classes, one of them rare, self-training with no label lost up to 10 points.
 _LEAST_EVENNESS = 0.6  # Under that, the classes that the control errs towards may be absent, and it lost up to 37.
+# The correlation between the corrections that successive targets need, and its prior. The rest is for none at all.
+_CORRELATIONS = {0.6: 0.35, 0.97: 0.45}
 _LEAST_WEIGHT = 0.05  # Beside the likeliest hypothesis. Dropping the rest keeps a clear winner exactly as it is.
 
 
@@ -68,6 +73,7 @@ class Hypothesis:
         to_uniform: The bias that replaces that prior by a uniform one, (classes,).
         held_out: Leave-one-out logits, (labelled, classes).
         log_weight: The log of its prior times the labels' marginal likelihood.
+        correlation: That which it supposes between successive targets.
     """
 
     name: str
@@ -75,6 +81,7 @@ class Hypothesis:
     to_uniform: np.ndarray
     held_out: np.ndarray
     log_weight: float
+    correlation: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Posterior:
         weights: Each hypothesis's share, by name.
         logits: Of the target sample, (sample, classes).
         labels: (labelled,).
+        carried: How far the earlier targets' labels count, from 0 to 1: the mean of the hypotheses' correlations.
     """
 
     head: Affine
@@ -93,6 +101,7 @@ class Posterior:
     logits: np.ndarray
     held_out: np.ndarray
     labels: np.ndarray
+    carried: float
 
     @cached_property
     def present(self) -> np.ndarray:
@@ -111,17 +120,18 @@ def noisiness(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def fit_posterior(
-    control: Affine,
-    candidates: Sequence[Start],
-    target: TargetGraph,
-    labelled: np.ndarray,
-    labels: np.ndarray,
-    noise: float,
+    control: Affine, candidates: Sequence[Start], target: TargetGraph, labels: Labels, noise: float
 ) -> Posterior:
-    """Average the hypotheses by the marginal likelihood of the labels of these rows, (labelled, features)."""
-    found = (
-        _hypotheses(control, candidates, target, labelled, labels, noise) if len(labels) else [_prior(control, target)]
-    )
+    """Average the hypotheses by the marginal likelihood of the current target's labels, given the earlier ones."""
+    current = labels.current
+    found = [_prior(control, target)]
+    if len(current):
+        found = _hypotheses(control, _starts(control, candidates, target, current), target, current, noise)
+    if len(labels.earlier):
+        starts = _starts(control, candidates, target, labels)
+        total = logsumexp(np.log([one.prior for one in _priors(control, starts, target, noise)])) if len(current) else 0
+        found = _reweighted(found, np.log(1 - sum(_CORRELATIONS.values())) - total)
+        found += _with_earlier(control, starts, target, labels, noise)
     weights = softmax([one.log_weight for one in found])
     weights *= weights >= _LEAST_WEIGHT * weights.max()
     weights /= weights.sum()
@@ -132,36 +142,68 @@ def fit_posterior(
     for index in np.flatnonzero(weights):
         named[found[index].name] = named.get(found[index].name, 0.0) + float(weights[index])
     share = _SELF_SHARE * (named.get(CORRECTED, 0) + named.get(SELF_TRAINED, 0))  # Other winners are left as they are.
+    carried = float(weights @ [one.correlation for one in found])
     if len(labels) and target.self_trains and share:
-        classes = supported(head(target.rows)) | np.isin(np.arange(len(to_uniform)), labels)
+        classes = supported(head(target.rows)) | np.isin(np.arange(len(to_uniform)), current.classes)
         head = target.towards_clusters(head, classes, share, labelled=True)  # `held_out` must not see this head.
-        to_uniform = uniform_prior_bias(head(target.rows), labels)
-    return Posterior(head, to_uniform, named, head(target.rows), held_out, labels)
+        to_uniform = uniform_prior_bias(head(target.rows), (labels if carried > 0.5 or not len(current) else current).classes)
+    return Posterior(head, to_uniform, named, head(target.rows), held_out, current.classes, carried)
 
 
-def _hypotheses(
-    control: Affine,
-    candidates: Sequence[Start],
-    target: TargetGraph,
-    labelled: np.ndarray,
-    labels: np.ndarray,
-    noise: float,
+def _with_earlier(
+    control: Affine, starts: Sequence[Start], target: TargetGraph, labels: Labels, noise: float
 ) -> list[Hypothesis]:
-    """Take the control and the likeliest candidates as they are, and each with a small and a large correction."""
-    shift, data = target.shift, (target, labelled, labels)
+    """Fit all targets' labels together. Dividing by the likelihood of the earlier ones leaves that of the current."""
+    found = []
+    for correlation, prior in _CORRELATIONS.items():
+        joint = _hypotheses(control, starts, target, labels, noise, correlation)
+        earlier = _hypotheses(control, starts, target, labels.earlier, noise, correlation) if len(labels.current) else joint
+        found += _reweighted(joint, np.log(prior) - logsumexp([one.log_weight for one in earlier]))
+    return [replace(one, held_out=one.held_out[labels.ages == 0]) for one in found]
+
+
+def _reweighted(found: Sequence[Hypothesis], log_factor: float) -> list[Hypothesis]:
+    return [replace(one, log_weight=one.log_weight + log_factor) for one in found]
+
+
+def _starts(control: Affine, candidates: Sequence[Start], target: TargetGraph, labels: Labels) -> list[Start]:
+    """Return the heads that get a correction."""
+    starts = [Start(CORRECTED, control, 1.0), *_shortlist(candidates, labels.rows, labels.classes)]
+    if target.self_trains:
+        starts.append(Start(SELF_TRAINED, _with_self_training(control, target, labels.classes), 1.0))
+    return starts
+
+
+def _priors(control: Affine, starts: Sequence[Start], target: TargetGraph, noise: float) -> list[Start]:
+    return [*_uncorrected(control, starts, target, noise), *starts]
+
+
+def _uncorrected(control: Affine, starts: Sequence[Start], target: TargetGraph, noise: float) -> list[Start]:
+    """Return the heads that may be right as they are: first the control, and then the candidates."""
+    shift = target.shift
     kept = (
         max(1 - shift.auc, noise * _NOISY_KEPT, TINY)
         if shift.found
         else float(np.interp(shift.p_value, _KEPT_AT, _KEPT))
     )
-    likeliest = _shortlist(candidates, labelled, labels)
-    starts = [Start(CORRECTED, control, 1.0), *likeliest]
-    if target.self_trains:
-        starts.append(Start(SELF_TRAINED, _with_self_training(control, target, labels), 1.0))
-    own = (_unchanged if shift.found else _recalibrated)(Start(CONTROL, control, kept / (1 - kept)), *data)
+    candidates = (one for one in starts if one.name not in (CORRECTED, SELF_TRAINED))
+    return [Start(CONTROL, control, kept / (1 - kept)), *candidates]
+
+
+def _hypotheses(
+    control: Affine,
+    starts: Sequence[Start],
+    target: TargetGraph,
+    labels: Labels,
+    noise: float,
+    correlation: float = 0.0,
+) -> list[Hypothesis]:
+    """Take the control and the candidates as they are, and each start with a small and a large correction."""
+    (first, *others), data = _uncorrected(control, starts, target, noise), (target, labels.rows, labels.classes)
+    own = (_unchanged if target.shift.found else _recalibrated)(first, *data)
     priors = {size: (1 - noise) * _VARIANCES.get(size, 0) + noise * prior for size, prior in _NOISY_VARIANCES.items()}
-    return [own, *(_unchanged(one, *data) for one in likeliest)] + [
-        _corrected(replace(one, prior=one.prior * share), variance, 1 + noise, *data)
+    return [own, *(_unchanged(one, *data) for one in others)] + [
+        _corrected(replace(one, prior=one.prior * share), variance, 1 + noise, target, labels, correlation)
         for one in starts
         for variance, share in priors.items()
         if share
@@ -204,25 +246,29 @@ def _recalibrated(one: Start, target: TargetGraph, labelled: np.ndarray, labels:
 
 
 def _corrected(
-    one: Start, variance: float, charged: float, target: TargetGraph, labelled: np.ndarray, labels: np.ndarray
+    one: Start, variance: float, charged: float, target: TargetGraph, labels: Labels, correlation: float
 ) -> Hypothesis:
     """Fit logits = a · (head - its mean) + c · its mean + b + w · inputs, with normal priors on all four.
 
-    The inputs are the smoothed features for a linear head, and the last hidden layer for an MLP.
+    The inputs are the smoothed features for a linear head, and the last hidden layer for an MLP. Each target has its
+    own b and w, and the head gets the current one's.
     """
     mean = one.head(target.rows).mean(0)
     parts = [one.head.plus(-mean), Affine(np.zeros_like(one.head.weight), mean)]
     centres, deviations = np.array([_TRUST, _OFFSET]), np.array([_TRUST_DEVIATION, _OFFSET_DEVIATION])
-    logits = centred(np.array([part(labelled) for part in parts]))
+    logits = centred(np.array([part(labels.rows) for part in parts]))
     mlp = next(iter(one.head.hidden), None)
     space = _HiddenSpace(mlp, Scaling.of(mlp(target.rows)), len(one.head.weight)) if mlp else target
-    design = np.pad(variance**0.5 * space.transform(labelled), ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
+    design = np.pad(variance**0.5 * space.transform(labels.rows), ((0, 0), (0, 1)), constant_values=BIAS_VARIANCE**0.5)
     start, directions = np.tensordot(centres, logits, 1), deviations[:, None, None] * logits
-    steps, weight, held_out, evidence = fit_laplace(start, directions, design, labels, charged)
+    steps, weight, held_out, evidence = fit_laplace(
+        start, directions, labels.drifting(design, correlation), labels.classes, charged
+    )
+    weight = weight[: design.shape[1]]
     correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
-    to_uniform = uniform_prior_bias(head(target.rows), labels)
-    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence)
+    to_uniform = uniform_prior_bias(head(target.rows), labels.classes)
+    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence, correlation)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from scipy import linalg, optimize
 from scipy.special import log_softmax
 
 from hf_divbias.features.store import feature_statistics
-from hf_divbias.models.bank import Head
+from hf_divbias.models.bank import UNUSED_MARGIN, Head
 
 TINY = 1e-9
 
@@ -75,6 +75,12 @@ class Affine:
         """Return the head whose logits are this one's times a matrix, (classes, new classes)."""
         hidden = {layers: weight @ matrix for layers, weight in self.hidden.items()}
         return Affine(self.weight @ matrix, self.bias @ matrix, hidden)
+
+    def with_unused_classes(self, count: int) -> "Affine":
+        """Return the head with further classes that it never answers, as `HeadBank.resize` adds them."""
+        known = len(self.bias)
+        wide = self.mixed(np.hstack([np.eye(known), np.full((known, count), 1 / known)])) if count else self
+        return wide.plus(-UNUSED_MARGIN * (np.arange(known + count) >= known))
 
     def _side_by_side(self) -> list["Affine"]:
         """Join the MLPs. A shallower term passes a leaky ReLU f unchanged, as x = (f(x) - f(-x)) / (1 + slope)."""

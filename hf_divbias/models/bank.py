@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import initialization
 
 STATISTICS_MOMENTUM = 0.05
+UNUSED_MARGIN = 20.0  # The logit of a class that a head does not know lies so far under the mean of the others.
 
 Head = list[tuple[Tensor, Tensor]]
 """One head's layers, each a weight (outputs, inputs) and a bias (outputs,). It reads the features as they come."""
@@ -96,6 +97,13 @@ class HeadBank(nn.Module):
             weights[index], biases[index] = weight, bias
         self.biases[0][index] += self.weights[0][index] @ self.centre
         self.weights[0][index] *= self.scale
+
+    @torch.no_grad()
+    def resize(self, kept: int, classes: int) -> None:
+        """Keep the outputs of the first classes, and fill up to `classes` with ones that no head ever answers."""
+        for layers, margin in ((self.weights, 0.0), (self.biases, UNUSED_MARGIN)):
+            own = layers[-1][:, :kept]
+            layers[len(layers) - 1] = nn.Parameter(torch.cat([own, *[own.mean(1, keepdim=True) - margin] * (classes - kept)], 1))
 
     @classmethod
     def of(cls, heads: Sequence[Head], negative_slope: float, device: torch.device) -> "HeadBank":
