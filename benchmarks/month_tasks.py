@@ -119,7 +119,7 @@ def _languages(root: Path, rng: np.random.Generator) -> Months:
 
 
 def _bot(folder: str, root: Path, rng: np.random.Generator) -> Months:
-    """Train on what the bot's builders wrote. Its users' rows that fit an intent are few, so the months share a test."""
+    """Train on what the bot's builders wrote. Few of its users' rows fit an intent, so months share a test."""
     train, users = _read(root, folder, "train"), _read(root, folder, "test").sample(frac=1, random_state=rng)
     users = users[users.name.isin(train.name)]
     test, rest = users[: len(users) // 3], users[len(users) // 3 :]
@@ -149,7 +149,11 @@ def _other_intents(part: int, root: Path, rng: np.random.Generator) -> Months:
 
 
 Task = Callable[[Path, np.random.Generator], Months]
-MONTHS: dict[str, Task] = {"tickets": partial(_tickets, 1), "moderation": _moderation, "games": partial(_bot, "bot_games")}
+MONTHS: dict[str, Task] = {
+    "tickets": partial(_tickets, 1),
+    "moderation": _moderation,
+    "games": partial(_bot, "bot_games"),
+}
 NEW_CLASS: dict[str, Task] = {"new intent": partial(_new_intent, 1)}
 NONE: dict[str, Task] = {f"{bot} with none": partial(_with_none, f"bot_{bot}") for bot in ("mattress", "games")}
 DEVELOPMENT: dict[str, dict[str, Task]] = {

@@ -17,7 +17,7 @@ from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, Gain, LabelPr
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior, noisiness
 from hf_divbias.adaptation.labels import Labels
-from hf_divbias.adaptation.new_classes import novelty, widened
+from hf_divbias.adaptation.new_classes import novelty, widened, with_refit
 from hf_divbias.adaptation.queries import query_by_variance
 from hf_divbias.adaptation.source import keep_source, split_source
 from hf_divbias.errors import UserError, require_choice
@@ -34,7 +34,6 @@ _LEAST_ALIKE = 64  # Fewer labels that are all of one class change no answer: th
 _MOST_KNOWN = 2000  # The latest labelled rows that a query takes into account.
 # The share of answers that the latest labels may change in a head that has stopped learning, by their number.
 _SETTLED_AT, _SETTLED = (32, 256), (0.02, 0.06)
-_KNOWN_FROM = 0.5
 _SAME = 1e-3  # A squared distance between scaled features that rounding alone can cause.
 
 
@@ -145,8 +144,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         mask = np.ones(self._target_rows, bool) if allowed is None else np.asarray(allowed, bool)
-        known = self._labels if self.carried_ > _KNOWN_FROM else self._labels.current
-        return query_by_variance(self.graph_, self._posterior, known.rows[-_MOST_KNOWN:], rows, mask)
+        # Earlier labels would steer the questions away from where the classes have changed since.
+        fitted = self._fitted(self._labels.current) if len(self._labels.earlier) else self._posterior
+        return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask)
 
     def update(
         self,
@@ -286,7 +286,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """Queries do not need the source to be kept, so that waits until the head is used."""
         if self.weights_.keys() == {CONTROL}:
             return self._on_target
-        return keep_source(self._on_target, self._wide_control, self._source, self.graph_.rows, self._posterior, self.metric)
+        return keep_source(
+            self._on_target, self._wide_control, self._source, self.graph_.rows, self._posterior, self.metric
+        )
 
     @cached_property
     def _against_control(self) -> tuple[Estimate, Gain]:
@@ -324,7 +326,11 @@ class Adapter(ClassifierMixin, BaseEstimator):
             how = self._added, novelty(self._source, graph), graph.rows
             control = widened(control, *how)
             candidates = [replace(one, head=widened(one.head, *how)) for one in candidates]
-        return fit_posterior(control, candidates, graph, labels, self._noise)
+        fitted = fit_posterior(control, candidates, graph, labels, self._noise)
+        if not (labels.classes >= len(self._trained_classes)).any():
+            return fitted
+        source = Labels(self._source, self._source_labels, np.zeros_like(self._source_labels))
+        return with_refit(fitted, source, labels, graph.rows)
 
     def _checked(self, X: ArrayLike, least_rows: int = 1) -> np.ndarray:
         rows = check_array(X, dtype=np.float32, ensure_min_samples=least_rows)

@@ -146,7 +146,9 @@ def fit_posterior(
     if len(labels) and target.self_trains and share:
         classes = supported(head(target.rows)) | np.isin(np.arange(len(to_uniform)), current.classes)
         head = target.towards_clusters(head, classes, share, labelled=True)  # `held_out` must not see this head.
-        to_uniform = uniform_prior_bias(head(target.rows), (labels if carried > 0.5 or not len(current) else current).classes)
+        to_uniform = uniform_prior_bias(
+            head(target.rows), (labels if carried > 0.5 or not len(current) else current).classes
+        )
     return Posterior(head, to_uniform, named, head(target.rows), held_out, current.classes, carried)
 
 
@@ -157,7 +159,10 @@ def _with_earlier(
     found = []
     for correlation, prior in _CORRELATIONS.items():
         joint = _hypotheses(control, starts, target, labels, noise, correlation)
-        earlier = _hypotheses(control, starts, target, labels.earlier, noise, correlation) if len(labels.current) else joint
+        earlier = (
+            _hypotheses(control, starts, target, labels.earlier, noise, correlation) if len(labels.current) else joint
+        )
+        joint = [replace(one, correlation=correlation) for one in joint]
         found += _reweighted(joint, np.log(prior) - logsumexp([one.log_weight for one in earlier]))
     return [replace(one, held_out=one.held_out[labels.ages == 0]) for one in found]
 
@@ -268,7 +273,7 @@ def _corrected(
     correction = space.head(variance**0.5 * weight[:-1], BIAS_VARIANCE**0.5 * weight[-1])
     head = weighted_sum([*parts, correction], [*(centres + deviations * steps), 1.0])
     to_uniform = uniform_prior_bias(head(target.rows), labels.classes)
-    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence, correlation)
+    return Hypothesis(one.name, head, to_uniform, held_out, np.log(one.prior) + evidence)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from hf_divbias import __version__
-from hf_divbias.cli import auditing, commands, scoring
+from hf_divbias.cli import auditing, commands, history, labels, scoring
 from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
@@ -18,6 +18,8 @@ COMMANDS = {
     "ask": "write the rows that are most worth labelling",
     "select": "adapt a run's model with those labels, and export it",
     "label": "do both on a page, one row at a time",
+    "labels": "write a run's labels to a table",
+    "history": "list the versions of a run's model",
     "evaluate": "score a classifier on your files, group by group",
     "predict": "write a classifier's predictions for your file",
     "sweep": "run a grid of settings and seeds, and tabulate it",
@@ -38,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, text in COMMANDS.items():
         choices.add_parser(name, help=text)
     name = parser.parse_args(words[:1]).command
-    command = next(getattr(module, name) for module in (auditing, scoring, commands) if hasattr(module, name))
+    command = next(
+        getattr(module, name) for module in (auditing, scoring, history, labels, commands) if hasattr(module, name)
+    )
     # Of the settings' many names, too many begin alike.
     short = command not in (commands.train, commands.sweep)
     own = argparse.ArgumentParser(f"hf-divbias {words[0]}", description=command.__doc__, allow_abbrev=short)

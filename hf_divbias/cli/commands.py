@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     pass
 
 
+_CURRENT = "New ones become the current target. Default: the current one."
+
+
 @dataclass
 class _Repair:
     fine_tune: bool = setting(True, "Fine-tune it where that clearly beats a new last layer. It can take minutes.")
@@ -37,7 +40,7 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
     """Write the rows that are most worth labelling (active learning), with an empty column label."""
     add = parser.add_argument
     add("run", type=Path, help=RUN)
-    add("--target_file", help=f"Rows from where the model will be used: {FILE}. Default: the run's.")
+    add("--target_file", help=f"Rows from where the model will be used: {FILE}. {_CURRENT}")
     add("--rows", type=int, default=32, help="How many to ask for. Default: 32.")
     add("--output_file", type=Path, help=f"{TABLE} Default: RUN/questions.csv, then questions-2.csv and so on.")
     add("--overwrite", action="store_true", help="Replace that file, unless it holds labels that the run lacks.")
@@ -53,6 +56,7 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
     print(
         f"Write one of these into the column label, for as many rows as you can: {', '.join(run.results.classes[:50])}."
     )
+    print("For a row that fits none, write a new name, and give that to select with --new_classes.")
     print("Then run:\n ", shlex.join(["hf-divbias", "select", str(run.path), "--selection_file", str(output)]))
 
 
@@ -62,6 +66,9 @@ def select(parser: ArgumentParser, argv: list[str]) -> None:
     add("run", type=Path, help=RUN)
     text = f"Labelled rows from where the model will be used: {FILE}. They add to the run's."
     add("--selection_file", nargs="+", action="extend", default=[], help=text)
+    add("--new_classes", nargs="+", action="extend", default=[], metavar="NAME", help="Add these classes to the model.")
+    add("--target_file", help="The unlabelled rows that the labels are about, if ask has not been given them.")
+    add("--version", type=int, metavar="N", help="Bring back this version of the model. history lists them.")
     add("--forget_labels", action="store_true", help="Drop the earlier labels, rather than add to them.")
     add("--metric", help="balanced_accuracy, accuracy, macro_f1 or worst_group, from now on. Default: the run's.")
     add("--head", metavar="ID", help="Take this head, such as control or diverse-7.")
@@ -69,14 +76,14 @@ def select(parser: ArgumentParser, argv: list[str]) -> None:
     add("--rule", "--selection_rule", help=text)
     add_flags(parser, "your own classifier", fields(_Repair))
     flags = with_reading(parser, argv)
-    summarise(open_run(flags).select(*flags.pop("selection_file"), **flags))
+    summarise(open_run(flags).select(*flags.pop("selection_file"), target=flags.pop("target_file"), **flags))
 
 
 def label(parser: ArgumentParser, argv: list[str]) -> None:
     """Label target rows on a local page. The model is refitted and exported after each round."""
     add = parser.add_argument
     add("run", type=Path, help=RUN)
-    add("--target_file", help=f"Rows from where the model will be used: {FILE}. Default: the run's.")
+    add("--target_file", help=f"Rows from where the model will be used: {FILE}. {_CURRENT}")
     add("--rows", type=int, default=32, help="The page pauses after so many labels. Default: 32.")
     add("--round_size", type=int, default=8, help="Answers between two refits. Default: 8.")
     add("--port", type=int, help="Default: the first free one from 7860.")

@@ -36,12 +36,23 @@ class Candidate:
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """Features, (rows, features), with a class index for each row, and a group's code if there are groups."""
+    """Features, (rows, features), with a class index for each row, and a group's code if there are groups.
+
+    `ages` counts for each row the targets that came after its own. Without it, all rows are of the current target.
+    """
 
     features: np.ndarray
     labels: np.ndarray
     classes: int
     groups: np.ndarray | None = None
+    ages: np.ndarray | None = None
+
+    @property
+    def current(self) -> "LabelledRows":
+        """Those of the current target."""
+        own = slice(None) if self.ages is None else self.ages == 0
+        groups = None if self.groups is None else self.groups[own]
+        return LabelledRows(self.features[own], self.labels[own], self.classes, groups)
 
     @cached_property
     def moments(self) -> Moments:

@@ -1,7 +1,7 @@
 """A run's heads, with their ids and provenance, and the base class of the kinds of head."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 
 import numpy as np
@@ -126,6 +126,12 @@ class Pool:
         """Remove the heads that saw the labels of this split."""
         added = self.model.added_origins.items()
         self._hold({name: entry for name, entry in added if entry.get("fitted_on") != fitted_on}, {})
+
+    def set_classes(self, trained: Sequence[str], new: Sequence[str]) -> None:
+        """Give every head outputs for these new classes, which it never answers. Heads that saw labels are dropped."""
+        self.drop("selection")
+        self.model._set_classes([*trained, *new], len(trained))
+        self._hold(self.model.added_origins, {})
 
     def candidate_priors(self) -> dict[str, float]:
         """Return the weight, beside the control's 1, of each other head that saw no label. A kind's heads share it."""

@@ -103,7 +103,9 @@ class HeadBank(nn.Module):
         """Keep the outputs of the first classes, and fill up to `classes` with ones that no head ever answers."""
         for layers, margin in ((self.weights, 0.0), (self.biases, UNUSED_MARGIN)):
             own = layers[-1][:, :kept]
-            layers[len(layers) - 1] = nn.Parameter(torch.cat([own, *[own.mean(1, keepdim=True) - margin] * (classes - kept)], 1))
+            layers[len(layers) - 1] = nn.Parameter(
+                torch.cat([own, *[own.mean(1, keepdim=True) - margin] * (classes - kept)], 1)
+            )
 
     @classmethod
     def of(cls, heads: Sequence[Head], negative_slope: float, device: torch.device) -> "HeadBank":

@@ -226,6 +226,19 @@ class MultiHeadModel(EncoderModel):
         if self.config.selected_head not in self.head_ids:
             self.config.selected_head = CONTROL
 
+    def _set_classes(self, labels: Sequence[str], kept: int) -> None:
+        """Name the classes anew. Each head keeps its first `kept` outputs, and never answers any later class."""
+        for bank in (self.bank, *self.added):
+            bank.resize(kept, len(labels))
+        if self.config.constant_direction:
+            self.bank.set_head(0, without_bias(self.bank.head(0), self.config.constant_direction))
+        names, own = label_settings(labels), [self.config]
+        if self.backbone is not None and self.config.classifier_path:
+            own += [self.config.backbone_config, self.backbone.config]
+            self.backbone.num_labels = len(labels)
+        for config in own:
+            config.id2label, config.label2id = names["id2label"], names["label2id"]
+
     @contextmanager
     def resting_backbone(self) -> Iterator[None]:
         """Make `train` and `zero_grad` skip a frozen backbone, whose layers take longer to visit than a step takes."""

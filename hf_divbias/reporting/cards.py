@@ -83,6 +83,8 @@ def with_select_command(commands: str, new_rows: bool, settings: Mapping[str, ob
 def _public(name: str, value: object) -> object:
     if name == "ignore_words":
         return "YOUR_WORDS"
+    if name == "selection_file":
+        return "YOUR_SELECTION_FILE"
     if isinstance(value, dict):
         return {key: _public(key, item) for key, item in value.items()}
     if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):

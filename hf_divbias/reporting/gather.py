@@ -2,24 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
 from hf_divbias.auditing.words import strongest_words
-from hf_divbias.data.images import Stored, encoded, thumbnail
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import sample_indices, stored_rows, subset
 from hf_divbias.data.task import Task
 from hf_divbias.data.words import WORD
 from hf_divbias.heads.pool import Pool
+from hf_divbias.reporting.examples import pick_examples
 from hf_divbias.storage.rows import Examples, Split, StoredRows, WordProbes
 from hf_divbias.training.adapt import AdaptTrainer
 from hf_divbias.training.data import TrainerData
 
-_EXAMPLES, _PLAIN_EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_CHARACTERS = 100, 8, 256, 2000
 _PROBED_WORDS, _ROWS_PER_WORD, _SEARCHED_ROWS = 40, 3, 4000
 
 
@@ -48,25 +46,12 @@ def gather(
 
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:
-    """Take a few rows at random, and then in turn one on which each head differs from the control."""
+    """Take them from the split that is most like the data in use."""
     roles = Role.TARGET, Role.TEST, Role.SELECTION, Role.VALIDATION, Role.TRAIN
     name = next(name for role in roles for name in role.among(splits))
-    values = splits[name].values
-    order = np.random.default_rng(0).permutation(sample_indices(len(values), _SEARCHED_ROWS))
-    predicted = pool.predict(values[order]).heads
-    disputed = zip_longest(*(order[head != predicted[0]][:_EXAMPLES].tolist() for head in predicted[::-1]))
-    wanted = [*order[:_PLAIN_EXAMPLES].tolist(), *(index for turn in disputed for index in turn if index is not None)]
-    indices = list(dict.fromkeys(wanted))[:_EXAMPLES]
-    sampled = sample_indices(len(task.splits[name]), len(values))
-    rows = stored_rows(task.splits[name], task.inputs, sampled[indices])
-    return Examples(name, indices, [[_small(value) for value in row] for row in rows])
-
-
-def _small(value: str | Stored) -> str | bytes:
-    if isinstance(value, str):
-        return value[:_EXAMPLE_CHARACTERS]
-    image = thumbnail(value, _EXAMPLE_SIDE)
-    return encoded(image, "JPEG" if max(image.size) > 64 else "PNG")
+    values, rows = splits[name].values, task.splits[name]
+    sampled = sample_indices(len(rows), len(values))
+    return pick_examples(pool, name, values, lambda indices: stored_rows(rows, task.inputs, sampled[indices]))
 
 
 def _probes(data: TrainerData, task: Task, width: int) -> WordProbes:

@@ -14,6 +14,7 @@ from hf_divbias.selection.rules import ADAPT, BY_NAME, Choice
 from hf_divbias.storage.results import Results
 
 _NAMED_CLASSES = 6
+_SET_ASIDE = 0.25  # Of how far earlier labels count.
 _USED = 0.02  # The least effect of a cue, as in an audit.
 
 
@@ -69,7 +70,12 @@ class Quality:
 
     @cached_property
     def main(self) -> Standing | None:
-        """The figures to go by: those of the split `test`, or else the estimate, or else those of another test."""
+        """The figures to go by: those of the split `test`, or else the estimate, or else those of another test.
+
+        Test rows were given for the first target, and say little about a later one.
+        """
+        if self.results.has_later_target:
+            return self.estimate
         named = [one for one in self.tests if one.split == Role.TEST]
         return next(iter([*named, *filter(None, [self.estimate]), *self.tests]), None)
 
@@ -134,6 +140,8 @@ class Quality:
             return f"The new model shows no clear gain or loss against {self.control}{where}"
         if main is None and source and source.outcome == Outcome.WORSE and not self.results.pooled:
             return f"The new model is untested in use, and loses to {self.control} on {source.where}"
+        if main is None and self.results.has_later_target:
+            return "The model is untested on the current target"
         return f"The new model is {f'not compared with {self.control}' if main else 'untested in use'}"
 
     @property
@@ -159,6 +167,10 @@ class Quality:
         sentences, details = [str(choice)], results.candidates[self.head].details
         if self.head not in (CONTROL, BLIND) and choice.rule != ADAPT and not choice.fine_tuned:
             sentences.append(f"It was {self._without_ids(results.describe(self.head))}.")
+        if choice.carried is not None and choice.current >= LEAST_LABELS and choice.carried < _SET_ASIDE:
+            sentences.append("The earlier labels do not seem to fit the current target, so they count for little.")
+        if results.new_classes and not self.is_control:
+            sentences.append(f"Added classes, which {self.control} lacks: {', '.join(results.new_classes)}.")
         cue = results.candidates[details.get("base") or self.head].details
         if "before" in cue and "after" in cue and not choice.fine_tuned:
             sentences.append(
@@ -199,7 +211,9 @@ class Quality:
         main, sentences = self.main, [*self._one_class()]
         if main:
             sentences += [*baseline_sentences(main), *self._worst_group(main)]
-        elif self.choice and self.choice.rule == ADAPT and 0 < self.choice.rows < LEAST_LABELS:
+        elif self.results.has_later_target:
+            sentences.append(f"An estimate of how good it is now needs {LEAST_LABELS} labels of the current target.")
+        elif self.choice and self.choice.rule == ADAPT and self.choice.rows > 0 and self.choice.current < LEAST_LABELS:
             sentences.append(f"An estimate of how good it is in use needs {LEAST_LABELS} labels.")
         elif not self.results.tests and not self.results.unscored:
             sentences.append("No test rows were given, so how good it is in use is not known.")

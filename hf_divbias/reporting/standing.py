@@ -109,7 +109,9 @@ class Standing:
         gain = Figure(own.value, own.low, own.high, is_gain=True, decimals=0) if own else None
         known = {name: recall for name, recall in zip(classes, found.recalls, strict=True) if recall is not None}
         recalls = {name: Figure(recall, decimals=0) for name, recall in known.items()}
-        return cls(METRICS[metric], None, choice.rows, before, after, gain, Figure(found.baseline, decimals=0), recalls)
+        return cls(
+            METRICS[metric], None, choice.current, before, after, gain, Figure(found.baseline, decimals=0), recalls
+        )
 
     @property
     def outcome(self) -> Outcome:

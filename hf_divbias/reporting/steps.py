@@ -83,6 +83,8 @@ class Adviser:
             return ""
         if choice and choice.rule == BY_ID and Role.SELECTION in quality.results.splits:
             return "With more labels, the last layer is chosen anew."
+        if quality.results.has_later_target and not (choice and choice.current):
+            return "Label a few dozen rows of the current target."
         if choice is None or not choice.rows:
             return "Label a few dozen rows from where the model will be used."
         if choice.label_problem:
@@ -147,9 +149,9 @@ class Adviser:
     def _ignore_words(self) -> Step | None:
         """Offer the repair by name, unless the labels have only begun or are mending the model."""
         quality, words = self.quality, self._ignorable
-        labels = quality.choice.rows if quality.choice else 0
+        labels = quality.choice.current if quality.choice else 0
         mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not self._has_enough_labels)
-        if not words or (labels and mending):
+        if not words or (mending and (labels or quality.results.has_later_target)):
             return None
         text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"
         text += f" a model that ignores {'these words' if len(words) > 1 else f'“{words[0]}”'}"

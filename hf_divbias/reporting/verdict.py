@@ -83,8 +83,20 @@ def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdi
         example=marked_example(results, audit),
         repair=" ".join(quality.repair),
         source_loss=quality.source_loss,
-        notes=quality.notes,
+        notes=[*_place(results), *quality.notes],
         advice=adviser.advice,
         step=adviser.step,
         labels_look_wrong=bool(quality.choice and quality.choice.label_problem),
     )
+
+
+def _place(results: Results) -> list[str]:
+    """Name the version and the current target, once there are several."""
+    target, sentences = results.target, []
+    if (results.model_version or 0) > 1 or results.has_later_target:
+        sentences.append(f"This is version {results.model_version} of the model.")
+    if target and results.has_later_target:
+        sentences.append(f"The current target is number {target.number}, {target.name}.")
+        if target.adapted_to not in (None, target.number):
+            sentences.append(f"The model was last adapted to number {target.adapted_to}.")
+    return sentences

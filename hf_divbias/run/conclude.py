@@ -16,6 +16,7 @@ from hf_divbias.data.rows import Batch
 from hf_divbias.hub.export import ExportedModel, save_model
 from hf_divbias.metrics import scores as scoring
 from hf_divbias.metrics.scores import SplitScores, score_logits, score_model
+from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.cards import model_facts
 from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.views import look_inside
@@ -25,6 +26,8 @@ from hf_divbias.selection.rules import main_selection, selection_for
 from hf_divbias.storage.ledger import Entry
 from hf_divbias.storage.results import TargetScores
 from hf_divbias.storage.rows import Split
+from hf_divbias.storage.target import Target
+from hf_divbias.storage.versions import Recorder
 
 _CHECKED_ROWS, _FEW_INPUTS = 2, 100
 _ALL = slice(None)
@@ -48,11 +51,7 @@ def conclude(
     """
     results, model, example = run.results, run.pool.model, _example_batch(run)
     _score(run, student)
-    views = look_inside(run.pool, run.rows, results.classes, results.head, student.examples if student else None)
-    page, main = (
-        report_page(results, views, run.folder.path, run.audit, run.environments),
-        main_selection(results.selections),
-    )
+    main = main_selection(results.selections)
     with run.folder.update() as new:
         for selection in dict.fromkeys([*selections, main]):
             facts = model_facts(results, selection)
@@ -67,10 +66,36 @@ def conclude(
             new.ledger.append(entries)
             if run.audit:
                 new.audit.write_text(run.audit.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        new.report.write_text(page, encoding="utf-8")
+        if recorder := Recorder(run.folder, new) if results.pooled else None:
+            results.model_version = recorder.number()
+        new.report.write_text(report_of(run, student), encoding="utf-8")
         if began is not None:
             results.seconds["total"] = time.perf_counter() - began
         results.write(new.results)
+        if recorder:
+            recorder.write(results, run.rows)
+
+
+def report_of(run: RunState, student: Student | None = None) -> str:
+    """Return report.html. If a fine-tuned model is not at hand, no rows are shown on which it differs."""
+    results, examples, answers = run.results, run.rows.examples, student.examples if student else None
+    if student is None and results.choice and results.choice.fine_tuned:
+        answers = run.pool.answers_of(CONTROL, run.rows.splits[examples.split].values[examples.indices])
+    views = look_inside(run.pool, run.rows, results.classes, results.head, answers)
+    return report_page(results, views, run.folder.path, run.audit, run.environments)
+
+
+def target_scores(run: RunState) -> TargetScores:
+    """Describe the current target, and keep what `results.target` says of its place among the others."""
+    results, values = run.results, run.rows.splits["target"].values
+    scores = results.target or TargetScores(rows=0, agreement_with_control={})
+    scores.rows = len(values)
+    scores.agreement_with_control = scoring.agreement_with_control(run.pool.predict(values), run.pool.ids)
+    if own := run.target or (None if scores.name else Target.load(run.folder.target)):
+        scores.name = own.index.name
+    if results.selecting and results.selecting.adapts(run.pool) and run.selector.adapter:
+        scores.shifted = run.selector.adapter.shift_.found
+    return scores
 
 
 def _score(run: RunState, student: Student | None) -> None:
@@ -78,10 +103,11 @@ def _score(run: RunState, student: Student | None) -> None:
     results.version, results.splits, results.unscored = __version__, {}, {}
     for name, rows in run.rows.splits.items():
         if name == "target":
-            agreement = scoring.agreement_with_control(run.pool.predict(rows.values), run.pool.ids)
-            results.target = TargetScores(rows=len(rows.values), agreement_with_control=agreement)
-            if results.selecting and results.selecting.adapts(run.pool) and run.selector.adapter:
-                results.target.shifted = run.selector.adapter.shift_.found
+            results.target = target = target_scores(run)
+            if results.choice and results.choice.is_adapted:
+                target.adapted_to = target.number
+            elif not (results.choice and results.choice.rows):
+                target.adapted_to = None
             continue
         selected_on = selection_for(name, results.selections)
         logits = student.logits.get(name) if student and selected_on == "selection" else None
@@ -101,7 +127,7 @@ def _without_seen_rows(run: RunState, rows: Split, chooser: str | None) -> tuple
     Where the data have only a few different inputs, all of them recur in use too, and so they stay.
     """
     train, chosen_on = run.rows.training_keys, run.rows.splits.get(chooser or "")
-    trained = np.isin(rows.keys, train)
+    trained = np.isin(rows.keys, train) | np.isin(rows.keys, run.rows.inherited_keys)
     chosen = np.isin(rows.keys, chosen_on.keys if chosen_on else []) & ~trained
     seen = {"rows_seen_in_training": int(trained.sum()), "rows_seen_in_selection": int(chosen.sum())}
     rows = replace(rows, facts=rows.facts | {name: count for name, count in seen.items() if count})

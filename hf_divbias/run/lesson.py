@@ -10,6 +10,7 @@ from hf_divbias.adaptation.adapter import Adapter
 from hf_divbias.adaptation.source import split_source
 from hf_divbias.data.images import Stored
 from hf_divbias.data.rows import sample_indices
+from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.run.state import RunState
 from hf_divbias.storage.inputs import load_inputs
@@ -46,8 +47,11 @@ class Lesson:
     scored: dict[str, tuple[np.ndarray, Inputs]]
 
     @classmethod
-    def of(cls, run: RunState, teacher: Adapter, answers: Answers) -> Self:
-        """Gather the rows from the run's folder, for a teacher that has been given these answers."""
+    def of(cls, run: RunState, teacher: Adapter, answers: Answers, given: LabelledRows) -> Self:
+        """Gather the rows from the run's folder, for a teacher that has been given these answers.
+
+        `given` has their features under the teacher. An earlier target's label is learnt only if it agrees with it.
+        """
         scored = {path.stem: load_inputs(path) for path in sorted(run.folder.teacher.glob("*.parquet"))}
         ids, target = run.rows.splits["target"].keys[teacher.graph_.indices], run.own_target()
         sample, unlabelled = target.inputs(target.positions(ids)), np.flatnonzero(~np.isin(ids, list(answers.labels)))
@@ -59,9 +63,14 @@ class Lesson:
         held_out = held_out[:_MOST_HELD_OUT] if len(held_out) else replayed
         scored["train"] = indices[held_out], [train[index] for index in held_out]
         scored["selection"] = np.arange(len(labelled)), labelled
-        labels = np.concatenate([run.labelled("selection").labels, run.labelled("train").labels[indices[replayed]]])
+        learnt = np.flatnonzero((given.ages == 0) | (teacher.predict(given.features) == given.labels))
+        labels = np.concatenate([given.labels[learnt], run.labelled("train").labels[indices[replayed]]])
         return cls(
-            [*(sample[index] for index in taught), *labelled, *(train[index] for index in replayed)],
+            [
+                *(sample[index] for index in taught),
+                *(labelled[index] for index in learnt),
+                *(train[index] for index in replayed),
+            ],
             np.vstack(
                 [
                     softmax(_SHARPNESS * teacher.decision_function(teacher.graph_.rows)[taught], 1),

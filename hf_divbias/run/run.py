@@ -1,7 +1,7 @@
 """`Run`, the object that users hold."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from html import escape
 from pathlib import Path
@@ -11,8 +11,11 @@ from pandas import DataFrame
 
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.files import Data
+from hf_divbias.data.selection_files import several
+from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.answers import target_entry
+from hf_divbias.labelling.export import label_table
 from hf_divbias.labelling.page import LabelPage
 from hf_divbias.labelling.questions import check_output, question_sheet
 from hf_divbias.labelling.session import Labelling
@@ -21,7 +24,9 @@ from hf_divbias.prediction.classifier import Classifier
 from hf_divbias.progress import Progress, library_bars
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
+from hf_divbias.run.history import history, restore
 from hf_divbias.run.state import RunState
+from hf_divbias.run.targets import make_current, read_target
 from hf_divbias.run.training import train_run
 from hf_divbias.settings.declarations import Machine, Reading
 from hf_divbias.settings.resolve import FILE_SPLITS, merge, read_recipe
@@ -74,12 +79,14 @@ class Run:
         Args:
             recipe: A YAML file of settings, which the keywords override.
             settings: The rows as `train`, `validation`, `target`, `selection` and `test`, or all of them as
-                `dataset`; `output_dir`; and any other flag of `hf-divbias train`.
+                `dataset`; `output_dir`; and any other flag of `hf-divbias train`. `selection` may be a list.
         """
         rows = {split: data for split in FILE_SPLITS if (data := settings.pop(split, None)) is not None}
         if isinstance(splits := settings.get("dataset"), Mapping):
             rows, settings["dataset"] = {**splits, **rows}, None
         settings |= {f"{split}_file": rows.pop(split) for split in list(rows) if isinstance(rows[split], str | Path)}
+        if all(isinstance(one, str | Path) for one in several(rows.get("selection"))):
+            settings["selection_file"] = rows.pop("selection")
         folder = train_run(merge(_recipe(Path(recipe)) if recipe else {}, settings), rows)
         return cls(folder, Machine(use_cpu=folder.stored_settings()["use_cpu"]))
 
@@ -112,7 +119,7 @@ class Run:
 
         Args:
             rows: How many to ask for.
-            target: Unlabelled rows to pick from. Default: the run's own.
+            target: Unlabelled rows to pick from, which become the current target. Default: the current one.
             output_file: A table to write them to as well.
             overwrite: Whether to replace that file. It is refused if it may hold answers that the run lacks.
             reading: The flags for reading `target`.
@@ -127,7 +134,9 @@ class Run:
                 check_output(output, state.layout.modality, overwrite)
             if output and output.exists():
                 rounds.answer_reader(state, Reading(encoding=how.encoding)).refuse_to_overwrite(output)
-            source = rounds.read_target(state, target, how)
+            source = read_target(state, target, how)
+            rounds.unanswered(state, source)  # Rows with nothing to ask leave the run as it is.
+            make_current(state, source)
             if len(indices := rounds.query(state, source, rows)) < rows:
                 name = source.index.name
                 logger.warning(f"{name} has only {len(indices)} different rows without an answer, so all are asked.")
@@ -146,26 +155,48 @@ class Run:
         metric: str | None = None,
         rule: str | None = None,
         fine_tune: bool = True,
+        new_classes: Sequence[str] | str = (),
+        target: Data | None = None,
+        version: int | None = None,
         **reading: object,
     ) -> Self:
         """Add labels to the earlier ones, fit the model to all of them, export it, and renew the report.
 
         Args:
-            answers: Labelled rows, such as filled questions. A later label for a row replaces the earlier one.
+            answers: Labelled rows, such as filled questions. A new label for a row replaces the stored one.
             head: The id of a head to export instead, such as `control`.
             forget_labels: Whether to drop all earlier labels first.
             metric: What to adapt for from now on: `balanced_accuracy`, `accuracy`, `macro_f1` or `worst_group`.
             rule: Overrides the run's `selection_rule`, this once.
             fine_tune: Whether your own classifier is fine-tuned where that clearly beats a new last layer.
+            new_classes: Classes to add, which the labels may then have. The others keep their ids.
+            target: The unlabelled rows that the labels are about, if `ask` has not been given them.
+            version: The number of an earlier model to bring back instead, from `history`. The labels are kept.
             reading: The flags for reading `answers`.
         """
+        added, how = [new_classes] if isinstance(new_classes, str) else list(new_classes or ()), Reading.of(reading)
+        if version is not None:
+            if answers or head or forget_labels or metric or rule or added or target is not None:
+                raise UserError("A version comes back just as it was. Give --version alone.")
+            with self._working() as state:
+                restore(state, coerce("version", version, int))
+            self._state = None
+            return self
         names = {"selection_rule": rule, "metric": metric}
         changes = {name: value.replace("-", "_") for name, value in names.items() if value}
         with self._working() as state:
-            rounds.select(
-                state, answers, head, forget_labels, changes, Reading.of(reading), coerce("fine_tune", fine_tune, bool)
-            )
+            rows = None if target is None else read_target(state, target, how)
+            fine_tune = coerce("fine_tune", fine_tune, bool)
+            rounds.select(state, answers, head, forget_labels, changes, how, fine_tune, None, added, rows)
         return self
+
+    def history(self) -> DataFrame:
+        """Return a row for each `version` of the model, with its target, its labels and its estimate.
+
+        `labels` counts all that it was fitted on, and `target_labels` those of its own target. The `estimate` of the
+        `metric`, with a 90% interval from `low` to `high`, and the `gain` over the control are about that target.
+        """
+        return history(self._folder)
 
     def label(
         self,
@@ -181,7 +212,7 @@ class Run:
         Args:
             rows: The page pauses after each so many labels.
             round_size: The model is refitted and exported, in the background, after each so many labels.
-            target: Unlabelled rows to pick from. Default: the run's own.
+            target: Unlabelled rows to pick from, which become the current target. Default: the current one.
             port: Default: the first free one from 7860.
             fine_tune: Whether Finish fine-tunes your own classifier where that clearly beats a new last layer.
             reading: The flags for reading `target`.
@@ -190,6 +221,15 @@ class Run:
             require_range(name, coerce(name, value, int), 1, MOST_QUESTIONS)
         how, fine_tune = Reading.of(reading), coerce("fine_tune", fine_tune, bool)
         return LabelPage(lambda: self._labelling(int(rows), int(round_size), target, how, fine_tune), port)
+
+    def labels(self, output_file: str | Path | None = None, overwrite: bool = False) -> DataFrame:
+        """Return the labels that count, oldest first, with their inputs, any group, target, source and time.
+
+        Args:
+            output_file: A table to write them to as well. `train` and `select` read it, as they do the result.
+            overwrite: Whether to replace that file.
+        """
+        return label_table(self._folder, _path(output_file), overwrite)
 
     def predict(
         self,
@@ -274,7 +314,7 @@ class Run:
         fine_tune: bool = True,
     ) -> Labelling:
         with self._working() as state:
-            source = rounds.read_target(state, target, reading or Reading())
+            make_current(state, source := read_target(state, target, reading or Reading()))
 
         def next_round(count: int) -> tuple[Results, list[int]]:
             with self._working() as state, library_bars(hidden=True):  # They would land under any cell of a notebook.
@@ -296,7 +336,7 @@ class Run:
                 self._state = RunState.load(self._folder, self._machine.use_cpu)
             self._stamp = b""
             yield self._state
-            self._stamp = self._folder.results.read_bytes()
+            self._stamp = b"" if self._state.unstored_target else self._folder.results.read_bytes()
 
 
 def _recipe(path: Path) -> dict[str, object]:

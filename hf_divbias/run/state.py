@@ -33,6 +33,7 @@ from hf_divbias.storage.ledger import Answers
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.rows import Split, StoredRows
 from hf_divbias.storage.target import Target, used_rows
+from hf_divbias.storage.targets import target_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -49,22 +50,33 @@ class RunState:
     target: Target | None = None  # The run's own, once it has been opened.
     audit: Audit | None = None  # Of the control.
     environments: Sequence[ShownEnvironment] = ()  # If they were inferred.
+    unstored_target: bool = False  # Whether a read-only run has taken a new target.
 
     @classmethod
     def load(cls, folder: RunFolder, use_cpu: bool = False) -> Self:
         """Open a finished run that has a pool of heads."""
         results = folder.read_results()
+        cls.require_pool(folder, results)
+        for part in (folder.heads, folder.rows):
+            if not part.is_dir():
+                raise UserError(f"{part} is missing, and holds what is needed to choose a head. Train again.")
+        pool, processor = cls.load_pool(folder, results, use_cpu)
+        audit = Audit.model_validate_json(folder.audit.read_bytes()) if folder.audit.is_file() else None
+        return cls(folder, pool, processor, StoredRows.load(folder.rows), results, audit=audit)
+
+    @staticmethod
+    def require_pool(folder: RunFolder, results: Results) -> None:
+        """Refuse a run that has no heads to choose from."""
         if not results.pooled:
             raise UserError(
                 f"{folder.path} is a run of {results.method}, which makes one model and so leaves no choice."
             )
-        for part in (folder.heads, folder.rows):
-            if not part.is_dir():
-                raise UserError(f"{part} is missing, and holds what is needed to choose a head. Train again.")
+
+    @staticmethod
+    def load_pool(folder: RunFolder, results: Results, use_cpu: bool) -> tuple[Pool, Processor]:
+        """Open the folder's heads."""
         model, processor = load_trained(str(folder.heads), use_cpu)
-        audit = Audit.model_validate_json(folder.audit.read_bytes()) if folder.audit.is_file() else None
-        pool = Pool(model, results.candidates)
-        return cls(folder, pool, processor, StoredRows.load(folder.rows), results, audit=audit)
+        return Pool(model, results.candidates), processor
 
     @property
     def layout(self) -> Layout:
@@ -87,10 +99,11 @@ class RunState:
         groups = target.groups.codes if target and target.groups else None
         return Selector(
             self.pool,
-            lambda: self.labelled("train"),
+            lambda: replace(self.labelled("train"), classes=len(self.results.trained_classes)),
             lambda: target.values if target else None,
             groups,
             lambda: self.labelled("validation") if "validation" in self.rows.splits else None,
+            self.results.has_later_target,
         )
 
     @cached_property
@@ -105,7 +118,8 @@ class RunState:
     def take_target(self, target: Target) -> None:
         """Make these rows the split `target`."""
         indices = used_rows(target.ids)
-        self.rows.splits["target"] = Split(self.target_features(target, indices), target.ids[indices])
+        groups = _groups([target.index.groups[index] for index in indices])
+        self.rows.splits["target"] = Split(self.target_features(target, indices), target.ids[indices], None, groups)
         self.target = target
         vars(self).pop("selector", None)
 
@@ -152,7 +166,44 @@ class RunState:
     def _with_features(self) -> list[Split]:
         return [self.rows.splits[name] for name in ("target", "selection") if name in self.rows.splits]
 
-    def labelled_split(self, answers: Answers) -> Split:
+    def classes_for(self, answers: Answers) -> list[str]:
+        """Return the training rows' classes, and then the new ones that have a label, those of the model first."""
+        results, used = self.results, {str(entry.label): None for entry in answers.labels.values()}
+        added = (name for name in (*results.new_classes, *answers.new_classes, *used) if name in used)
+        return list(dict.fromkeys([*results.trained_classes, *added]))
+
+    def take_classes(self, answers: Answers) -> None:
+        """Give the heads the classes that the labels have."""
+        results, trained = self.results, self.results.trained_classes
+        if (classes := self.classes_for(answers)) == results.classes:
+            return
+        if gone := [name for name in results.classes if name not in classes]:
+            logger.warning(f"The model loses the added classes that have no label left: {', '.join(gone)}.")
+        results.classes, results.new_classes = classes, classes[len(trained) :]
+        for counts in (*results.data.class_counts.values(), *results.data.environment_counts.values()):
+            counts[len(trained) :] = [0] * len(results.new_classes)
+        self.pool.set_classes(trained, results.new_classes)
+
+    def ages(self, ids: np.ndarray, answers: Answers) -> np.ndarray:
+        """Count for each of these labelled rows the targets that came after its own, (rows,).
+
+        A row that the user's own model was fitted on is no fair test of it, and so never counts as a current one.
+        """
+        ages = np.isin(ids, self.rows.inherited_keys).astype(int)
+        if self.results.has_later_target:
+            current = self.own_target().ids
+            numbers = target_numbers(self.folder, answers, current[:0] if self.unstored_target else current)
+            since = np.array([answers.target_number - numbers[row] for row in ids.tolist()], dtype=int)
+            ages = np.maximum(ages, (since + self.unstored_target) * ~np.isin(ids, current))
+        return ages
+
+    def with_ages(self, split: Split, answers: Answers) -> LabelledRows:
+        """Return what `labelled_split` gave, as an adapter takes it."""
+        assert split.labels is not None and split.groups is not None
+        classes, ages = len(self.classes_for(answers)), self.ages(split.keys, answers)
+        return LabelledRows(split.values, split.labels, classes, split.groups.codes, ages)
+
+    def labelled_split(self, answers: Answers, classes: Sequence[str] = ()) -> Split:
         """Return the rows that have a label, with their features."""
         stored = {row for known in self._with_features() for row in known.keys.tolist()}
         entries = [entry for row, entry in answers.labels.items() if entry.inputs or row in stored]
@@ -160,21 +211,27 @@ class RunState:
             logger.warning(
                 f"{lost:,} labels are left out: the run has neither the inputs nor the features of their rows."
             )
-        ids, classes = np.array([entry.row for entry in entries], dtype=np.int64), tuple(self.results.classes)
+        ids, classes = (
+            np.array([entry.row for entry in entries], dtype=np.int64),
+            tuple(classes or self.classes_for(answers)),
+        )
         labels = np.array([classes.index(str(entry.label)) for entry in entries], dtype=np.int64)
-        names = tuple(sorted({entry.group for entry in entries if entry.group}))
-        groups = Categories(np.array([names.index(e.group) if e.group else -1 for e in entries], dtype=np.int64), names)
 
         def inputs(positions: np.ndarray) -> list[list[str | Stored]]:
             return [inputs_of(self.folder, entries[index].inputs or (), self.layout.modality) for index in positions]
 
         facts = {"disputed": True} if any(entry.asked for entry in entries) else {}
-        crossed = Categories(labels, classes).crossed(groups if names else None)
+        crossed = Categories(labels, classes).crossed(_groups([entry.group for entry in entries]))
         return Split(self.features(ids, inputs, "selection"), ids, labels, crossed, None, facts)
 
-    def take_labels(self, answers: Answers, left_out: int = 0) -> None:
-        """Make the ledger's labels the split `selection`, and list the rows that it rejected."""
-        split, survey = self.labelled_split(answers), self.results.data
+    def take_labels(self, answers: Answers, left_out: int = 0, classes: Sequence[str] = ()) -> None:
+        """Make the ledger's labels the split `selection`, and list the rows that it rejected.
+
+        The heads get the labels' classes, unless `classes` names those that they have.
+        """
+        if not classes:
+            self.take_classes(answers)
+        split, survey = self.labelled_split(answers, classes), self.results.data
         split.facts.update({"left_out": left_out} if left_out else {})
         self.rows.splits["selection"] = split
         if not len(split.keys):
@@ -193,10 +250,13 @@ class RunState:
         assert rows.labels is not None and rows.groups is not None
         return LabelledRows(rows.values, rows.labels, len(self.results.classes), rows.groups.codes)
 
-    def choose(self, selections: Iterable[str], how: Selecting) -> None:
-        """Choose a head on each of these splits, and on nothing else."""
+    def choose(self, selections: Iterable[str], how: Selecting, answers: Answers | None = None) -> None:
+        """Choose a head on each of these splits, and on nothing else. Default `answers`: the ledger's."""
         for name in selections:
-            choice = self.selector.choose(name, self.labelled(name), how)
+            rows = self.labelled(name)
+            if name == "selection":
+                rows = self.with_ages(self.rows.splits[name], answers or self.folder.ledger.read())
+            choice = self.selector.choose(name, rows, how)
             self.adopt(name, replace(choice, disputed=self.rows.splits[name].facts.get("disputed", False)))
 
     def choose_unaided(self, how: Selecting) -> None:
@@ -213,3 +273,9 @@ class RunState:
         """Record a choice, and the heads that it added."""
         self.results.selections[selection], self.results.choices[selection] = choice.head, choice
         self.results.candidates = self.pool.provenance
+
+
+def _groups(values: Sequence[str | None]) -> Categories | None:
+    names = tuple(sorted({value for value in values if value}))
+    codes = np.array([names.index(value) if value else -1 for value in values], dtype=np.int64)
+    return Categories(codes, names) if names else None

@@ -58,7 +58,8 @@ def teacher_of(run: RunState) -> RunState | None:
     """Return the run's teacher, if it has one and a target for it to work on."""
     if "target" not in run.rows.splits or run.teacher is None:
         return None
-    if "target" not in run.teacher.rows.splits:  # The target came after the training.
+    own = run.teacher.rows.splits.get("target")
+    if own is None or not np.array_equal(own.keys, run.rows.splits["target"].keys):  # It came after the training.
         run.teacher.take_target(run.own_target())
     return run.teacher
 
@@ -66,28 +67,35 @@ def teacher_of(run: RunState) -> RunState | None:
 def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress | None = None) -> Student | None:
     """Set the teacher beside the last layer that was just adapted, and fine-tune if that is wanted and worth it."""
     choice = run.results.choices.get("selection")
-    if not (choice and choice.rule == ADAPT and choice.rows >= LEAST_LABELS):
+    if not (choice and choice.rule == ADAPT and choice.current >= LEAST_LABELS):
         return None
     if (teacher := teacher_of(run)) is None:
         if fine_tune and run.results.has_own_control and run.pool.base == CONTROL:
             logger.info("Only the last layer is changed. Fine-tuning needs a target, and a run with a teacher.")
         return None
-    labelled, adapter, layer = teacher.labelled_split(answers), teacher.selector.adapter, run.selector.adapter
-    assert labelled.labels is not None and adapter and layer
-    adapter.set_params(metric=run.results.metric).update(labelled.values, labelled.labels, forget=True)
+    labelled = run.with_ages(teacher.labelled_split(answers), answers)
+    adapter, layer = teacher.selector.adapter, run.selector.adapter
+    assert adapter and layer
+    teacher.selector.update(adapter.set_params(metric=run.results.metric), labelled)
     if adapter.estimate() is None:
         return None
-    sample, own = run.rows.splits["target"].values[adapter.graph_.indices], run.rows.splits["selection"].values
+    sample = run.rows.splits["target"].values[adapter.graph_.indices]
+    own = run.with_ages(run.rows.splits["selection"], answers).current.features
     control = Rival(*(run.pool.logits_of_rows(CONTROL, rows) for rows in (sample, own)))
     last_layer = Rival(layer.decision_function(sample), layer.held_out_)
-    backbone, lead = str(teacher.pool.model.config.base_model), adapter.compare(last_layer)[1].value
-    teaching = Teaching(hub_id(backbone) or "a local model", *adapter.compare(control), ahead=lead >= _CLEAR_LEAD)
+    backbone, lead = (
+        hub_id(teacher.pool.model.config.base_model) or "a local model",
+        adapter.compare(last_layer)[1].value,
+    )
+    teaching = Teaching(backbone, *adapter.compare(control), ahead=lead >= _CLEAR_LEAD)
     choice = replace(choice, teaching=teaching)
-    run.adopt("selection", choice := _judged(choice, adapter, control, last_layer) if teaching.ahead else choice)
+    if teaching.ahead:
+        choice = _judged(choice, adapter, control, last_layer, must_change=bool(run.results.new_classes))
+    run.adopt("selection", choice)
     if not (teaching.ahead and fine_tune):
         return None
     logger.info(f"A teacher on {backbone} is ahead of a new last layer, so your model learns its answers.")
-    began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers)
+    began, lesson = time.perf_counter(), Lesson.of(run, adapter, answers, labelled)
     model, logits = _fine_tuned(run, lesson, progress)
     taught = Rival(logits, adapter.held_out_)
     estimate, gain = adapter.compare(control, taught)
@@ -104,11 +112,11 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
     return student
 
 
-def _judged(choice: Choice, teacher: Adapter, control: Rival, last_layer: Rival) -> Choice:
+def _judged(choice: Choice, teacher: Adapter, control: Rival, last_layer: Rival, must_change: bool) -> Choice:
     """Let the teacher, which sees more, judge the labels and the last layer. The control stays if that is no better."""
     choice = replace(choice, label_more=teacher.is_learning(), label_problem=teacher.label_problem())
     estimate, gain = teacher.compare(control, last_layer)
-    if choice.head == CONTROL or gain.value <= 0:
+    if choice.head == CONTROL or (gain.value <= 0 and not must_change):
         (estimate, gain), choice = teacher.compare(control, control), replace(choice, head=CONTROL, source=None)
     return replace(choice, estimate=estimate, gain=gain)
 
@@ -150,13 +158,19 @@ def _start(run: RunState, lesson: Lesson) -> PreTrainedModel:
     """Return a copy of the user's model.
 
     A few steps hardly move a last layer. So one that is poor even on the training rows, as after a short training on
-    many or uneven classes, is first fitted to the lesson.
+    many or uneven classes, is first fitted to the lesson. So is one that lacks a class.
     """
     train, new = run.labelled("train"), lesson.sample_indices[lesson.taught]
     old, known = train.features[lesson.replayed], train.labels[lesson.replayed]
     features = np.vstack([old, run.rows.splits["target"].values[new]])
-    head = fit_control(features, np.concatenate([known, lesson.wanted.argmax(1)[lesson.taught]]), train.classes)[0]
-    if np.mean(head(old).argmax(1) == known) < np.mean(run.pool.answers_of(CONTROL, old) == known) + _POOR_LAYER:
+    labels = np.concatenate([known, lesson.wanted.argmax(1)[lesson.taught]])
+    if run.results.new_classes:
+        given = run.labelled("selection")
+        added = given.labels >= len(run.results.trained_classes)
+        features, labels = np.vstack([features, given.features[added]]), np.concatenate([labels, given.labels[added]])
+    head = fit_control(features, labels, train.classes)[0]
+    lead = np.mean(head(old).argmax(1) == known) - np.mean(run.pool.answers_of(CONTROL, old) == known)
+    if lead < _POOR_LAYER and not run.results.new_classes:
         return run.pool.model.single_head(CONTROL).to(run.pool.model.device)
     run.pool.add("adapted", {_START: Candidate(head.layers(), {})}, _START)
     try:

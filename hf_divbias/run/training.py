@@ -42,6 +42,7 @@ from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
 from hf_divbias.storage.folder import RunFolder
+from hf_divbias.storage.lineage import inherited_ids
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.storage.push import push
 from hf_divbias.storage.results import FORMAT_VERSION, Results
@@ -175,6 +176,7 @@ def _run(settings: Settings, folder: RunFolder) -> None:
                 store.precision if store else "float32",
                 bool(earlier and earlier.ignore_case),
             )
+            rows.inherited_keys = inherited_ids(settings.run.model_name_or_path)
             run = RunState(folder, pool, trainer.processing_class, rows, results)
             if target and results.pooled:
                 processes.on_main(lambda: run.target_of(target).save(folder.target))

@@ -12,11 +12,11 @@ from hf_divbias.adaptation.adapter import CANDIDATES_PRIOR, Adapter
 from hf_divbias.adaptation.estimate import Rival, SourceScores
 from hf_divbias.adaptation.source import source_scores, split_source, without_memory
 from hf_divbias.data.roles import suffix
-from hf_divbias.errors import require_choice
-from hf_divbias.features.affine import Affine
+from hf_divbias.errors import UserError, require_choice
+from hf_divbias.features.affine import Affine, centred
 from hf_divbias.heads.control import MOST_VALIDATED, fit_logistic, rare_classes_first
-from hf_divbias.heads.kind import Candidate, LabelledRows
-from hf_divbias.heads.pool import Pool
+from hf_divbias.heads.kind import Candidate, FitData, LabelledRows, Provenance
+from hf_divbias.heads.pool import Pool, get_kind
 from hf_divbias.metrics.scores import METRICS
 from hf_divbias.models.bank import Head
 from hf_divbias.models.multi_head import CONTROL
@@ -49,6 +49,7 @@ class Selector:
         read_target: Returns the unlabelled rows' features, (rows, features), if there are any.
         target_groups: A code for each of those rows, if they have a group column.
         read_validation: Returns labelled rows like the training ones that nothing was fitted on, if there are any.
+        later_target: Whether the pool's heads were fitted with an earlier target than these rows.
     """
 
     pool: Pool
@@ -56,6 +57,7 @@ class Selector:
     read_target: Callable[[], np.ndarray | None] = lambda: None
     target_groups: np.ndarray | None = None
     read_validation: Callable[[], LabelledRows | None] = lambda: None
+    later_target: bool = False
 
     @cached_property
     def train(self) -> LabelledRows:
@@ -71,15 +73,31 @@ class Selector:
         """Fit an adapter to other rows. Heads that saw no label are its candidates, unless a cue is to be ignored."""
         pool = self.pool
         priors = pool.candidate_priors() if pool.base == CONTROL else {}
+        heads = {name: pool.head(name) for name in priors}
+        if self.later_target and (stale := [name for name in priors if pool.provenance[name].kind == "target"]):
+            kind, priors = get_kind("target"), {name: prior for name, prior in priors.items() if name not in stale}
+            for name, new in (fitted := kind.fit(pool, FitData(self.train, target))).items():
+                heads[f"current-{name}"] = new.head
+                priors[f"current-{name}"] = kind.prior_of(Provenance(kind="target", **new.details)) / len(fitted)
         return Adapter(negative_slope=pool.model.config.negative_slope).fit(
             self.train.features,
             self.train.labels,
             target,
-            control=self._start,
-            candidates={name: pool.head(name) for name in priors},
+            control=self._narrow(self._start),
+            candidates={name: self._narrow(heads[name]) for name in priors},
             priors={name: CANDIDATES_PRIOR * prior for name, prior in priors.items()},
             groups=groups,
         )
+
+    def update(self, adapter: Adapter, rows: LabelledRows) -> Adapter:
+        """Give one of this pool's adapters these labels alone. They may have more classes than the training rows."""
+        added = range(self.train.classes, rows.classes)
+        return adapter.update(rows.features, rows.labels, forget=True, ages=rows.ages, new_classes=added)
+
+    def _narrow(self, head: Head) -> Head:
+        """Leave out the outputs for new classes, of which a head that saw no label knows nothing."""
+        (weight, bias), known = head[-1], self.train.classes
+        return [*head[:-1], (weight[:known], bias[:known])]
 
     @cached_property
     def _start(self) -> Head:
@@ -99,6 +117,9 @@ class Selector:
         pool.drop(split)
         if how.adapts(pool):
             return self._adapt(split, rows, how.metric)
+        if rows.classes > self.train.classes:
+            raise UserError(f"The rule {how.selection_rule} cannot learn a new class. Add --rule adapt.")
+        rows = rows.current if len(rows.current.labels) else rows
         ids = [name for name, provenance in pool.provenance.items() if not provenance.fitted_on]
         blocks = (logits[:, [*map(pool.ids.index, ids)]] for logits in pool.logits(rows.features))
         return choose_head(blocks, rows.labels, ids, how.selection_rule, rows.groups)
@@ -106,9 +127,9 @@ class Selector:
     def _adapt(self, split: str, rows: LabelledRows, metric: str) -> Choice:
         """Add the adapted head to the pool and take it, unless it would only repeat the head that it starts from."""
         pool, adapter = self.pool, self.adapter or self.adapter_for(rows.features)
-        adapter.set_params(metric=metric).update(rows.features, rows.labels, forget=True)
-        head, sample = pool.base, adapter.graph_.rows
-        changed = len(rows.labels) and (adapter.predict(sample) != pool.answers_of(head, sample)).any()
+        self.update(adapter.set_params(metric=metric), rows)
+        head, sample, count, rows = pool.base, adapter.graph_.rows, len(rows.labels), rows.current
+        changed = count and (adapter.predict(sample) != pool.answers_of(head, sample)).any()
         if changed or adapter.weights_.keys() != {CONTROL}:
             shares = {name: round(share, 4) for name, share in sorted(adapter.weights_.items(), key=lambda s: -s[1])}
             details = {"of": shares} | ({} if head == CONTROL else {"base": head})
@@ -123,7 +144,7 @@ class Selector:
             pool.answers_of(CONTROL, rows.features) == rows.labels,
         )
         better = betaincc(1 + (own & ~control).sum(), 1 + (control & ~own).sum(), 0.5) if head != CONTROL else 0.0
-        counts = len(rows.labels), head, int(own.sum()), int(control.sum()), float(better)
+        counts = count, head, int(own.sum()), int(control.sum()), float(better)
         estimate, gain = adapter.estimate(), adapter.gain()
         if estimate and pool.base != CONTROL:  # The adapter starts from another head than the control.
             estimate, gain = adapter.compare(Rival(*(pool.logits_of_rows(CONTROL, x) for x in (sample, rows.features))))
@@ -137,6 +158,8 @@ class Selector:
             source=None if head == CONTROL else self.on_source(head, metric),
             label_more=adapter.is_learning(),
             label_problem=adapter.label_problem(),
+            earlier=count - len(rows.labels),
+            carried=adapter.carried_ if count > len(rows.labels) else None,
         )
 
     def on_source(self, head: str, metric: str) -> SourceScores | None:
@@ -149,7 +172,9 @@ class Selector:
         features, labels = self.train.features[held], self.train.labels[held]
         control, model = (self.pool.logits_of_rows(name, features) for name in (CONTROL, head))
         if refitted := self._control_without_held_out:
-            control, model = refitted(features), without_memory(model, control, refitted(features))
+            known = model[:, : self.train.classes]
+            known += without_memory(known, control[:, : self.train.classes], refitted(features)) - centred(known)
+            control = refitted(features)
         return source_scores(control.argmax(1), model.argmax(1), labels, metric, unseen_by_control=bool(refitted))
 
     @cached_property

@@ -58,6 +58,8 @@ class Choice:
         label_more: Whether the head is still learning from further labels.
         label_problem: Why the labels look wrong, if they do.
         teaching: Known for the user's own classifier, once there are enough labels.
+        earlier: How many of the `rows` belong to earlier targets. All other figures are about the rest.
+        carried: How far those labels count, from 0 to 1.
     """
 
     head: str
@@ -76,6 +78,18 @@ class Choice:
     label_more: bool | None = None
     label_problem: LabelProblem | None = None
     teaching: Teaching | None = None
+    earlier: int = 0
+    carried: float | None = None
+
+    @property
+    def current(self) -> int:
+        """The number of labels of the current target."""
+        return self.rows - self.earlier
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the model was fitted to the current target, or checked by labels from it."""
+        return self.current > 0 or (self.rule == ADAPT and not self.rows and self.head != CONTROL)
 
     @property
     def fine_tuned(self) -> bool:
@@ -88,6 +102,8 @@ class Choice:
         if self.rule == BY_NAME:
             return "The last layer was refitted to ignore a named cue, with no target label."
         labels = f"{self.rows:,} label{'s' * (self.rows != 1)}"
+        if self.earlier:
+            labels += f" ({self.earlier:,} of them from earlier targets)"
         if self.fine_tuned:
             return (
                 f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}. "

@@ -48,6 +48,7 @@ class RunFolder:
         self.images = self.path / "images"  # Asked or labelled ones that came in no file.
         self.control = self.path / ".control"  # Its checkpoints, until the run is finished.
         self.teacher = home / "teacher"  # Of the user's own classifier: heads/, rows/ and the inputs to fine-tune on.
+        self.targets, self.versions = home / "targets", home / "versions"
         self.audit = self.rows / "audit.json"
         self._fingerprints, self._pending = home / "fingerprints.json", self.path / ".update"
 
@@ -72,6 +73,12 @@ class RunFolder:
         """Return the folder of the model to use, or of the one that a split `selection_X` chose."""
         return self.path / f"model{suffix(selection or '')}"
 
+    def models(self) -> list[Path]:
+        """Return the folders of all exported models."""
+        return sorted(
+            config.parent for name in ("model", "model_*") for config in self.home.glob(f"{name}/config.json")
+        )
+
     def stored_settings(self) -> Values:
         """Return the settings that the run was started with, if it was."""
         return read_recipe(self.recipe) if self.recipe.exists() else {}
@@ -83,7 +90,7 @@ class RunFolder:
     def holds_work(self) -> bool:
         """Say whether anything lies here that a new run would overwrite."""
         ours = [self.results, self.heads, self.rows, self.report, self.model(), self.path / fine_tuning.FOLDER]
-        ours += [self.ledger.path, *self.path.glob("model_*/config.json")]
+        ours += [self.ledger.path, self.versions, *self.path.glob("model_*/config.json")]
         return any(path.exists() for path in ours) or bool(numbered_checkpoints(self.path))
 
     def check(self, settings: Settings) -> None:
@@ -181,10 +188,10 @@ class RunFolder:
             if part == new.ledger.path:
                 self.ledger.take_in(new.ledger)
                 part.unlink()
-            elif part == new.rows:  # Its other files stay, and may be mapped, which on Windows forbids moving them.
-                self.rows.mkdir(exist_ok=True)
+            elif part in (new.rows, new.targets, new.versions):  # Their other files stay.
+                (self.home / part.name).mkdir(exist_ok=True)
                 for file in part.iterdir():
-                    file.replace(self.rows / file.name)
+                    file.replace(self.home / part.name / file.name)
             else:
                 if part.is_dir() and (self.path / part.name).exists():
                     (self.path / part.name).rename(new.path / f".{part.name}.replaced")
@@ -204,5 +211,8 @@ def _storable(values: Values) -> Values:
         if value and value not in (*builders.NAMES, "none") and (name == "output_dir" or Path(value).exists()):
             stored[name] = str(Path(value).resolve())
     files = [f"{split}_file" for split in FILE_SPLITS]
-    stored |= {name: str(Path(stored[name]).expanduser().resolve()) for name in files if stored[name]}
-    return stored
+    return stored | {name: _resolved(stored[name]) for name in files if stored[name]}
+
+
+def _resolved(paths: str | list[str]) -> object:
+    return list(map(_resolved, paths)) if isinstance(paths, list) else str(Path(paths).expanduser().resolve())

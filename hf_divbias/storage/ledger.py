@@ -22,7 +22,7 @@ class Event(StrEnum):
     UNDO = "undo"  # Takes one earlier label or skip back.
     FORGET = "forget"  # No earlier label or skip counts.
     CLASS = "class"  # Adds the class `label`. The model has it from the next fit on.
-    TARGET = "target"  # The rows named `target` are the current target from here on.
+    TARGET = "target"  # The rows of `source` are the current target from here on.
 
 
 class Entry(Record):
@@ -65,6 +65,7 @@ class Answers:
         questions: All rows that were put on sheets, oldest first.
         reasons: That of every row that was ever rejected.
         new_classes: Those that were added to the training rows' classes, oldest first.
+        labelled_under: For each labelled row, the number of the target that was current at its first label.
         targets: The entries that made a target the current one, oldest first. The run's first target has none.
     """
 
@@ -72,6 +73,7 @@ class Answers:
     questions: list[Entry] = field(default_factory=list)
     reasons: set[str | None] = field(default_factory=set)
     new_classes: list[str] = field(default_factory=list)
+    labelled_under: dict[int | None, int] = field(default_factory=dict)
     targets: list[Entry] = field(default_factory=list)
 
     def apply(self, entries: Iterable[Entry]) -> "Answers":
@@ -89,9 +91,16 @@ class Answers:
                 self.reasons.add(entry.reason)
                 earlier = self.history.pop(entry.row, [])
                 own = [e for e in earlier if e.time != entry.undoes] if entry.event == Event.UNDO else [*earlier, entry]
+                if entry.event == Event.LABEL and not any(e.event == Event.LABEL for e in earlier):
+                    self.labelled_under[entry.row] = self.target_number
                 if own:
                     self.history[entry.row] = own
         return self
+
+    @property
+    def target_number(self) -> int:
+        """That of the current target, counted from 1."""
+        return len(self.targets) + 1
 
     @property
     def labels(self) -> dict[int, Entry]:

@@ -1,6 +1,7 @@
 """Open a run of any release. This is the only module that knows how earlier formats differ from the current one.
 
 Versions 1 and 2 kept labels in rows/selection and answers.jsonl, and gave texts that differ only in capitals one id.
+Up to version 3, a run had one target, and kept no version of its model but the latest.
 """
 
 import json
@@ -20,8 +21,10 @@ from hf_divbias.errors import UserError
 from hf_divbias.models.sentence import optional_file
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry, Event
-from hf_divbias.storage.results import FORMAT_VERSION
+from hf_divbias.storage.results import FORMAT_VERSION, Results
 from hf_divbias.storage.rows import INDEX, StoredRows
+from hf_divbias.storage.target import Target
+from hf_divbias.storage.versions import Recorder
 
 _REMOVED_SETTINGS = ("label_heads", "average_heads")
 _REMOVED_KINDS = {
@@ -83,7 +86,21 @@ def _convert(folder: RunFolder) -> None:
             new.rows.mkdir()
             (new.rows / INDEX).write_text(json.dumps(index), encoding="utf-8")
             new.ledger.append(_answers(folder))
+        if results.get("selecting") and index and config and not folder.versions.exists():
+            _first_version(folder, new)
     (folder.home / "answers.jsonl").unlink(missing_ok=True)
+
+
+def _first_version(folder: RunFolder, new: RunFolder) -> None:
+    """Keep the model that the run has, and note the target that it was adapted to."""
+    results, recorder = Results.read(new.results), Recorder(folder, new)
+    if results.target:
+        rows, choice = Target.load(folder.target), results.choice
+        results.target.name = rows.index.name if rows else None
+        results.target.adapted_to = 1 if choice and choice.is_adapted else None
+    results.model_version = recorder.number()
+    results.write(new.results)
+    recorder.write(results, StoredRows.load(folder.rows))
 
 
 def _settings(stored: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from hf_divbias.selection.choose import Selecting
 from hf_divbias.selection.rules import Choice, main_selection
 from hf_divbias.training.methods import get_method
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class RunFacts(Record):
@@ -30,11 +30,19 @@ class RunFacts(Record):
 
 
 class TargetScores(Record):
-    """The unlabelled rows."""
+    """The unlabelled rows of the current target.
+
+    Attributes:
+        number: Its place among the run's targets, from 1.
+        adapted_to: The number of the target that the model was last adapted to, if there is one.
+    """
 
     rows: int
     agreement_with_control: dict[str, float]
     shifted: bool | None = None
+    name: str | None = None
+    number: int = 1
+    adapted_to: int | None = None
 
 
 class Results(Record):
@@ -47,6 +55,8 @@ class Results(Record):
     processes: int
     steps: int
     classes: list[str]
+    new_classes: list[str] = []
+    model_version: int | None = None
     data: Survey
     candidates: dict[str, Provenance]
     fitted_on: str | None = None
@@ -83,6 +93,16 @@ class Results(Record):
     def controlled(self) -> bool:
         """Whether the scores stand beside those of a plain control."""
         return any(scores.control for scores in self.splits.values())
+
+    @property
+    def trained_classes(self) -> list[str]:
+        """The classes of the training rows. The new ones follow them in `classes`."""
+        return self.classes[: len(self.classes) - len(self.new_classes)]
+
+    @property
+    def has_later_target(self) -> bool:
+        """Whether the current target is another than the one that the run began with."""
+        return self.target is not None and self.target.number > 1
 
     @property
     def metric(self) -> str:

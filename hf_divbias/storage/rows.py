@@ -83,6 +83,7 @@ class StoredRows:
         training_keys: The ids of all training rows, also where the split holds a sample.
         precision: The type that the backbone computed the features in. Later rows get the same.
         ignore_case: Whether texts that differ only in capitals share an id.
+        inherited_keys: If the run started from another run's model, the ids of the rows that this was fitted on.
     """
 
     splits: dict[str, Split]
@@ -91,6 +92,7 @@ class StoredRows:
     training_keys: np.ndarray
     precision: str = "float32"
     ignore_case: bool = False
+    inherited_keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def save(self, folder: Path, changed: Collection[str]) -> None:
         """Write the index, and the features of the splits that have `changed`, into a new folder.
@@ -98,6 +100,7 @@ class StoredRows:
         Features that lie in a file already are linked to, and take no more space.
         """
         arrays, splits = {"probes": self.probes.values, "training_keys": self.training_keys}, {}
+        arrays["inherited_keys"] = self.inherited_keys
         folder.mkdir()
         for name, split in self.splits.items():
             if name in changed:
@@ -135,6 +138,7 @@ class StoredRows:
             WordProbes(index["words"], arrays["probes"]),
         )
         settings = {name: index[name] for name in _SETTINGS if name in index}
+        settings |= {name: arrays[name] for name in ("inherited_keys",) if name in arrays}
         return cls(splits, examples, probes, arrays.get("training_keys", splits["train"].keys), **settings)
 
 
