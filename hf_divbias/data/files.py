@@ -20,6 +20,7 @@ from hf_divbias.data.grid import Header
 from hf_divbias.data.image_files import ImageFinder
 from hf_divbias.data.images import Stored
 from hf_divbias.data.label_columns import single_labels, with_one_label_column
+from hf_divbias.data.label_tables import as_written
 from hf_divbias.data.labels import (
     DEFAULT_RULES,
     ONE_CLASS,
@@ -202,7 +203,7 @@ class FileReader:
 
     def open(self, data: Source, labelled: bool = True, name: str = "rows") -> Table:
         """Return the unchecked table. `labelled` says whether a folder of images must give labels too."""
-        table = self._open(data, labelled, Path(f"<{name}>"))
+        table = as_written(self._open(data, labelled, Path(f"<{name}>")))
         if not len(table):
             raise UserError(f"{table.path} has no rows below its header.")
         return table
