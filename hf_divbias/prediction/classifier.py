@@ -1,9 +1,7 @@
 """Any trained classifier, ready to run on a user's rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from torch import Tensor
@@ -71,15 +69,6 @@ class Classifier:
         if len(names) != len(own) or len(set(names)) < len(own):
             raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
         self.classes = self.reader.classes = list(names)
-
-    def evaluate(self, data: Mapping[str, Any], *threshold: Any) -> dict[str, Any]:
-        """Return the scores on each of some labelled tables."""
-        return import_module("hf_divbias.prediction.evaluation").evaluate(self, data, *threshold)
-
-    def predict(self, data: Any, output: Path | None, overwrite: bool, *threshold: Any) -> Any:
-        """Return, and perhaps write, the rows with their answers."""
-        table = import_module("hf_divbias.prediction.table")
-        return table.predictions(self, data, output, overwrite, table.Rule.of(self, *threshold, None))
 
     def positive_index(self, name: str | None, wanted: Mapping[str, float]) -> int:
         """Return the index of the class that a threshold is for, after checking what is wanted of it."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from html import escape
+from os import PathLike
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +22,9 @@ from hf_divbias.labelling.questions import check_output, question_sheet
 from hf_divbias.labelling.session import Labelling
 from hf_divbias.metrics.scores import SplitScores
 from hf_divbias.prediction.classifier import Classifier
+from hf_divbias.prediction.comparison import compare
+from hf_divbias.prediction.evaluation import evaluate
+from hf_divbias.prediction.table import Rule, predictions
 from hf_divbias.progress import Progress, library_bars
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.run import rounds
@@ -238,6 +242,7 @@ class Run:
         overwrite: bool = False,
         threshold: float | None = None,
         positive_class: str | None = None,
+        abstain_below: float | None = None,
         **reading: object,
     ) -> DataFrame:
         """Return the rows with the exported model's `prediction`, its `confidence`, and each class's probability.
@@ -248,9 +253,12 @@ class Run:
             overwrite: Whether to replace that file.
             threshold: With two classes, the probability from which `positive_class` is predicted.
             positive_class: The class that the threshold is for.
+            abstain_below: Rows with a lower confidence get no `prediction`, and are marked as `abstained`.
             reading: The flags for reading `rows`.
         """
-        return self._classifier(reading).predict(rows, _path(output_file), overwrite, threshold, positive_class)
+        classifier = self._classifier(reading)
+        rule = Rule.of(classifier, threshold, positive_class, abstain_below)
+        return predictions(classifier, rows, _path(output_file), overwrite, rule)
 
     def evaluate(
         self,
@@ -258,18 +266,31 @@ class Run:
         recall: float | None = None,
         precision: float | None = None,
         positive_class: str | None = None,
+        against: str | int | PathLike | None = None,
+        changed_rows: str | Path | None = None,
+        overwrite: bool = False,
         **reading: object,
     ) -> SplitScores:
-        """Score the exported model, and the control beside it.
+        """Score the exported model, and the control or an older model beside it.
 
         Args:
             rows: Labelled rows, at best a random sample from where the model will be used.
             recall: With two classes, find the `threshold` at which `positive_class` has this recall.
             precision: The same for its precision.
             positive_class: The class that the threshold is for.
+            against: A run, a model's folder, a Hub id, or the number of a version of this run. The result's `against`
+                holds the difference, and whether this model is `worse`. Rows that either was fitted on are left out.
+            changed_rows: A table to write the rows to that the two models answer differently.
+            overwrite: Whether to replace that file.
             reading: The flags for reading `rows`.
         """
-        return self._classifier(reading).evaluate({"rows": rows}, recall, precision, positive_class)["rows"]
+        if against is None:
+            if changed_rows:
+                raise UserError("changed_rows needs a model to compare with. Name it as `against`.")
+            return evaluate(self._classifier(reading), {"rows": rows}, recall, precision, positive_class)["rows"]
+        if (recall, precision) != (None, None):
+            raise UserError("A threshold cannot be found along with `against`. Call evaluate again for it.")
+        return compare(self._classifier(reading), against, {"rows": rows}, _path(changed_rows), overwrite)["rows"]
 
     def push_to_hub(
         self,

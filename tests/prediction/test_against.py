@@ -6,7 +6,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from hf_divbias import Run
 from hf_divbias.cli import main
+from tests.tiny import CLASSES, text_rows
 
 SOUND = {"bad": "awful", "good": "great"}
 
@@ -94,3 +96,26 @@ def test_class_names_go_to_the_model_that_has_none(pair, keyword_model, capsys):
 def test_mistakes_are_named(pair, capsys, words, message):
     assert main(["evaluate", "sound", "--test_file", "same.csv", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_neither_model_is_scored_on_rows_that_one_was_fitted_on(keyword_model, capsys):
+    rows = text_rows(200, 0, shifted=True).to_pandas().drop_duplicates("text")[:120]
+    rows = pd.DataFrame({"text": rows.text, "label": [CLASSES[label] for label in rows.label]})
+    first = keyword_model("first", LABEL_0="north", LABEL_1="south")
+    quick = {"model_name_or_path": first, "class_names": CLASSES, "audit": False, "disable_tqdm": True}
+    old = Run.train(train=rows[:40].rename(columns={"text": "ticket"}), output_dir="old", **quick)
+    new = Run.train(train=rows[30:60], output_dir="new", **quick).select(rows[60:80], fine_tune=False)
+    found = new.evaluate(rows, against=old, changed_rows="changed.parquet")
+    assert (found.rows, found.against.fitted_rows) == (40, 80)
+    assert found.accuracy == new.evaluate(rows[80:]).accuracy
+    assert found.against.old.accuracy == old.evaluate(rows[80:]).accuracy
+    differ = new.predict(rows[80:]).prediction != old.predict(rows[80:]).prediction
+    assert sorted(pd.read_parquet("changed.parquet").text) == sorted(rows[80:].text[differ]) != []
+    start, version = (new.evaluate(rows, against=other) for other in (first, 1))
+    assert (start.rows, version.rows, version.against.model) == (70, 70, "version 1")
+    assert start.against.old.accuracy == old.evaluate(pd.concat([rows[:30], rows[80:]])).accuracy
+    rows[:80].to_csv("seen.csv", index=False)
+    gate("new/model", "old", "seen.csv", status=2)
+    gate("new", 9, "seen.csv", status=2)
+    errors = capsys.readouterr().err
+    assert "none is left to compare" in errors and "version 9" in errors
