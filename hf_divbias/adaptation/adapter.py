@@ -144,8 +144,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         mask = np.ones(self._target_rows, bool) if allowed is None else np.asarray(allowed, bool)
-        # Earlier labels would steer the questions away from where the classes have changed since.
-        fitted = self._fitted(self._labels.current) if len(self._labels.earlier) else self._posterior
+        fitted, labels = self._posterior, self._labels
+        if len(labels.earlier) and len(labels.current) < LEAST_LABELS:  # They would hide where the classes have changed.
+            fitted = self._fitted(labels.current)
         return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask)
 
     def update(

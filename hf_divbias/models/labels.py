@@ -19,6 +19,13 @@ def label_settings(labels: Sequence[str]) -> dict[str, object]:
     return {"num_labels": len(names), "id2label": names, "label2id": {name: i for i, name in names.items()}}
 
 
+def name_classes(config: PreTrainedConfig, labels: Sequence[str]) -> None:
+    """Give a configuration other classes."""
+    names = label_settings(labels)
+    config.id2label, config.label2id = names["id2label"], names["label2id"]
+    vars(config).pop("label_names", None)  # A timm model would save these in place of `id2label`.
+
+
 def labels_of(config: PreTrainedConfig) -> list[str]:
     """Return a classifier's class names, by id. A single logit stands for two classes, and favours the second."""
     names = [str(config.id2label[index]) for index in sorted(config.id2label)]

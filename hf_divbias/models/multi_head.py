@@ -16,7 +16,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import load_backbone
 from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel
-from hf_divbias.models.labels import label_settings
+from hf_divbias.models.labels import label_settings, name_classes
 from hf_divbias.models.no_bias import without_bias
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.models.stock import fits_stock_class, stock_classifier
@@ -232,12 +232,12 @@ class MultiHeadModel(EncoderModel):
             bank.resize(kept, len(labels))
         if self.config.constant_direction:
             self.bank.set_head(0, without_bias(self.bank.head(0), self.config.constant_direction))
-        names, own = label_settings(labels), [self.config]
+        own = [self.config]
         if self.backbone is not None and self.config.classifier_path:
             own += [self.config.backbone_config, self.backbone.config]
             self.backbone.num_labels = len(labels)
         for config in own:
-            config.id2label, config.label2id = names["id2label"], names["label2id"]
+            name_classes(config, labels)
 
     @contextmanager
     def resting_backbone(self) -> Iterator[None]:

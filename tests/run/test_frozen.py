@@ -50,7 +50,8 @@ def test_every_score_of_the_results_is_kept(frozen):
         stored, run = results(frozen / name), Run.open(frozen / name)
         written = json.loads(json.dumps(run.results.stored()))
         changed = {key for key in stored if written[key] != stored[key]}
-        assert {"format_version"} <= changed <= {"format_version", "selecting", "choices", "candidates"}
+        assert {"format_version"} <= changed <= {"format_version", "selecting", "choices", "candidates", "target"}
+        assert stored.get("target", {}).items() <= written.get("target", {}).items()
         assert written["candidates"].keys() == stored["candidates"].keys()
         assert unknown_keys(run.results) == [] and "test rows: " in repr(run)
 

@@ -86,17 +86,18 @@ def test_a_read_only_run_asks_about_new_rows_and_stays_as_it_is(run, monkeypatch
 
 def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys):
     second, scores = files(run.path / "model"), run.results.splits
-    questions = with_odd(run.ask(32, target=pd.concat([APRIL[["text"]], ODD], ignore_index=True)))
+    questions = with_odd(run.ask(24, target=pd.concat([APRIL[["text"]], ODD], ignore_index=True)))
     with pytest.raises(ValueError, match="--new_classes other"):
         run.select(questions)
     assert run.select(questions, new_classes=["other"]).results.classes == [*CLASSES, "other"]
-    third, unasked = files(run.path / "model"), list(ODD.text[~ODD.text.isin(questions.text)])
+    run.select(with_odd(run.ask(8)))
+    third, unasked = files(run.path / "model"), list(ODD.text[~ODD.text.isin(run.labels().text)])
     classify = pipeline("text-classification", run.path / "model")
     assert classify.model.config.id2label == dict(enumerate([*CLASSES, "other"]))
     assert sum(one["label"] == "other" for one in classify(unasked)) > 0.8 * len(unasked)
     assert run.evaluate(TEST).accuracy > scores["test"].accuracy - 0.1
 
-    assert list(run.select().history().version) == [1, 2, 3]
+    assert list(run.select().history().version) == [1, 2, 3, 4]
     assert main(["select", str(run.path), "--version", "2"]) == 0
     assert files(run.path / "model") == second and run.results.splits == scores and run.results.classes == CLASSES
     assert (run.results.target.number, run.results.target.adapted_to, run.results.choice.estimate) == (2, 1, None)
@@ -105,14 +106,15 @@ def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys)
     assert history[["labels", "target_labels", "classes", "in_use"]].to_numpy().tolist() == [
         [0, 0, 2, False],
         [24, 24, 2, True],
+        [48, 24, 3, False],
         [56, 32, 3, False],
     ]
-    assert len(fitted_ids(run._folder, 3)) - len(fitted_ids(run._folder)) == 32
+    assert len(fitted_ids(run._folder, 4)) - len(fitted_ids(run._folder)) == 32
     assert main(["history", str(run.path)]) == 0 and "32 + 24 earlier" in capsys.readouterr().out
-    assert files(run.select(version=3).path / "model") == third and run.results.choice.estimate
+    assert files(run.select(version=4).path / "model") == third and run.results.choice.estimate
     assert run.select(version=1).select().results.classes == [*CLASSES, "other"]
-    assert run.select(forget_labels=True).results.classes == CLASSES and run.results.model_version == 5
-    assert main(["select", str(run.path), "--version", "9"]) == 2 and "It has 1, 2, 3, 4, 5" in capsys.readouterr().err
+    assert run.select(forget_labels=True).results.classes == CLASSES and run.results.model_version == 6
+    assert main(["select", str(run.path), "--version", "9"]) == 2 and "It has 1, 2, 3, 4, 5, 6" in capsys.readouterr().err
 
 
 def test_versions_share_the_backbone_and_a_damaged_one_is_refused(run):
