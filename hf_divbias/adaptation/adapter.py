@@ -94,6 +94,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
         candidates: Mapping[str, Layers] | None = None,
         priors: Mapping[str, float] | None = None,
         groups: ArrayLike | None = None,
+        stand_ins: bool = False,
     ) -> Self:
         """Learn what can be learnt without target labels. Labels of earlier updates are forgotten.
 
@@ -106,6 +107,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
             candidates: Other heads by name, in the same form. The labels may favour them over the control.
             priors: Each candidate's weight before any label, beside the control's 1. Default: they share 0.2.
             groups: For the metric `worst_group`, each target row's group, (target rows,).
+            stand_ins: Whether `X` and `y` are only target rows with the control's answers. A shift is then assumed,
+                nothing is kept for a source, and the estimate has a wider prior.
         """
         rows, labels = check_X_y(X, y, dtype=np.float32)
         self.n_features_in_ = rows.shape[1]
@@ -122,7 +125,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
         self._candidates = [Start(name, self._converted(name, head), priors[name]) for name, head in heads.items()]
         check_consistent_length(unlabelled := self._checked(target), groups)
         self._repeats, self._target_rows = Repeats.of(rows, self._indices(labels), unlabelled), len(unlabelled)
-        self.graph_ = TargetGraph.of(rows, self._indices(labels), unlabelled, self._repeats)
+        self._stand_ins = stand_ins
+        self.graph_ = TargetGraph.of(rows, self._indices(labels), unlabelled, self._repeats, stand_ins)
         replayed = split_source(self._indices(labels))[0]
         self.shift_, self._source, self._source_labels = (
             self.graph_.shift,
@@ -145,7 +149,9 @@ class Adapter(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         mask = np.ones(self._target_rows, bool) if allowed is None else np.asarray(allowed, bool)
         fitted, labels = self._posterior, self._labels
-        if len(labels.earlier) and len(labels.current) < LEAST_LABELS:  # They would hide where the classes have changed.
+        if (
+            len(labels.earlier) and len(labels.current) < LEAST_LABELS
+        ):  # They would hide where the classes have changed.
             fitted = self._fitted(labels.current)
         return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask)
 
@@ -285,7 +291,7 @@ class Adapter(ClassifierMixin, BaseEstimator):
     @cached_property
     def _head(self) -> Affine:
         """Queries do not need the source to be kept, so that waits until the head is used."""
-        if self.weights_.keys() == {CONTROL}:
+        if self._stand_ins or self.weights_.keys() == {CONTROL}:
             return self._on_target
         return keep_source(
             self._on_target, self._wide_control, self._source, self.graph_.rows, self._posterior, self.metric
@@ -312,11 +318,11 @@ class Adapter(ClassifierMixin, BaseEstimator):
         by_group = self.metric == "worst_group" and self._groups is not None
         return len(self._labelled) >= LEAST_LABELS and not by_group and not _all_alike(self._posterior.labels)
 
-    def _source_score(self) -> float:
-        """Return the control's mean confidence on the source, among the classes that the target has."""
+    def _source_score(self) -> float | None:
+        """Return the control's mean confidence on any source, among the classes that the target has."""
         present = self._posterior.present[: len(self._trained_classes)]
-        if not present.any():
-            return 1.0
+        if self._stand_ins or not present.any():
+            return None
         own = present[self._source_labels]
         confidences, labels = softmax(self._control(self._source[own])[:, present], 1).max(1), self._source_labels[own]
         return float(np.average(confidences, weights=1 / np.bincount(labels)[labels])) if own.any() else 1.0
@@ -324,11 +330,11 @@ class Adapter(ClassifierMixin, BaseEstimator):
     def _fitted(self, labels: Labels) -> Posterior:
         control, candidates, graph = self._control, self._candidates, self.graph_
         if self._added:
-            how = self._added, novelty(self._source, graph), graph.rows
+            how = self._added, novelty(self._source, graph).times(not self._stand_ins), graph.rows
             control = widened(control, *how)
             candidates = [replace(one, head=widened(one.head, *how)) for one in candidates]
         fitted = fit_posterior(control, candidates, graph, labels, self._noise)
-        if not (labels.classes >= len(self._trained_classes)).any():
+        if self._stand_ins or not (labels.classes >= len(self._trained_classes)).any():
             return fitted
         source = Labels(self._source, self._source_labels, np.zeros_like(self._source_labels))
         return with_refit(fitted, source, labels, graph.rows)

@@ -18,6 +18,9 @@ _MOST_WEIGHED, _MOST_SIMULATED, _MOST_CELLS = 2**13, 1000, 2**24  # Rows × clas
 # each class's bias, and a beta prior on the share of rows about which the logits say nothing.
 _SLOPE_DEVIATION, _RIVAL_DEVIATION, _BIAS_DEVIATION, _NOISE = 0.5, 0.4, 0.4, (0.4, 10.0)
 _TEMPERING = 0.5  # Leave-one-out fits share nearly all labels, so their errors tell about half as much as fresh ones.
+# The slope's deviation, the noise and the tempering where no source tells how hard the task is. With those above, the
+# estimate was 10 to 15 points too high on hard tasks.
+_WITHOUT_SOURCE = 1.0, (0.5, 1.0), 1.0
 # The prior on the score, around the control's on the source: a shift lowers its peak, and it falls steeply above that,
 # down to a floor, and slowly below.
 _SHIFT_COST, _ABOVE_DEVIATION, _ABOVE_FLOOR, _BELOW_DEVIATION = 0.03, 0.04, 0.01, 0.15
@@ -92,7 +95,7 @@ def estimate_metric(
     answers: np.ndarray,
     rival: Rival,
     metric: str,
-    ceiling: float,
+    ceiling: float | None,
     shifted: bool,
     with_rival: bool,
 ) -> tuple[Estimate, Gain]:
@@ -104,23 +107,24 @@ def estimate_metric(
     Args:
         logits: The sample's, none of them fitted to its own row's label, (sample, classes).
         answers: Those of the classifier that is judged, (sample,).
-        ceiling: The balanced accuracy that the control expects on the source. A target is seldom easier.
+        ceiling: The balanced accuracy that the control expects on any source. A target is seldom easier.
         with_rival: Whether the truth may hold a share of the rival's logits. When a third classifier is judged it must
             not: a negative share would favour any that merely contradicts the rival.
     """
     rng, classes = np.random.default_rng(0), logits.shape[1]
     sample, labelled = _directions(centred(logits), centred(fitted.held_out), rival)
-    slopes = np.exp(rng.normal(0, _SLOPE_DEVIATION, _PRIOR_SAMPLES))
+    deviation, noise, tempering = _WITHOUT_SOURCE if ceiling is None else (_SLOPE_DEVIATION, _NOISE, _TEMPERING)
+    slopes = np.exp(rng.normal(0, deviation, _PRIOR_SAMPLES))
     errors = np.c_[
-        slopes, slopes * rng.normal(0, _RIVAL_DEVIATION * with_rival, _PRIOR_SAMPLES), rng.beta(*_NOISE, _PRIOR_SAMPLES)
+        slopes, slopes * rng.normal(0, _RIVAL_DEVIATION * with_rival, _PRIOR_SAMPLES), rng.beta(*noise, _PRIOR_SAMPLES)
     ]
     shares, most = softmax(logits, 1).mean(0), max(1, _MOST_WEIGHED // classes)
     used, some = sample_indices(len(fitted.labels), most), sample_indices(len(logits), min(most, 200))
     likelihoods = _probabilities(labelled[:, used], errors, shares)[:, np.arange(len(used)), fitted.labels[used]]
     balanced = _probabilities(sample[:, some], errors, shares) * (fitted.present / (shares + TINY)).astype(np.float32)
     scores = balanced[:, np.arange(len(some)), answers[some]].sum(1) / (balanced.sum((1, 2)) + TINY)
-    prior = _score_prior(scores - ceiling + _SHIFT_COST * shifted)
-    weights = softmax(_TEMPERING * np.log(likelihoods + TINY).sum(1, dtype=float) + np.log(prior))
+    prior = 1.0 if ceiling is None else _score_prior(scores - ceiling + _SHIFT_COST * shifted)
+    weights = softmax(tempering * np.log(likelihoods + TINY).sum(1, dtype=float) + np.log(prior))
 
     known = softmax(fitted.held_out, 1)
     deviations = (_BIAS_DEVIATION**-2 + _TEMPERING * (known * (1 - known)).sum(0)) ** -0.5

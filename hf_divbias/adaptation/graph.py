@@ -20,6 +20,7 @@ _RIDGE = 0.003  # About the variance of one feature. Results were flat from 0.00
 _DIFFUSION = 0.7  # The share of a row's values that is replaced by its neighbours' at each hop.
 _LEAST_PURITY = 0.7  # Self-training gained on tasks from 0.74 up, and lost on most under 0.5.
 _DUPLICATE = 0.25  # Of the usual squared distance to a neighbour.
+_ASSUMED_SHIFT = Shift(0.9, 0.0)  # Where there are no real training rows to test against.
 _SELF_ROUNDS = 3  # More gained nothing.
 _SELF_SHRINKAGE = 0.3  # Keeps the discriminant's covariance, which has a rank too few, invertible.
 
@@ -58,7 +59,9 @@ class TargetGraph:
     self_trains: bool
 
     @classmethod
-    def of(cls, train: np.ndarray, labels: np.ndarray, target: np.ndarray, repeats: Repeats) -> "TargetGraph":
+    def of(
+        cls, train: np.ndarray, labels: np.ndarray, target: np.ndarray, repeats: Repeats, stand_ins: bool = False
+    ) -> "TargetGraph":
         """Build the graph of a sample of the target rows, (rows, features), and compare them with the training rows."""
         sample = Sample.of(target, repeats)
         rows = np.asarray(target[sample.indices], np.float32)
@@ -70,8 +73,8 @@ class TargetGraph:
         smooth = unit + multi_dot([unit, ridge, change])
         smooth /= (length := Scaling.of(smooth).length)
         near = _DUPLICATE * float(np.median(np.square(unit - unit[neighbours[:, -1]]).sum(1)))
-        shift = measure_shift(train, labels, rows)
-        self_trains = shift.found and _purity(train, labels) > _LEAST_PURITY
+        shift = _ASSUMED_SHIFT if stand_ins else measure_shift(train, labels, rows)
+        self_trains = stand_ins or (shift.found and _purity(train, labels) > _LEAST_PURITY)
         kernel, indices, parts = smooth @ smooth.T, sample.indices, np.searchsorted(sample.indices, sample.parts)
         return cls(
             indices, parts, rows, scaling, graph, ridge, change, length, smooth, kernel, near, shift, self_trains

@@ -29,24 +29,26 @@ class Survey(Record):
     def counts(self) -> dict[str, list[int]]:
         """Return the rows of each class in each split and, after train, in each of its environments."""
         environments = {f"train: {name}": counts for name, counts in self.environment_counts.items()}
-        return {"train": self.class_counts["train"], **environments, **self.class_counts}
+        train = {name: counts for name, counts in self.class_counts.items() if name == "train"}
+        return train | environments | self.class_counts
 
 
 def survey(task: Task, keys: Mapping[str, np.ndarray]) -> Survey:
     """Count and check the data. `keys` holds each split's `row_keys`."""
     labels = {name: _labels(task, name) for name in task.splits if name != "target"}
     column = task.columns.get("environment", "")
-    train = task.splits["train"]
-    environments = read_categories(train, column) if column in train.column_names else None
-    findings = [*_shared_with_training(keys), *_conflicts(task, keys, labels)]
-    findings += [*_rare_classes(task, labels), *_giveaway_notes(task, labels["train"])]
+    environments, findings = None, _conflicts(task, keys, labels)
+    if train := task.splits.get("train"):
+        environments = read_categories(train, column) if column in train.column_names else None
+        findings = [*_shared_with_training(keys), *findings, *_rare_classes(task, labels)]
+        findings += _giveaway_notes(task, labels["train"])
     if environments is not None:
         findings += compare_environments(task, labels["train"], environments)
     return Survey(
         columns=task.columns,
         rows={name: len(rows) for name, rows in task.splits.items()},
         class_counts={name: _counts(ids, task) for name, ids in labels.items()},
-        environment_counts=environment_counts(task, labels["train"], environments),
+        environment_counts=environment_counts(task, labels["train"], environments) if train else {},
         findings=findings,
         bad_rows=list(task.bad_rows),
     )

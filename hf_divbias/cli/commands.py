@@ -29,7 +29,9 @@ class _Repair:
 
 def train(parser: ArgumentParser, argv: list[str]) -> None:
     """Fit a model to your rows, adapt it to any target rows, score it, and export it. Flags override the recipe."""
-    parser.usage = "%(prog)s [RECIPE.yaml] (--train_file FILE | --dataset NAME) --output_dir DIR [FLAGS]"
+    parser.usage = (
+        "%(prog)s [RECIPE.yaml] (--train_file FILE | --dataset NAME | --target_file FILE) --output_dir DIR [FLAGS]"
+    )
     parser.add_argument("recipe", nargs="?", help="A YAML file with the flags' names as keys.")
     add_setting_flags(parser, argv)
     flags = parse(parser, argv)

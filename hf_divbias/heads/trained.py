@@ -14,6 +14,8 @@ class Plain(HeadKind):
     def describe(self, provenance: Provenance) -> str:
         if provenance.details.get("own"):
             return "the given classifier's own last layer"
+        if provenance.details.get("start") == "names":
+            return "made from the names of the classes, with no label"
         if "strength" in provenance.details:
             return "fitted plainly, as a class-balanced logistic regression"
         return self.description

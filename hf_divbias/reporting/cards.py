@@ -11,6 +11,7 @@ from hf_divbias.data.task import Task
 from hf_divbias.hub.model_card import CardFacts, escaped, hub_id
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.quality import Quality
+from hf_divbias.settings.classes import SEPARATOR
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings
 from hf_divbias.storage.folder import INCIDENTAL
 from hf_divbias.storage.results import Results, RunFacts
@@ -18,6 +19,14 @@ from hf_divbias.training.methods import with_method_text
 
 _TAUGHT = """Its owner's classifier was fine-tuned as a whole, and keeps its architecture and label ids. The teacher is
 a linear classifier on a pretrained backbone, adapted with labelled rows from where the model will be used."""
+_STARTS = {
+    "model": """Its owner's classifier is the control. Labelled rows from where the model will be used correct its last
+layer. The rows that it was first trained on were not given, so no shortcut was searched for in them, and its accuracy
+on rows like those was not checked.""",
+    "names": """There were no training rows. The control gives a row the class whose name or description lies nearest
+among the backbone's features (zero-shot classification). Labelled rows from where the model will be used
+correct it.""",
+}
 
 
 def run_facts(own: CardFacts, settings: Settings, task: Task) -> RunFacts:
@@ -39,6 +48,7 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
     problem = results.inference_problem if list(results.candidates) == [CONTROL] else None
     facts = with_method_text(CardFacts("erm" if problem else results.method, head=CONTROL, **results.card.stored()))
     facts = replace(facts, about=f"{escaped(problem)} **The plain model was kept.**") if problem else facts
+    facts = replace(facts, about=_STARTS[results.start], start=results.start) if results.start else facts
     quality = Quality(results, selection)
     if quality.choice and quality.choice.fine_tuned:
         facts = replace(facts, about=_TAUGHT, settings={})
@@ -85,6 +95,8 @@ def _public(name: str, value: object) -> object:
         return "YOUR_WORDS"
     if name == "selection_file":
         return "YOUR_SELECTION_FILE"
+    if name == "class_names" and isinstance(value, dict):
+        return [f"{key}{SEPARATOR} {text}" if text else key for key, text in value.items()]
     if isinstance(value, dict):
         return {key: _public(key, item) for key, item in value.items()}
     if not isinstance(value, str) or value in (*builders.NAMES, "none") or name.endswith("_column"):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from hf_divbias.auditing.records import Audit, BriefFinding, Example, Finding
 from hf_divbias.auditing.shift import LEAST_TELLING
+from hf_divbias.data.roles import Role
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.storage.results import Results
 
@@ -73,10 +74,20 @@ def shortcut_sentences(results: Results, control: str) -> list[str]:
     return [f"The audit of {control} found no shortcut of the kinds that it checks."]
 
 
+def start_sentences(results: Results) -> list[str]:
+    """Say what a run without training rows started from, and what could therefore not be done."""
+    if results.start == "names":
+        return ["There were no training rows: the control matches each row with the names of the classes."]
+    unknown = "shortcuts and shifts were not searched for"
+    if not Role.VALIDATION.among(results.splits):
+        unknown += ", and the model was not checked on rows like those that it was first trained on"
+    return [f"The run started from a classifier with no training rows, so {unknown}."] * bool(results.start)
+
+
 def shift_sentences(results: Results) -> list[str]:
     """Say whether the target differs from training. Finding no difference is said only where that means something."""
     target = results.target
-    if target is None:
+    if target is None or results.start:
         return []
     if target.shifted or (results.audit and results.audit.shifted):
         return ["The target rows differ from the training rows (a distribution shift)."]

@@ -9,6 +9,7 @@ from hf_divbias.data.roles import Role
 from hf_divbias.heads.blind import BLIND
 from hf_divbias.metrics.scores import METRICS, Comparison, SplitScores
 from hf_divbias.models.multi_head import CONTROL
+from hf_divbias.reporting.diagnosis import start_sentences
 from hf_divbias.reporting.standing import Figure, Outcome, Standing
 from hf_divbias.selection.rules import ADAPT, BY_NAME, Choice
 from hf_divbias.storage.results import Results
@@ -38,6 +39,8 @@ class Quality:
     @property
     def control(self) -> str:
         """The control, as it stands in a sentence."""
+        if self.results.start == "names":
+            return "the zero-shot control"
         return "the original classifier" if self.results.has_own_control else "the plain control"
 
     @property
@@ -208,7 +211,7 @@ class Quality:
     @property
     def notes(self) -> list[str]:
         """Further figures, and what to know when reading them."""
-        main, sentences = self.main, [*self._one_class()]
+        main, sentences = self.main, [*start_sentences(self.results), *self._one_class()]
         if main:
             sentences += [*baseline_sentences(main), *self._worst_group(main)]
         elif self.results.has_later_target:

@@ -41,7 +41,9 @@ def understood(data: Survey, classes: Sequence[str]) -> str:
     columns = ", ".join(f"{role} = {name!r}" for role, name in data.columns.items())
     rows = ", ".join(f"{name} {count:,}" for name, count in data.rows.items())
     opening = [f"Columns: {columns}.", f"Rows: {rows}. Classes: {len(classes):,}."]
-    return "\n".join([*opening, drawn.get().rstrip(), *(f"Note: {finding}" for finding in data.findings)])
+    return "\n".join(
+        [*opening, *[drawn.get().rstrip()] * bool(counts), *(f"Note: {finding}" for finding in data.findings)]
+    )
 
 
 def summary_table(results: Results) -> Table | None:

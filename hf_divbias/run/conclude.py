@@ -93,7 +93,7 @@ def target_scores(run: RunState) -> TargetScores:
     scores.agreement_with_control = scoring.agreement_with_control(run.pool.predict(values), run.pool.ids)
     if own := run.target or (None if scores.name else Target.load(run.folder.target)):
         scores.name = own.index.name
-    if results.selecting and results.selecting.adapts(run.pool) and run.selector.adapter:
+    if results.selecting and results.selecting.adapts(run.pool) and not results.start and run.selector.adapter:
         scores.shifted = run.selector.adapter.shift_.found
     return scores
 
@@ -108,6 +108,8 @@ def _score(run: RunState, student: Student | None) -> None:
                 target.adapted_to = target.number
             elif not (results.choice and results.choice.rows):
                 target.adapted_to = None
+            continue
+        if name == "train" and results.start:  # Its labels are the control's own answers.
             continue
         selected_on = selection_for(name, results.selections)
         logits = student.logits.get(name) if student and selected_on == "selection" else None

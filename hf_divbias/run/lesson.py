@@ -10,6 +10,7 @@ from hf_divbias.adaptation.adapter import Adapter
 from hf_divbias.adaptation.source import split_source
 from hf_divbias.data.images import Stored
 from hf_divbias.data.rows import sample_indices
+from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.labelling.answers import inputs_of
 from hf_divbias.run.state import RunState
@@ -58,6 +59,12 @@ class Lesson:
         taught = unlabelled[sample_indices(len(unlabelled), _MOST_TARGET_ROWS)]
         labelled = [inputs_of(run.folder, entry.inputs or (), run.layout.modality) for entry in answers.labels.values()]
         indices, train = scored["train"]
+        if run.results.start and run.teacher:  # Replaying the classifier's own mistakes would undo the lesson.
+            stand_ins = run.teacher.labelled("train")
+            agreed = np.flatnonzero(teacher.predict(stand_ins.features[indices]) == stand_ins.labels[indices])
+            agreed = agreed[rare_classes_first(stand_ins.labels[indices[agreed]])] if len(agreed) else np.arange(1)
+            agreed = agreed[: _REPLAYED_PER_CLASS * len(teacher.classes_)]
+            indices, train = indices[agreed], [train[index] for index in agreed]
         replayed, held_out = split_source(run.labelled("train").labels[indices])
         replayed = replayed[: max(_LEAST_REPLAYED, _REPLAYED_PER_CLASS * len(teacher.classes_), len(taught) // 3)]
         held_out = held_out[:_MOST_HELD_OUT] if len(held_out) else replayed

@@ -103,7 +103,8 @@ class RunState:
             lambda: target.values if target else None,
             groups,
             lambda: self.labelled("validation") if "validation" in self.rows.splits else None,
-            self.results.has_later_target,
+            later_target=self.results.has_later_target,
+            stand_ins=bool(self.results.start),
         )
 
     @cached_property

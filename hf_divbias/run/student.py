@@ -196,8 +196,10 @@ def _scored(run: RunState, model: PreTrainedModel, lesson: Lesson) -> Student:
     return Student(model, rows, logits, _logits(run, model, run.rows.examples.cells(), "examples").argmax(1))
 
 
-def _source(run: RunState, student: Student) -> SourceScores:
+def _source(run: RunState, student: Student) -> SourceScores | None:
     name = next(iter(Role.VALIDATION.among(student.rows)), "train")
+    if name == "train" and run.results.start:
+        return None
     rows = student.rows[name]
     assert rows.labels is not None
     answers = run.pool.answers_of(CONTROL, rows.values), student.logits[name].argmax(1)

@@ -23,6 +23,7 @@ from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.selection.rules import ADAPT, RULES, Choice, choose_head
 
 _FACTORS, _CONFIDENCE_GAP = [1.25**power for power in range(11)], 0.02
+_ASSUMED_ACCURACY = 0.8  # Of a classifier whose training rows are not known.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Selector:
         target_groups: A code for each of those rows, if they have a group column.
         read_validation: Returns labelled rows like the training ones that nothing was fitted on, if there are any.
         later_target: Whether the pool's heads were fitted with an earlier target than these rows.
+        stand_ins: Whether the training rows are only target rows with the control's answers.
     """
 
     pool: Pool
@@ -58,6 +60,7 @@ class Selector:
     target_groups: np.ndarray | None = None
     read_validation: Callable[[], LabelledRows | None] = lambda: None
     later_target: bool = False
+    stand_ins: bool = False
 
     @cached_property
     def train(self) -> LabelledRows:
@@ -87,6 +90,7 @@ class Selector:
             candidates={name: self._narrow(heads[name]) for name in priors},
             priors={name: CANDIDATES_PRIOR * prior for name, prior in priors.items()},
             groups=groups,
+            stand_ins=self.stand_ins,
         )
 
     def update(self, adapter: Adapter, rows: LabelledRows) -> Adapter:
@@ -108,6 +112,7 @@ class Selector:
         rows = split_source(self.train.labels)[0]
         logits = self.pool.logits_of_rows(base, self.train.features[rows])
         least = np.mean(logits.argmax(1) == self.train.labels[rows]) - _CONFIDENCE_GAP
+        least = _ASSUMED_ACCURACY if self.stand_ins else least
         factor = next((one for one in _FACTORS if softmax(one * logits, 1).max(1).mean() >= least), _FACTORS[-1])
         return [*head[:-1], (factor * head[-1][0], factor * head[-1][1])]
 
@@ -152,7 +157,7 @@ class Selector:
             head,
             ADAPT,
             *counts,
-            shifted=adapter.shift_.found,
+            shifted=None if self.stand_ins else adapter.shift_.found,
             estimate=estimate,
             gain=gain,
             source=None if head == CONTROL else self.on_source(head, metric),
@@ -167,7 +172,7 @@ class Selector:
         if rows := self.read_validation():
             answers = (self.pool.answers_of(name, rows.features) for name in (CONTROL, head))
             return source_scores(next(answers), next(answers), rows.labels, metric)
-        if not len(held := split_source(self.train.labels)[1]):
+        if self.stand_ins or not len(held := split_source(self.train.labels)[1]):
             return None
         features, labels = self.train.features[held], self.train.labels[held]
         control, model = (self.pool.logits_of_rows(name, features) for name in (CONTROL, head))

@@ -120,6 +120,11 @@ class Results(Record):
         return bool(next(iter(self.candidates.values())).details.get("own"))
 
     @property
+    def start(self) -> str | None:
+        """`model` or `names` if the run had no training rows. Target rows with the control's answers stand in."""
+        return next(iter(self.candidates.values())).details.get("start")
+
+    @property
     def head(self) -> str:
         """The id of the head in `model/`."""
         main = main_selection(self.selections)

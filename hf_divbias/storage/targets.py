@@ -60,11 +60,14 @@ def target_names(folder: RunFolder, answers: Answers) -> dict[int, str | None]:
 
 
 def adapted_to(folder: RunFolder) -> tuple[str, Split] | None:
-    """Return the name of the target that `model/` was last adapted to, and its rows' features under `heads/`."""
-    target = folder.read_results().target
-    if target is None or target.adapted_to is None:
+    """Return the name of the target that `model/` was last adapted to, and its rows' features under `heads/`.
+
+    A run without training rows has nothing but its first target to go by.
+    """
+    results = folder.read_results()
+    if (target := results.target) is None or not (number := target.adapted_to or (1 if results.start else None)):
         return None
-    if target.adapted_to == target.number:
+    if number == target.number:
         return target.name or UNNAMED, StoredRows.load(folder.rows).splits["target"]
-    name, (features, keys) = PastTarget(folder, target.adapted_to).read("features", "keys")
+    name, (features, keys) = PastTarget(folder, number).read("features", "keys")
     return name, Split(features, keys)

@@ -114,7 +114,9 @@ def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys)
     assert files(run.select(version=4).path / "model") == third and run.results.choice.estimate
     assert run.select(version=1).select().results.classes == [*CLASSES, "other"]
     assert run.select(forget_labels=True).results.classes == CLASSES and run.results.model_version == 6
-    assert main(["select", str(run.path), "--version", "9"]) == 2 and "It has 1, 2, 3, 4, 5, 6" in capsys.readouterr().err
+    assert (
+        main(["select", str(run.path), "--version", "9"]) == 2 and "It has 1, 2, 3, 4, 5, 6" in capsys.readouterr().err
+    )
 
 
 def test_versions_share_the_backbone_and_a_damaged_one_is_refused(run):
