@@ -113,6 +113,7 @@ def _answered(
                 added = zip(free_names(answers.column_names, rows), answers.columns, strict=True)
                 write(side_by_side(rows, DataFrame({name: ArrowExtensionArray(cells) for name, cells in added})))
             yield read.table.original, answers
+    processes.barrier()  # The file is there before any process goes on.
 
 
 def _for_all_rows(answers: pa.Table, read: FileRows) -> pa.Table:
