@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from hf_divbias.data.columns import find_texts
-from hf_divbias.data.layout import LABELLED, ROLES, Layout
+from hf_divbias.data.columns import find_texts, named
+from hf_divbias.data.layout import LABELLED, ROLES, WAS_ASKED, Layout
 from hf_divbias.data.rows import row_key
 from hf_divbias.data.spelling import cell_text, column_key, value_key
 from hf_divbias.data.table import Table
@@ -13,7 +13,6 @@ from hf_divbias.data.writing import unguarded
 from hf_divbias.errors import UserError
 
 NOTES = ("target", "source", "time")  # For people. They are not read, since a user's own columns may have these names.
-WAS_ASKED = "asked"
 
 
 def input_names(layout: Layout) -> tuple[str, ...]:
@@ -44,8 +43,10 @@ def were_asked(table: Table) -> list[bool]:
 
 def as_written(table: Table) -> Table:
     """Return a table that `labels` wrote without its notes, and without the quotes before texts like formulas."""
-    if LABELLED not in table.columns:
+    if not named(LABELLED, list(table.columns)):
         return table
+    usual = {name: column_key(name) for name in table.columns if column_key(name) in (LABELLED, WAS_ASKED)}
+    table = replace(table, columns={usual.get(name, name): cells for name, cells in table.columns.items()})
     names = row_names(table)
     notes = NOTES if 2 * sum(map(bool, names)) > len(table) else ()  # Or its rows were appended to the user's table.
     columns = {name: list(cells) for name, cells in table.columns.items() if column_key(name) not in notes}

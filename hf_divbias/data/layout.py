@@ -27,8 +27,9 @@ ROLES = ("text", "text_pair", "image", "label", "environment", "group")
 ASKED = "asked_row"  # The column by which a file that `ask` wrote is known.
 ASKED_IMAGE = "asked_image"  # There, an image's whole path, beside the name that the user's table has for it.
 LABELLED = "labelled_row"  # The column by which a table that `labels` wrote is known.
+WAS_ASKED = "asked"  # There, whether a run picked the row for labelling.
 
-_NEVER_INPUTS = ("id", "index", "row", "number", ASKED, LABELLED)
+_NEVER_INPUTS = ("id", "index", "row", "number", ASKED, LABELLED, WAS_ASKED)
 _ID_NAME = re.compile(r"(.*_|image|img)?(id|uid|uuid|guid|hash)")
 
 

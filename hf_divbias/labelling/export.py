@@ -7,8 +7,8 @@ from pathlib import Path
 from pandas import DataFrame
 
 from hf_divbias.data.images import Stored, image_file
-from hf_divbias.data.label_tables import NOTES, WAS_ASKED, input_names, row_name
-from hf_divbias.data.layout import LABELLED, Layout
+from hf_divbias.data.label_tables import NOTES, input_names, row_name
+from hf_divbias.data.layout import LABELLED, WAS_ASKED, Layout
 from hf_divbias.data.table import frame_of
 from hf_divbias.data.writing import check_destination, guarded, write_table
 from hf_divbias.errors import UserError

@@ -80,7 +80,7 @@ class Labelling:
         self._queue: list[int] = []
         self._undone: dict[int, Entry] = {}
         self._answers, self._stamp = Answers(), (0, 0)
-        self._since = self.answers.targets[-1].time if self.answers.targets else ""
+        self._target_number = self.answers.target_number
         self.go_on()
         self._refit()
 
@@ -101,8 +101,8 @@ class Labelling:
 
     @property
     def classes(self) -> list[str]:
-        """The model's, and then the added ones that it does not have yet."""
-        return classes_in_use(self.results.classes, self.answers)
+        """Those of training, and then the added ones that have a label, whether the model has them yet or not."""
+        return classes_in_use(self.results.trained_classes, self.answers)
 
     @property
     def queue(self) -> list[int]:
@@ -215,8 +215,7 @@ class Labelling:
 
     def _count(self, answers: Answers) -> int:
         """A correction of an earlier target's label is no new label."""
-        firsts = (next((e for e in own if e.event == Event.LABEL), None) for own in answers.history.values())
-        return sum(entry is not None and entry.time >= self._since for entry in firsts)
+        return sum(answers.labelled_under[row] >= self._target_number for row in answers.labels)
 
     def _class(self, label: int | str) -> str | None:
         classes = self.classes
