@@ -210,3 +210,9 @@ def test_the_target_file_is_not_written_over_and_a_sheet_with_listed_rejects_is(
         run.ask(4, output_file=trained[0] / "new.csv", overwrite=True)
     assert select(run, trained[1].assign(label=["unsure", *trained[1].label[1:]]), "--skip_bad_rows") == 0
     assert len(run.ask(4, output_file=run.path / "filled.csv", overwrite=True)) == 4
+
+
+def test_a_workbook_offers_the_classes_and_lets_another_be_typed(run):
+    run.ask(2, output_file=run.path / "q.xlsx")
+    (menu,) = load_workbook(run.path / "q.xlsx").active.data_validations.dataValidation
+    assert menu.type == "list" and not menu.showErrorMessage

@@ -197,3 +197,25 @@ def test_a_read_only_run_is_asked_and_left_as_it_is(path, tmp_path, monkeypatch,
     assert main(["select", str(path), "--head", "control"]) == 2 and "read-only" in capsys.readouterr().err
     assert len(pd.read_csv(tmp_path / "q.csv")) == 4
     assert {file: file.stat().st_mtime_ns for file in (path, *path.rglob("*"))} == before
+
+
+def test_a_page_counts_the_labels_of_the_current_target(path):
+    run = Run.open(path).select(TARGET[:5])
+    page = run._labelling(4, 3, frame(24, 2))
+    earlier = next(iter(page.answers.labels))
+    page.answer(earlier, "bad")
+    page.answer(page.current, "good")
+    assert (page.count, page.goal, page_of(path).count, len(page.answers.labels)) == (1, 4, 1, 6)
+
+
+def test_a_class_that_was_fitted_and_then_undone_leaves_the_model(path):
+    page = page_of(path, round_size=2)
+    for name in ("good", "fruad"):
+        page.answer(row := page.current, name)
+    page.refit_if_due()
+    assert page.results.classes == [*CLASSES, "fruad"]
+    page.undo(row)
+    assert page.classes == list(CLASSES)
+    page.answer(row, "fraud")
+    page.finish()
+    assert Run.open(path).results.classes == [*CLASSES, "fraud"]

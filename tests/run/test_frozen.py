@@ -185,3 +185,18 @@ def test_a_stored_teacher_still_teaches_with_no_other_file(frozen, monkeypatch):
         (frozen / name).unlink()
     monkeypatch.setattr("hf_divbias.run.student._CLEAR_LEAD", -1)  # Whoever leads, the stored inputs are read.
     assert run.select().results.choice.teaching.estimate.value == pytest.approx(wanted["teacher"], abs=0.1)
+
+
+@LABELLED
+def test_labels_that_have_no_inputs_are_written_and_read_back_by_their_run(frozen, caplog):
+    run, path = Run.open(frozen / "page"), frozen / "labels.csv"
+    table = run.labels()
+    assert len(table) == wanted_of(frozen)["labels"]["page"] + 2 and "did not keep their rows' inputs" in caplog.text
+    assert 0 < len(found := {*table.text.dropna()}) < len(table) and found <= {*pd.read_csv(frozen / "target.csv").text}
+    before = (run.path / "ledger.jsonl").read_bytes()
+    assert (run.select(table).path / "ledger.jsonl").read_bytes() == before
+    table.loc[table.text.isna(), "label"] = "good"
+    table.to_csv(path, index=False)
+    assert run.select(path).results.splits["selection"].classes["good"].rows == sum(table.label == "good")
+    with pytest.raises(ValueError, match="the column 'text' is empty"):
+        Run.train(train=frozen / "train.csv", selection=path, output_dir=frozen / "other")
