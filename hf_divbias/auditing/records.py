@@ -1,6 +1,6 @@
 """What an audit finds: the contents of `audit.json`."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -8,6 +8,9 @@ from hf_divbias.disk import Record
 
 Status = Literal["shown", "suspected", "holds", "unused"]
 Verdict = Literal["fails", "holds", "unknown"]
+Sign = Literal["overall", "group", "within_classes", "confidence"]
+
+TRAINING_ROWS = "the training rows"
 
 
 class Example(Record):
@@ -139,24 +142,62 @@ class Summary(Record):
 
 
 class Difference(Record):
-    """How well a classifier tells some rows from the training rows. An `auc` of 0.5 is a guess."""
+    """Whether some rows differ from the reference rows.
+
+    Attributes:
+        auc: How well a linear classifier tells the two apart. 0.5 is a guess.
+        examples: The rows that are least like the reference.
+        signs: What differs: the rows `overall`, a `group` of them, those `within_classes`, or a model's `confidence`.
+        shared_rows: How many are reference rows themselves, if that is known.
+        compared: If a run's features served, the number of distinct reference rows and of new rows in the test.
+    """
 
     detected: bool
     auc: float
     p_value: float
     examples: list[Example]
+    signs: list[Sign] = Field(default_factory=list)
+    shared_rows: int = 0
+    compared: tuple[int, int] | None = None
+
+
+class Group(Record):
+    """Target rows that are like each other, and unlike the rows of any class.
+
+    Attributes:
+        rows: Their indices in the user's table, from 0.
+        share: Of the target rows that were compared.
+        words: Those that set its texts apart from the other target rows.
+        answer: The class that the model gives most of them.
+        examples: The most typical.
+    """
+
+    rows: list[int]
+    share: float
+    words: list[str]
+    answer: str
+    examples: list[Example]
+
+
+class NextStep(Record):
+    """Something to do, with a shell command or, for rows from memory, a line of Python."""
+
+    text: str
+    line: str | None = None
 
 
 class Shift(Record):
-    """Whether there is a distribution shift: a split differs from training, or a correlation fails in it.
+    """Whether there is a distribution shift: a split differs from the reference, or a correlation fails in it.
 
     Attributes:
         tested: False if there were no such rows, or too few.
+        reference: The rows that the splits were compared with, in words. None if there were none.
     """
 
     detected: bool
     tested: bool
     splits: dict[str, Difference]
+    reference: str | None = TRAINING_ROWS
 
 
 class Audit(Record):
@@ -170,6 +211,10 @@ class Audit(Record):
         cues_unprobed: Cues that are correlated with a class, but too weakly to be among those changed.
         rows: How many were read of each split.
         model_rows: How many rows went through the model.
+        cues_from: The split in which cues were looked for, if any. Except in `train`, the model's answers stood in for
+            the labels.
+        groups: Of a run's new rows, the largest first.
+        notes: What was not checked and why, and other limits of the result.
     """
 
     format_version: int
@@ -182,6 +227,28 @@ class Audit(Record):
     rows: dict[str, int]
     model_rows: int
     seed: int
+    cues_from: str | None = "train"
+    groups: list[Group] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    next_steps: list[NextStep] = Field(default_factory=list)
+
+    @classmethod
+    def without_cues(cls, rows: dict[str, int], seed: int, *notes: str) -> Self:
+        """Return an audit that has looked for nothing."""
+        return cls(
+            format_version=1,
+            shift=Shift(detected=False, tested=False, splits={}, reference=None),
+            shortcuts=[],
+            cleared=[],
+            kinds=[],
+            cues_tried=0,
+            cues_unprobed=0,
+            rows=rows,
+            model_rows=0,
+            seed=seed,
+            cues_from=None,
+            notes=list(notes),
+        )
 
     @property
     def shown(self) -> list[Shortcut]:

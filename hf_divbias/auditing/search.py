@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,6 +32,7 @@ def find_shortcuts(
     features: Function | None = None,
     budget: int | None = None,
     seed: int = 0,
+    split: str = "train",
 ) -> Audit:
     """Find the cues that a model leans on, and see whether they fail in the rows of use.
 
@@ -38,18 +40,20 @@ def find_shortcuts(
         train: Needs labels. `target` and `test` are judged by theirs if they have any.
         features: Serves for images without labels. Failing it, the logits do.
         budget: The most rows that the two functions may be given together. Default: three times those given here.
+        split: The name of the rows `train`, if others stand in for them.
     """
     labels = require_auditable(train)
     uses = {name: rows for name, rows in {"target": target, "test": test}.items() if rows}
-    rows = {name: len(sample) for name, sample in {"train": train, **uses}.items()}
+    rows = {name: len(sample) for name, sample in {split: train, **uses}.items()}
     model = BudgetedModel(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
     if model.budget < LEAST_BUDGET:
         raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
     rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
     candidates, tried = correlated_cues(kinds, train, labels)
-    compared = {name: found for name in uses if (found := compare(train, Examples(name, uses[name], classes), rng))}
+    others = (Examples(name, sample, classes) for name, sample in uses.items() if name != split)
+    compared = {use.split: found for use in others if (found := compare(train, use, rng))}
     differs = {name: name not in compared or compared[name].detected for name in uses}
-    findings = _probe(candidates, Examples("train", train, classes), uses, differs, model, seed)
+    findings = _probe(candidates, Examples(split, train, classes), uses, differs, model, seed)
     findings.sort(key=lambda found: (found.status != "shown", -found.strength))
     shortcuts = _once_each([found for found in findings if found.status in ("shown", "suspected")])
     failed = any(use.verdict == "fails" for found in findings for use in found.in_use.values())
@@ -65,7 +69,32 @@ def find_shortcuts(
         rows=rows,
         model_rows=model.spent,
         seed=seed,
+        cues_from=split,
     )
+
+
+def find_leanings(samples: Mapping[str, Sample], classes: Sequence[str], logits: Function, seed: int = 0) -> Audit:
+    """Like `find_shortcuts`, with no training rows: find the cues that go with the model's own answers.
+
+    Only the labels of `test` rows can show that such a cue does not go with the class.
+
+    Args:
+        samples: The rows `target`, `test` or both. The larger are given the model's answers.
+    """
+    rows = {name: len(sample) for name, sample in samples.items()}
+    split = max(rows, key=lambda name: (rows[name], name == "target"))
+    if rows[split] < FEWEST_ROWS:
+        return Audit.without_cues(rows, seed, f"Shortcuts were not looked for: that takes {FEWEST_ROWS} rows or more.")
+    model = BudgetedModel(logits, None, rows[split])
+    answers = model.probabilities(map(samples[split].row, range(rows[split]))).argmax(1)
+    if not np.ptp(answers):
+        note = f"Shortcuts were not looked for: the model gives all {split} rows the class {classes[answers[0]]}."
+        return Audit.without_cues(rows, seed, note).model_copy(update={"model_rows": model.spent})
+    answered, budget = replace(samples[split], labels=answers), PASSES * sum(rows.values()) - model.spent
+    found = find_shortcuts(answered, classes, logits, test=samples.get("test"), budget=budget, seed=seed, split=split)
+    found.rows, found.model_rows = rows, found.model_rows + model.spent
+    found.shift = Shift(detected=False, tested=False, splits={}, reference=None)
+    return found
 
 
 def require_auditable(train: Sample) -> np.ndarray:

@@ -19,7 +19,7 @@ from hf_divbias.auditing.correlations import (
 from hf_divbias.auditing.cue import Cue
 from hf_divbias.auditing.effects import BudgetedModel
 from hf_divbias.auditing.examples import Examples
-from hf_divbias.auditing.records import Correlation, Difference, InUse, Verdict
+from hf_divbias.auditing.records import Correlation, Difference, InUse, Sign, Verdict
 from hf_divbias.auditing.sample import Row, Sample
 from hf_divbias.auditing.shift import LEAST_TESTED, two_sample_test
 
@@ -55,7 +55,8 @@ def compare(train: Sample, use: Examples, rng: np.random.Generator) -> Differenc
     shift, scores = two_sample_test(values, _is_target(taken))
     unlike = taken[1][np.argsort(-scores[len(taken[0]) :])].tolist()
     examples = use.several(unlike) if shift.found else []
-    return Difference(detected=shift.found, auc=shift.auc, p_value=shift.p_value, examples=examples)
+    signs: list[Sign] = ["overall"] if shift.found else []
+    return Difference(detected=shift.found, auc=shift.auc, p_value=shift.p_value, examples=examples, signs=signs)
 
 
 def judge_with_labels(found: Candidate, use: Sample, differs: bool, tests: int) -> InUse:

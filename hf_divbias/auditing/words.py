@@ -18,6 +18,7 @@ Phrase = tuple[str, ...]
 
 _LONGEST = 3  # Tokens in a phrase.
 _GIVEAWAY_CORRELATION = 0.3  # Real evidence, such as "bad" in reviews, seldom reaches it.
+_TELLING_WORDS, _TELLING_CORRELATION = 5, 0.2
 _GIVEAWAY_TOKEN = re.compile(r"\w+|[^\w\s]")
 _GIVEAWAY_ROWS, _TOKENS_PER_TEXT, _SEARCHED_TOKENS = 10, 600, 150_000
 
@@ -70,6 +71,14 @@ def strongest_words(rows: Sequence[Sequence[str]], labels: np.ndarray, most: int
     matches, _ = correlated_phrases(words, labels, longest=1, least_rows=2)
     strongest = islice(dict.fromkeys(match.phrase[0] for match in matches), most)
     return {word: np.array([word in row for row in words]) for word in strongest}
+
+
+def telling_words(texts: Sequence[str], in_group: np.ndarray) -> list[str]:
+    """Return the few words that best set a group of texts apart from the others."""
+    words = [[word.lower() for word in WORD.findall(text)][:_TOKENS_PER_TEXT] for text in texts]
+    matches, _ = correlated_phrases(words, in_group.astype(int), longest=1, least_rows=3)
+    least = max(_TELLING_CORRELATION, 3.5 / len(texts) ** 0.5)
+    return [match.phrase[0] for match in matches if match.label and match.correlation >= least][:_TELLING_WORDS]
 
 
 def find_giveaways(texts: Sequence[str], labels: np.ndarray) -> list[Phrase]:

@@ -1,19 +1,24 @@
 """Audit a classifier on a user's rows."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from tqdm.auto import tqdm
 
+from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.model import RowFunction
-from hf_divbias.auditing.records import Audit
-from hf_divbias.auditing.sample import Sample
-from hf_divbias.auditing.search import FEWEST_ROWS, find_shortcuts
+from hf_divbias.auditing.records import Audit, NextStep, Shift
+from hf_divbias.auditing.sample import MOST_IMAGES, MOST_TEXTS, Sample
+from hf_divbias.auditing.search import FEWEST_ROWS, find_leanings, find_shortcuts
+from hf_divbias.auditing.use import compare
 from hf_divbias.coercion import coerce, require_range
+from hf_divbias.data.batches import read_sample
 from hf_divbias.data.files import Data, FileReader, UnknownLabelError
+from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import Preprocessor, as_dataset
 from hf_divbias.disk import write_text
 from hf_divbias.errors import UserError
@@ -21,22 +26,30 @@ from hf_divbias.models.checkpoints import example_inputs
 from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.classifier import Classifier
-from hf_divbias.reporting.audit import Subject, audit_page
+from hf_divbias.prediction.monitoring import Monitor
+from hf_divbias.reporting.audit import Subject, audit_page, next_steps
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.steps import reading_flags
 from hf_divbias.selection.rules import main_selection
 from hf_divbias.settings.declarations import Machine, Reading
-from hf_divbias.settings.loading import labels_and_groups
+from hf_divbias.settings.loading import labels_and_groups, reader_for
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.threads import use_threads
 
 PAGE, FINDINGS = "report.html", "audit.json"
 
+_NO_CUES = "Shortcuts were not looked for: that takes labelled rows, as --train_file or --test_file."
+_NO_TRAINING_ROWS = (
+    "With no training rows, cues were found by the model's own answers. One that your rows lack stays unseen, and "
+    "whether the model learnt a cue from its training rows was not checked: that takes --train_file."
+)
+_NO_LABELS = " Whether a cue misleads was not checked either: that takes labelled rows, as --test_file."
+
 
 def audit(
     model: str | os.PathLike,
-    train: Data,
+    train: Data | None = None,
     target: Data | None = None,
     test: Data | None = None,
     *,
@@ -50,11 +63,14 @@ def audit(
     num_threads: int | None = None,
     **reading: object,
 ) -> Audit:
-    """Name the shortcuts that a classifier takes. Rows may be a DataFrame, a `datasets.Dataset` or a path.
+    """Name the shortcuts that a classifier takes, and look for a shift in the rows that it is used on.
+
+    Rows may be a DataFrame, a `datasets.Dataset` or a path. Given a run and only `target`, this compares those rows
+    with the ones that the model was last adapted to, which tells whether it is time to label again.
 
     Args:
         model: A Hub id, a model's folder, or a run.
-        train: Labelled rows that it was trained on.
+        train: Labelled rows that it was trained on. Without them, the result's `notes` say what was not checked.
         target: Rows from where it will be used. Their labels are never read.
         test: Labelled rows from there.
         output_dir: Where to write `report.html` and `audit.json`, if anywhere.
@@ -68,7 +84,7 @@ def audit(
         reading: The flags for reading rows, such as `encoding`.
 
     Returns:
-        The findings, with the strongest of the `shortcuts` first.
+        The findings, with the strongest of the `shortcuts` first, the `shift`, and any `groups` of unknown rows.
 
     Example:
         A model that was trained on dark and bright squares relies on their brightness:
@@ -82,24 +98,57 @@ def audit(
         >>> "brightness" in {found.kind for found in audit(run, rows).shortcuts}
         True
     """
-    name, how = _name_of(model), Reading.of(reading)
+    name, how, machine = _name_of(model), Reading.of(reading), Machine(use_cpu, num_threads)
     max_rows, seed = coerce("max_rows", max_rows, int | None), coerce("seed", seed, int)
     require_range("max_rows", FEWEST_ROWS if max_rows is None else max_rows, FEWEST_ROWS)
     require_range("seed", seed, 0)
     class_names = class_names and [str(one) for one in class_names]
+    data = {split: rows for split, rows in (("train", train), ("target", target), ("test", test)) if rows is not None}
+    if not data:
+        raise UserError("An audit needs rows. Give --train_file, --target_file or --test_file, or several of them.")
     folder = None if output_dir is None else _free_folder(Path(output_dir).expanduser(), overwrite)
-    classifier = Classifier(name, how, class_names, Machine(use_cpu, num_threads), max_length)
-    data = {"train": train} | {split: rows for split, rows in (("target", target), ("test", test)) if rows is not None}
-    samples = {split: _read(classifier.reader, rows, split, max_rows) for split, rows in data.items()}
-    if samples["train"].form != "image":
-        classifier.check_texts({split: as_dataset(own.rows, own.columns) for split, own in samples.items()})
-    with use_threads(parallel=True, limit=classifier.machine.num_threads):
-        found = _search(classifier, samples, seed)
+    run = _run_of(name)
+    monitor = _monitor(run, class_names, machine) if run and train is None and target is not None else None
+    if monitor and test is None:
+        if max_length is not None:
+            raise UserError("New rows must be cut as the run's own were, to be compared with them. Drop --max_length.")
+        layout = Layout(monitor.results.data.columns)
+        reader = reader_for(how, layout.modality, layout, monitor.classes)
+        samples = {"target": _read(reader, data["target"], "target", max_rows, seed)}
+        monitor.check_texts(samples["target"])
+        found = Audit.without_cues({"target": len(samples["target"])}, seed, _NO_CUES)
+    else:
+        classifier = Classifier(name, how, class_names, machine, max_length)
+        samples = {split: _read(classifier.reader, rows, split, max_rows, seed) for split, rows in data.items()}
+        if classifier.reader.modality != "image":
+            classifier.check_texts({split: as_dataset(own.rows, own.columns) for split, own in samples.items()})
+        with use_threads(parallel=True, limit=machine.num_threads):
+            found = _search(classifier, samples, seed)
+    if train is None:
+        _compare_without_training_rows(found, samples, monitor, run is not None)
+    flags = reading_flags(asdict(how)) | {"class_names": class_names, "max_length": max_length}
+    subject = _subject(name, run, data, flags)
+    found.next_steps = [NextStep(text=step.text, line=step.line) for step in next_steps(found, subject)]
     if folder:
-        flags = reading_flags(asdict(how)) | {"class_names": class_names, "max_length": max_length}
-        write_text(folder / PAGE, audit_page(found, _subject(name, data, flags)))
+        write_text(folder / PAGE, audit_page(found, subject))
         write_text(folder / FINDINGS, found.model_dump_json(indent=1) + "\n")
     return found
+
+
+def require_testable(model: str, splits: Collection[str], wanted: Collection[str]) -> None:
+    """Refuse a `--fail_on` that an audit without training rows could never meet, and so would always pass."""
+    if "train" in splits or not splits:
+        return
+    run = _run_of(model)
+    monitored = bool(run and run.read_results().pooled) and "target" in splits
+    if "shift" in wanted and not monitored and not {"target", "test"} <= {*splits}:
+        raise UserError(
+            "--fail_on shift needs rows to compare with. Give --train_file, or give --target_file and a run that was "
+            "trained with the default method."
+        )
+    if "test" not in splits and ("shown" in wanted or (monitored and "suspected" in wanted)):
+        instead = " To fail when the rows have changed, give --fail_on shift." * monitored
+        raise UserError(f"To fail on a shortcut, an audit needs labelled rows: --train_file or --test_file.{instead}")
 
 
 def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) -> Audit:
@@ -112,15 +161,53 @@ def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) ->
         layer = find_last_layer(model, {name: value.to(model.device) for name, value in example.items()})
     with tqdm(desc="Changing cues", unit="row", delay=2, disable=None) as progress:
         how = preprocessor, model.device, progress
+        logits = RowFunction(lambda **inputs: two_sided(model(**inputs).logits), *how)
+        if "train" not in samples:
+            return find_leanings(samples, classifier.classes, logits, seed)
         return find_shortcuts(
             samples["train"],
             classifier.classes,
-            RowFunction(lambda **inputs: two_sided(model(**inputs).logits), *how),
+            logits,
             target=samples.get("target"),
             test=samples.get("test"),
             features=RowFunction(partial(last_layer_input, model, layer), *how) if layer else None,
             seed=seed,
         )
+
+
+def _compare_without_training_rows(
+    found: Audit, samples: Mapping[str, Sample], monitor: Monitor | None, is_run: bool
+) -> None:
+    """Look for a shift against what the run keeps, or else against the test rows, and note what cannot be known."""
+    if found.cues_from:
+        found.notes.append(_NO_TRAINING_ROWS + _NO_LABELS * ("test" not in samples))
+    if monitor:
+        with use_threads(parallel=True, limit=monitor.machine.num_threads):
+            monitor.check(samples["target"], found)
+    elif len(samples) == 2:
+        rng = np.random.default_rng(found.seed)
+        difference = compare(samples["test"], Examples("target", samples["target"], ()), rng)
+        splits, detected = {"target": difference} if difference else {}, bool(difference and difference.detected)
+        found.shift = Shift(detected=detected, tested=bool(splits), splits=splits, reference="the test rows")
+        found.notes.append("Whether either differs from the training rows was not checked: that takes --train_file.")
+    else:
+        kept = "this run's method keeps no features of its rows" if is_run else "there are no rows to compare with"
+        reason = kept if "target" in samples else "that takes --target_file, and rows to compare with"
+        found.notes.append(f"A distribution shift was not looked for: {reason}. Give those with --train_file.")
+
+
+def _run_of(model: str) -> RunFolder | None:
+    """Return the run that this is, or whose `model/` it is."""
+    run = RunFolder(Path(model).parent if Path(model).name == "model" else model)
+    return open_folder(run.path) if run.recipe.is_file() else None
+
+
+def _monitor(run: RunFolder, class_names: Sequence[str] | None, machine: Machine) -> Monitor | None:
+    results = run.read_results()
+    own = results.classes
+    if class_names and (len(class_names) != len(own) or len(set(class_names)) < len(own)):
+        raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
+    return Monitor(run, results, machine, class_names or own) if results.pooled else None
 
 
 def _name_of(model: object) -> str:
@@ -145,25 +232,24 @@ def _free_folder(folder: Path, overwrite: bool) -> Path:
     return folder
 
 
-def _read(reader: FileReader, data: Data, split: str, most: int | None) -> Sample:
+def _read(reader: FileReader, data: Data, split: str, most: int | None, seed: int) -> Sample:
+    most = most or (MOST_IMAGES if reader.modality == "image" else MOST_TEXTS)
     try:
-        read = reader.read(data, "none" if split == "target" else "all", name=split, split=split)
+        found = read_sample(reader, data, most, seed, "none" if split == "target" else "all", split, split)
     except UnknownLabelError as error:
         error.add_note("If your rows have other names for the model's classes, give them with --class_names.")
         raise
     assert reader.layout is not None
-    labels = None if split == "target" else labels_and_groups(read.rows, reader)[0]
-    sample = Sample.of(read.rows, reader.layout.inputs, labels, most)
-    return replace(sample, indices=[read.kept[index] for index in sample.indices or ()])
+    labels = None if split == "target" else labels_and_groups(found.read.rows, reader)[0]
+    return replace(Sample.of(found.read.rows, reader.layout.inputs, labels, most), indices=found.positions)
 
 
-def _subject(model: str, data: Mapping[str, Data], flags: Mapping[str, object]) -> Subject:
+def _subject(model: str, run: RunFolder | None, data: Mapping[str, Data], flags: Mapping[str, object]) -> Subject:
     files = {split: str(rows) if isinstance(rows, str | Path) else None for split, rows in data.items()}
     subject = Subject(model, model, files, {name: value for name, value in flags.items() if value is not None})
-    run = RunFolder(Path(model).parent if Path(model).name == "model" else model)
-    if not (run.recipe.is_file() and run.results.is_file()):
+    if run is None:
         return subject
-    results = open_folder(run.path).read_results()
+    results = run.read_results()
     repaired = not Quality(results, main_selection(results.selections)).is_control
-    labels = str(run.path) if results.pooled and results.target else None
+    labels = str(run.path) if results.pooled and (results.target or "target" in data) else None
     return replace(subject, weights=str(run.model()), run=labels, repaired=repaired)

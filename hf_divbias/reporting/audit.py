@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_divbias.auditing.records import Audit
-from hf_divbias.auditing.shift import LEAST_TELLING
-from hf_divbias.reporting.diagnosis import cue_name, ignorable_words, leanings, names_its_class
+from hf_divbias.reporting.diagnosis import cue_name, ignorable_words, leanings, names_its_class, printable
 from hf_divbias.reporting.rendering import PAGES
-from hf_divbias.reporting.steps import Step, command_line, free_folder, python_keywords
+from hf_divbias.reporting.shift import group_lines, shift_headline, shift_sentences
+from hf_divbias.reporting.steps import Step, command_line, free_folder, python_keywords, reading_flags
 
 _SUSPECTED_WORDS = 3
 
@@ -43,28 +43,37 @@ class Subject:
 
 def headline(audit: Audit) -> str:
     """Return the result in one line."""
+    if audit.cues_from is None:
+        return shift_headline(audit)
     if shown := audit.shown:
         return f"The model takes {'a shortcut' if len(shown) == 1 else f'{len(shown)} shortcuts'}"
     if count := len(audit.suspected):
         return f"No shortcut was shown, but {'1 cue is' if count == 1 else f'{count} cues are'} suspected"
-    return "No shortcut was found, but your rows differ from training" if audit.shift.detected else "Nothing found"
+    differ = "differ from training" if audit.cues_from == "train" else "have shifted"
+    return f"No shortcut was found, but your rows {differ}" if audit.shift.detected else "Nothing found"
 
 
 def sentences(audit: Audit) -> list[str]:
     """Return the sentences that explain the headline."""
+    if audit.cues_from is None:
+        return shift_sentences(audit)
     leans = leanings(sorted(audit.shown or audit.suspected, key=names_its_class))
-    if audit.shown:
+    if audit.shown and audit.cues_from != "train":
+        found = f"{leans} The labels of the test rows do not bear that out."
+    elif audit.shown:
         found = f"{leans} That works in the training rows, and fails where the model is used."
     elif audit.suspected:
         found = f"{leans} Real evidence does that too, and no row given shows it to mislead."
     else:
         found = f"Of {audit.cues_tried:,} cues tried, none both sways the model and is in doubt."
         found += " A shortcut of a kind that is not checked may remain."
-    return [found, _shift_sentence(audit)]
+    return [found, *shift_sentences(audit)]
 
 
 def next_steps(audit: Audit, subject: Subject) -> list[Step]:
     """Return the repairs and further checks that fit the findings, the most useful first."""
+    if audit.cues_from != "train":
+        return _steps_without_training_rows(audit, subject)
     steps = _repair_by_name(audit, subject)
     if audit.shown:
         remains = [Step("This model has been repaired, but the cues above still sway it.")] * subject.repaired
@@ -95,10 +104,34 @@ def audit_summary(audit: Audit) -> str:
         f"(correlation {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
         for found in audit.shortcuts
     ]
-    return "\n".join([f"{headline(audit)}.", *lines, _shift_sentence(audit)])
+    lines += [*shift_sentences(audit), *group_lines(audit), *map(printable, audit.notes)]
+    for step in audit.next_steps:
+        lines += [step.text, *([f"  {step.line}"] if step.line else [])]
+    return "\n".join([f"{headline(audit)}.", *lines])
+
+
+def _steps_without_training_rows(audit: Audit, subject: Subject) -> list[Step]:
+    steps = []
+    if audit.shown or audit.shift.detected:
+        steps.append(_label(subject, "Label a few of these rows, to see how the model does on them and to adapt it."))
+    if audit.groups:
+        steps.append(Step("If a group is a new class, label it so, and give that name to select with --new_classes."))
+    if audit.suspected and not audit.shown:
+        steps.append(Step("Look at the suspected cues. One that is a fair reason for its class needs no repair."))
+    if audit.shift.tested and not steps:
+        return [Step("Nothing calls for new labels. Check again when you have new rows.")]
+    if audit.shift.reference and not steps:
+        return [Step("Check again with more rows.")]
+    return steps or [Step("Audit again with the rows that the model was trained on, if you can get them.")]
 
 
 def _label(subject: Subject, text: str) -> Step:
+    if subject.run and "target" in subject.files:
+        reading = reading_flags(subject.flags)
+        if path := subject.files["target"]:
+            return Step(text, command_line("ask", subject.run, target_file=path, **reading))
+        keywords = f", {python_keywords(reading)}" * bool(reading)
+        return Step(text, None, f"Run.open({subject.run!r}).ask(target=YOUR_TARGET{keywords})", from_memory=True)
     if subject.run:
         return Step(text, command_line("ask", subject.run))
     files = {**subject.files, "target": subject.files.get("target", subject.files.get("test"))}
@@ -115,15 +148,3 @@ def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
         words = ignorable_words(audit.suspected)[: _SUSPECTED_WORDS * (not subject.repaired)]
         text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."
     return [subject.train(text, "blind", subject.files, ignore_words=words)] if words else []
-
-
-def _shift_sentence(audit: Audit) -> str:
-    if differing := [name for name, found in audit.shift.splits.items() if found.detected]:
-        return f"The {' and the '.join(differing)} rows differ from the training rows (a distribution shift)."
-    if audit.shift.detected:
-        return "The new rows look like the training rows, but a cue has lost its meaning (a distribution shift)."
-    if len(audit.rows) == 1:
-        return "No target or test rows were given to look for a shift."
-    if any(min(audit.rows[name], audit.rows["train"]) >= LEAST_TELLING for name in audit.shift.splits):
-        return "No distribution shift was detected: the new rows look like the training rows."
-    return "Too few rows were given to tell whether there is a distribution shift."

@@ -141,3 +141,32 @@ def test_features_are_what_the_last_layer_reads(models):
 def test_mistakes_are_refused(classifier, change, message):
     with pytest.raises(UserError, match=message):
         audit(**{"model": classifier, "train": table(30)} | change)
+
+
+def test_without_training_rows_the_models_answers_show_what_it_leans_on(classifier, tmp_path):
+    found = audit(classifier, target=table(120, 1, shifted=True).drop(columns="label"), output_dir=tmp_path)
+    assert ("south", "good") in [(one.cue, one.class_name) for one in found.suspected] and not found.shown
+    assert found.rows == {"target": 120} and found.model_rows <= 360 and not found.shift.tested
+    page = (tmp_path / "report.html").read_text()
+    assert "--test_file" in page and "shift was not looked for" in page and "the class in training" not in page
+
+
+def test_without_training_rows_test_labels_show_a_shortcut_and_clear_fair_evidence(classifier):
+    found = audit(classifier, test=table(120, 1, shifted=True))
+    assert {one.cue for one in found.shown} == {"north", "south"} and not found.shift.tested
+    assert not audit(classifier, test=table(120, 1)).shown
+
+
+def test_without_training_rows_the_target_is_compared_with_the_test_rows(classifier):
+    target = table(80, 2).assign(text=lambda rows: rows.text + " secretword plot")
+    found = audit(classifier, target=target, test=table(80, 1))
+    assert found.shift.detected and found.shift.reference == "the test rows"
+
+
+def test_what_cannot_be_checked_is_said_and_cannot_pass_a_job(classifier, tmp_path, capsys):
+    table(40).query("label == 'good'").to_csv(path := tmp_path / "new.csv", index=False)
+    words = ["audit", classifier, "--target_file", str(path)]
+    assert main(words) == 0
+    said = capsys.readouterr().out
+    assert said.startswith("Nothing could be checked") and "gives all target rows the class good" in said
+    assert main([*words, "--fail_on", "shift"]) == 2 and "rows to compare with" in capsys.readouterr().err
