@@ -81,7 +81,7 @@ class Draw:
         for signed in (0.7, 0.5, 0.1) if len(self.task.source) > 1 else ():
             kind = f"shortcut right in {signed:.0%}"
             yield Night(kind, self.rows(self._some(size), signed), usual - self._accuracy(signed), none)
-        for share in (0.05, 0.07, 0.1) if len(self.new) else ():
+        for share in (share for share in (0.05, 0.07, 0.1) if share * size <= len(self.new)):
             yield self._mixed(f"new class, {share:.0%}", self.task.source[0, self.new], share, size, share * usual)
         if len(self.task.foreign):
             labels = self.ids[self.task.foreign_labels]

@@ -165,8 +165,8 @@ class Group(Record):
     """Target rows that are like each other, and unlike the rows of any class.
 
     Attributes:
-        rows: Their indices in the user's table, from 0.
-        share: Of the target rows that were compared.
+        rows: The indices in the user's table, from 0, of those among the rows that were compared.
+        share: Of the target rows.
         words: Those that set its texts apart from the other target rows.
         answer: The class that the model gives most of them.
         examples: The most typical.

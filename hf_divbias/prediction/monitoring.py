@@ -90,7 +90,8 @@ class Monitor:
             same = Difference(detected=False, auc=0.5, p_value=1.0, examples=[], shared_rows=shared.sum())
             found.shift.tested, found.shift.splits = True, {"target": same}
             return
-        old, new = _sides(reference.rows.keys, ids, rng)
+        sides = _sides(reference.rows.keys, ids, rng)
+        old, new = (side[:MOST_COMPARED] for side in sides)
         features = self._features(reference.backbone, target, new)
         found.model_rows += len(new)
         known = reference.rows.take(old)
@@ -102,12 +103,12 @@ class Monitor:
         found.shift.tested, found.shift.detected = True, bool(compared.signs)
         found.shift.splits["target"] = _difference(compared, examples, new, int(shared.sum()), len(old))
         found.notes += [reference.note] if reference.note and compared.signs else []
-        compared_rows = np.isin(ids, ids[new]).sum()
+        total = len(ids) * len(new) / len(sides[1])  # The rows that those compared stand for.
         for members in compared.groups:
             is_own = reference.backbone is self._own
             answers = self._answers(features[members] if is_own else self._features(self._own, target, new[members]))
             answer = self.classes[np.bincount(answers).argmax()]
-            found.groups.append(_group(examples, new[members], new, ids, compared_rows, answer))
+            found.groups.append(_group(examples, new[members], new, ids, total, answer))
 
     def check_texts(self, target: Sample) -> None:
         """Say how many texts are cut, and warn if the model cannot read them."""
@@ -162,7 +163,7 @@ class Monitor:
 
 
 def _sides(known: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of distinct reference rows, and of distinct new rows.
+    """Return the positions of distinct reference rows and of distinct new rows, in random order.
 
     A row that both have goes to one side at random. Were the new side to lose them all, it would keep only rare rows.
     """
@@ -171,7 +172,7 @@ def _sides(known: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> tupl
     share = len(new) / (len(old) + len(new))
     as_new = rng.random(len(shared)) < (min(share, 0.5) if len(shared) > _CUMULATIVE * len(old) else share)
     old, new = old[~np.isin(old_ids, shared[as_new])], new[~np.isin(new_ids, shared[~as_new])]
-    return rng.permutation(old)[:MOST_COMPARED], rng.permutation(new)[:MOST_COMPARED]
+    return rng.permutation(old), rng.permutation(new)
 
 
 def _labelled(rows: StoredRows) -> tuple[np.ndarray, np.ndarray]:
@@ -193,11 +194,13 @@ def _difference(found: Comparison, target: Examples, new: np.ndarray, shared: in
     )
 
 
-def _group(target: Examples, members: np.ndarray, new: np.ndarray, ids: np.ndarray, total: int, answer: str) -> Group:
+def _group(target: Examples, members: np.ndarray, new: np.ndarray, ids: np.ndarray, total: float, answer: str) -> Group:
     """Describe a group among the rows `new`. Its size counts their repeats too."""
     sample, rows, words = target.sample, np.flatnonzero(np.isin(ids, ids[members])), []
     if sample.form != "image":
         words = telling_words([" ".join(map(str, sample.rows[index])) for index in new], np.isin(new, members))
     positions = rows if sample.indices is None else np.asarray(sample.indices)[rows]
     examples = target.several(members.tolist())
-    return Group(rows=positions.tolist(), share=len(rows) / total, words=words, answer=answer, examples=examples)
+    return Group(
+        rows=positions.tolist(), share=min(1.0, len(rows) / total), words=words, answer=answer, examples=examples
+    )
