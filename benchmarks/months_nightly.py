@@ -1,7 +1,7 @@
 """How often does the nightly check raise a false alarm, and how often does it find a month that costs 5 points?
 
-The check is given features, as `audit RUN --target_file F` gives them to it. Its control is the linear test alone, which
-`train` uses. Only the tasks on which no setting was chosen are reported.
+The check is given features, as `audit RUN --target_file F` gives them to it. Its control is the linear test alone,
+which `train` uses. Only the tasks on which no setting was chosen are reported.
 """
 
 from functools import partial
