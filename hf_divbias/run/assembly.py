@@ -56,6 +56,8 @@ def with_model_classes(run: RunSettings, task: Task) -> tuple[Task, list[str]]:
     """Number and spell the classes as the user's classifier does. If its head does not fit them, return a note."""
     if "train" not in task.splits:  # Its classes are the model's already.
         return task, []
+    if isinstance(run.class_names, dict) and any(run.class_names.values()):
+        raise UserError("Descriptions in class_names are for a run with no training rows. Leave out one of the two.")
     name = checkpoint_of(run)
     trained, reason = (trained_classes(name), unusable_head(name)) if name else ([], None)
     if reason and not run.class_names:

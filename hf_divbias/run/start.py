@@ -16,7 +16,7 @@ from hf_divbias.data.task import LABELS, Task
 from hf_divbias.errors import UserError
 from hf_divbias.features.affine import Affine
 from hf_divbias.heads.names import name_head
-from hf_divbias.models.checkpoints import trained_classes, unusable_head
+from hf_divbias.models.checkpoints import pools_itself, trained_classes, unusable_head
 from hf_divbias.models.names import class_texts, has_meaning, require_text_tower, text_tower_features
 from hf_divbias.run.assembly import checkpoint_of, lost_head_reason
 from hf_divbias.settings.classes import described_classes
@@ -77,9 +77,13 @@ class Start:
                 f"The names of classes cannot be matched with pairs of texts ({', '.join(task.inputs)}). Read one text "
                 "with --text_pair_column none, or give a trained classifier or --train_file."
             )
-        if task.modality == "image" and (name := checkpoint_of(settings.run)):
+        notes, name = [], checkpoint_of(settings.run)
+        if task.modality == "image" and settings.run.pooling != "auto":
+            raise UserError("Images match the names of classes only as the model pools them. Leave out --pooling.")
+        if task.modality == "image" and name:
             require_text_tower(name)
-        notes = []
+        elif name and not pools_itself(name):
+            notes.append(f"{name} is no sentence encoder, so it may match texts with the names badly.")
         if empty := [name for name, description in self.classes.items() if not description and not has_meaning(name)]:
             notes.append(
                 f"These names say nothing about their classes, so only labels can teach them: {', '.join(empty[:10])}. "
@@ -100,9 +104,10 @@ class Start:
         """Give the trainers the control's answers on the target as training rows. Every process must call this."""
         assert isinstance(trainer, AdaptTrainer)
         target = task.splits["target"]
-        features = trainer.data.values(target, "target")
         own = trainer.own_head()
-        control = Affine.of(own) if own else self._name_head(trainer, task, features)
+        names = None if own else self._name_features(trainer, task)
+        features = trainer.data.values(target, "target")
+        control = Affine.of(own or []) if names is None else name_head(names, features)
         answers = control(features).argmax(1)
         rows = target.select_columns(list(task.inputs))
         rows = rows.add_column(LABELS, answers, feature=ClassLabel(names=task.classes))
@@ -111,10 +116,11 @@ class Start:
             teacher.take_stand_ins(rows)
         return replace(task, splits={"train": rows, **task.splits}), {"train": ~keys["target"], **keys}
 
-    def _name_head(self, trainer: AdaptTrainer, task: Task, target: np.ndarray) -> Affine:
+    def _name_features(self, trainer: AdaptTrainer, task: Task) -> np.ndarray:
+        """Return each class's mean over the templates, (classes, features)."""
         texts, backbone = class_texts(self.classes, task.modality), trainer.data.model.config.base_model
         if task.modality == "image":
             names = processes.on_main(lambda: text_tower_features(backbone, texts))
         else:
             names = trainer.data.values(Dataset.from_dict({task.inputs[0]: texts}), "the class names")
-        return name_head(names.reshape(-1, len(self.classes), names.shape[1]).mean(0), target)
+        return names.reshape(-1, len(self.classes), names.shape[1]).mean(0)
