@@ -27,7 +27,7 @@ from hf_divbias.models.checkpoints import (
     trained_classes,
     unusable_head,
 )
-from hf_divbias.models.labels import label_settings
+from hf_divbias.models.labels import label_settings, name_classes
 from hf_divbias.models.lora import as_checkpoint
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.toy import ToyConfig, ToyModel, character_tokenizer
@@ -222,14 +222,13 @@ def _model(settings: Settings, task: Task, name: str, resumed: bool) -> tuple[Pr
 
 
 def _renamed(model: PreTrainedModel, classes: list[str]) -> PreTrainedModel:
-    names = label_settings(classes)
     for config in (model.config, getattr(model.config, "backbone_config", None)):
         if (
             config is not None
             and len(config.id2label) == len(classes)
             and (config is model.config or model.config.classifier_path)
         ):
-            config.id2label, config.label2id = names["id2label"], names["label2id"]
+            name_classes(config, classes)
     return model
 
 
