@@ -1,7 +1,7 @@
 """Read the rows of every split, from files or from a data set, into a checked task."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -37,7 +37,11 @@ def read_dataset(
 
 
 def read_task(
-    reader: FileReader, sources: Mapping[str, Source], needs_environment: bool, bundled: bool
+    reader: FileReader,
+    sources: Mapping[str, Source],
+    needs_environment: bool,
+    bundled: bool,
+    new_classes: Sequence[str] = (),
 ) -> tuple[Task, FileRows | None]:
     """Read every split, the training rows first. The target's whole table comes too.
 
@@ -46,6 +50,7 @@ def read_task(
     Args:
         bundled: Whether the splits came together as one data set, and were not each named by the user. Such a
             split may lack labels.
+        new_classes: Those that the rows of `selection` may have beside the training classes.
     """
     further: list[Source] = []
     if "selection" in sources and not bundled:
@@ -64,12 +69,12 @@ def read_task(
     for split, table in tables.items():
         if split == "selection":
             more = [reader.rows_of(reader.open(one, name=f"{split} {n}"), split) for n, one in enumerate(further, 2)]
-            selection = read_selection(reader, [table, *more], found.get("target"))
+            selection = read_selection(reader, [table, *more], found.get("target"), new_classes)
         else:
             found[split] = reader.read(table, "none" if split == "target" else "all")
     splits, given = {split: read.rows for split, read in found.items()}, {**reader.given, **reader.layout.columns}
-    if selection:
-        splits = {split: splits.get(split, selection.rows) for split in (*found.keys() - tables.keys(), *tables)}
+    if selection and len(selection.known):
+        splits = {split: splits.get(split, selection.known) for split in (*found.keys() - tables.keys(), *tables)}
     task = prepare_task(splits, given, classes=None if "train" in found else reader.classes)
     left_out = {split: count for split, read in found.items() if (count := len(read.table) - len(read.kept))}
     asked = [split for split, read in found.items() if ASKED in read.table.columns]

@@ -225,7 +225,7 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
         run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
-        run.choose(selections, run.results.selecting)
+        run.choose(selections, run.results.selecting, run.folder.ledger.read().apply(entries))
         if not selections:
             run.choose_unaided(run.results.selecting)
     alone = processes.world_size() == 1  # The others would not join in the fine-tuning. `select` does it later.

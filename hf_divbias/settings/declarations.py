@@ -67,6 +67,7 @@ class RunSettings(Reading):
     selection_file: str | list[str] | None = setting(
         None, "A few labelled rows from there, in one file or several, to which the model is adapted."
     )
+    new_classes: list[str] = setting([], "Classes that those rows have, and the training rows lack.")
     test_file: str | None = setting(None, "Labelled rows that are reported on, and never used for a choice.")
     dataset: str | None = setting(None, "In place of files, a Hub id, a folder or a built-in name.")
     dataset_config_name: str | None = setting(None, "The config of a Hub data set or folder.")

@@ -55,9 +55,11 @@ def load_task(
     run = settings.run
     needs_environment = settings.args.sampling == "environments" and not asks_to_infer(run.environment_column)
     reader = replace(reader_for(run, modality, classes=classes), quiet=settings.args.disable_tqdm)
+    if run.new_classes and not ("selection" in settings.data and settings.method.pooled):
+        raise UserError("new_classes are learnt from the rows of --selection_file, by the methods adapt and diverse.")
     if settings.data:
         bundled = all(isinstance(rows, Dataset) for rows in settings.data.values())
-        return read_task(reader, settings.data, needs_environment, bundled)
+        return read_task(reader, settings.data, needs_environment, bundled, run.new_classes)
     splits = open_splits(run, settings.args.seed)
     if run.dataset in builders.NAMES:
         return prepare_task(splits, reader.given, modality, needs_environment, reader.label_rules), None
