@@ -46,9 +46,9 @@ def gather(
 
 
 def _examples(pool: Pool, task: Task, splits: Mapping[str, Split]) -> Examples:
-    """Take them from the split that is most like the data in use."""
+    """Take them from the split that is most like the data in use. The rows of `selection` change with the labels."""
     roles = Role.TARGET, Role.TEST, Role.SELECTION, Role.VALIDATION, Role.TRAIN
-    name = next(name for role in roles for name in role.among(splits))
+    name = next(name for role in roles for name in role.among(splits) if name != Role.SELECTION)
     values, rows = splits[name].values, task.splits[name]
     sampled = sample_indices(len(rows), len(values))
     return pick_examples(pool, name, values, lambda indices: stored_rows(rows, task.inputs, sampled[indices]))
