@@ -29,7 +29,7 @@ from hf_divbias.prediction.evaluation import read_tests
 from hf_divbias.settings.loading import labels_and_groups
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.rows import StoredRows
-from hf_divbias.storage.versions import fitted_ids, version_model
+from hf_divbias.storage.versions import fitted_ids, knows_fitted_ids, version_model
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +52,12 @@ class _Model:
         layout = self.classifier.reader.layout
         if not (self.run and self.knows_its_rows and layout):
             return np.zeros(len(rows), dtype=bool)
-        keys = row_keys(rows, layout.inputs, StoredRows.load(self.run.rows).ignore_case)
-        return np.isin(keys, fitted_ids(self.run, self.version))
+        ignore_case = self.run.rows.is_dir() and StoredRows.load(self.run.rows).ignore_case
+        return np.isin(row_keys(rows, layout.inputs, ignore_case), fitted_ids(self.run, self.version))
 
     @property
     def knows_its_rows(self) -> bool:
-        return self.run is not None and self.run.rows.is_dir()
+        return self.run is not None and knows_fitted_ids(self.run)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from hf_divbias.storage.ledger import Entry
 from hf_divbias.storage.results import TargetScores
 from hf_divbias.storage.rows import Split
 from hf_divbias.storage.target import Target
-from hf_divbias.storage.versions import Recorder
+from hf_divbias.storage.versions import Recorder, write_fitted_ids
 
 _CHECKED_ROWS, _FEW_INPUTS = 2, 100
 _ALL = slice(None)
@@ -66,6 +66,8 @@ def conclude(
             new.ledger.append(entries)
             if run.audit:
                 new.audit.write_text(run.audit.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        else:
+            write_fitted_ids(new, run.rows, results.fitted_on)
         if recorder := Recorder(run.folder, new) if results.pooled else None:
             results.model_version = recorder.number()
         new.report.write_text(report_of(run, student), encoding="utf-8")

@@ -49,6 +49,7 @@ class RunFolder:
         self.control = self.path / ".control"  # Its checkpoints, until the run is finished.
         self.teacher = home / "teacher"  # Of the user's own classifier: heads/, rows/ and the inputs to fine-tune on.
         self.targets, self.versions = home / "targets", home / "versions"
+        self.fitted_ids = home / "fitted_ids.safetensors"  # Of a run that keeps no rows.
         self.audit = self.rows / "audit.json"
         self._fingerprints, self._pending = home / "fingerprints.json", self.path / ".update"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from safetensors.numpy import load, save
 
 from hf_divbias.adaptation.estimate import Estimate, Gain
 from hf_divbias.data.roles import Role
@@ -21,7 +22,7 @@ from hf_divbias.hub.upload import CARD
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.parts import Part, join, split_file, store, stored_parts
 from hf_divbias.storage.results import Results
-from hf_divbias.storage.rows import StoredRows
+from hf_divbias.storage.rows import INDEX, StoredRows
 from hf_divbias.storage.targets import adapted_to  # noqa: F401
 
 Files = dict[str, list[str]]  # The digests of each file's parts, by its path in the run.
@@ -82,11 +83,24 @@ def version_model(folder: RunFolder, number: int) -> Iterator[Path]:
         yield Path(scratch, _MODEL)
 
 
+def knows_fitted_ids(folder: RunFolder) -> bool:
+    """Say whether `fitted_ids` can be asked. Earlier releases kept none for IRM and the baselines."""
+    return folder.fitted_ids.is_file() or (folder.rows / INDEX).is_file()
+
+
+def write_fitted_ids(folder: RunFolder, rows: StoredRows, fitted_on: str | None) -> None:
+    """Keep the ids for a run that has one model, whose last layer may be `fitted_on` a further split."""
+    further = [rows.splits[fitted_on].keys] if fitted_on and fitted_on in rows.splits else []
+    folder.fitted_ids.write_bytes(save({"ids": np.concatenate([rows.training_keys, rows.inherited_keys, *further])}))
+
+
 def fitted_ids(folder: RunFolder, number: int | None = None) -> np.ndarray:
     """Return the ids of the labelled rows that a version was fitted on. Default: the one in `model/`.
 
     If the run started from another run's model, that one's rows are among them.
     """
+    if folder.fitted_ids.is_file():
+        return load(folder.fitted_ids.read_bytes())["ids"]
     rows, number = StoredRows.load(folder.rows), number or folder.read_results().model_version
     labelled = _selected_on(rows) if number is None else find_version(folder, number).labelled
     return np.concatenate([rows.training_keys, rows.inherited_keys, np.array(labelled, dtype=np.int64)])

@@ -114,6 +114,9 @@ def test_neither_model_is_scored_on_rows_that_one_was_fitted_on(keyword_model, c
     start, version = (new.evaluate(rows, against=other) for other in (first, 1))
     assert (start.rows, version.rows, version.against.model) == (70, 70, "version 1")
     assert start.against.old.accuracy == old.evaluate(pd.concat([rows[:30], rows[80:]])).accuracy
+    assert version.against.old.accuracy == start.against.old.accuracy != version.accuracy
+    plain = Run.train(train=rows[100:], method="erm", max_steps=1, control=False, output_dir="erm", **quick)
+    assert new.evaluate(rows, against=plain).rows == 50
     rows[:80].to_csv("seen.csv", index=False)
     gate("new/model", "old", "seen.csv", status=2)
     gate("new", 9, "seen.csv", status=2)
