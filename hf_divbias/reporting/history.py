@@ -14,9 +14,13 @@ from hf_divbias.reporting.standing import Figure
 def print_history(versions: DataFrame) -> None:
     """Print what `Run.history` returns."""
     metrics = " or ".join(METRICS[name] for name in versions.metric.unique())
-    caption = f"* is in use. Each estimate is the {metrics} on that version's target, in percent, with a 90% interval."
-    titles = "Version", "Date", Column("Target", overflow="fold"), "Labels", "Classes", "Model", "Estimate"
-    table = Table(*titles, caption=caption, caption_justify="left", box=None, pad_edge=False)
+    caption = (
+        "* is in use. Labels are those of the version's target + those of earlier ones. The estimate is the "
+        f"{metrics} on that target, in percent, with a 90% interval."
+    )
+    titles = "Version", "Date", "Target", "Labels", "Classes", "Model", "Estimate"
+    columns = (Column(title, overflow="fold", no_wrap=title != "Target") for title in titles)
+    table = Table(*columns, caption=caption, caption_justify="left", box=None, pad_edge=False)
     for one in versions.itertuples():
         earlier, figure = one.labels - one.target_labels, Figure(one.estimate, one.low, one.high, decimals=0)
         target = "" if isna(one.target_number) else f"{one.target_number:.0f}"
@@ -24,7 +28,7 @@ def print_history(versions: DataFrame) -> None:
             f"{one.version}{' *' * one.in_use}",
             one.time[:10],
             target + ("" if isna(one.target) else f": {PurePath(one.target).name}"),
-            f"{one.target_labels:,}" + f" + {earlier:,} earlier" * bool(earlier),
+            f"{one.target_labels:,}" + f" + {earlier:,}" * bool(earlier),
             f"{one.classes:,}",
             one.head,
             "" if isna(one.estimate) else figure.number + (figure.limits and f" ({figure.limits})"),

@@ -13,12 +13,12 @@ from hf_divbias.cli import main
 from hf_divbias.storage.targets import adapted_to
 from hf_divbias.storage.versions import fitted_ids
 from tests.run.test_rounds import TEST, answered, reviews
-from tests.tiny import CLASSES, image_rows
+from tests.tiny import CLASSES, FILLERS, image_rows
 
 QUIET = {"disable_tqdm": True, "audit": False}
 MARCH = reviews(150, 1)
 APRIL = reviews(150, 2).assign(text=lambda rows: "the " + rows.text + " a")
-ODD = pd.DataFrame({"text": [f"{'north ' * n}{'south ' * m}".strip() for n in range(1, 7) for m in range(1, 7)]})
+ODD = pd.DataFrame({"text": [f"{'fraud ' * n}{word}" for n in range(3, 9) for word in FILLERS[:6]]})  # An unknown word.
 
 
 def with_odd(questions):
@@ -110,7 +110,7 @@ def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys)
         [56, 32, 3, False],
     ]
     assert len(fitted_ids(run._folder, 4)) - len(fitted_ids(run._folder)) == 32
-    assert main(["history", str(run.path)]) == 0 and "32 + 24 earlier" in capsys.readouterr().out
+    assert main(["history", str(run.path)]) == 0 and "32 + 24" in capsys.readouterr().out
     assert files(run.select(version=4).path / "model") == third and run.results.choice.estimate
     assert run.select(version=1).select().results.classes == [*CLASSES, "other"]
     assert run.select(forget_labels=True).results.classes == CLASSES and run.results.model_version == 6
