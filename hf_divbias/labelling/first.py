@@ -1,5 +1,8 @@
 """The labels that `train` is given, as the first entries of the ledger."""
 
+import logging
+from collections import Counter
+
 from hf_divbias.data.labels import UNLABELLED, match_labels
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.selection_files import Origin
@@ -8,6 +11,8 @@ from hf_divbias.labelling.answers import answers_among, entries_of
 from hf_divbias.labelling.conflicts import Answer, refuse_conflicts, without_conflicts
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Entry, Event
+
+logger = logging.getLogger(__name__)
 
 
 def check_first_labels(folder: RunFolder, task: Task, skip_bad_rows: bool) -> None:
@@ -21,7 +26,9 @@ def first_labels(folder: RunFolder, task: Task, ignore_case: bool) -> list[Entry
     if not (task.selection or "selection" in task.splits) or folder.ledger.path.exists():
         return []
     answers = without_conflicts(_answers(task, ignore_case))
-    added = dict.fromkeys(one.entry.label for one in answers if one.entry.label not in (None, *task.classes))
+    if added := Counter(one.entry.label for one in answers if one.entry.label not in (None, *task.classes)):
+        listing = ", ".join(f"{name} {count:,}" for name, count in added.items())
+        logger.info(f"Further rows of selection have new classes: {listing}.")
     return [*(Entry(event=Event.CLASS, source="train", label=name) for name in added), *entries_of(folder, answers)]
 
 
