@@ -177,7 +177,7 @@ class AnswerReader:
         names = [named(name, list(table.columns)) or name for name in input_names(self.layout)]
         layout = Layout(dict(zip(ROLES[2:] if self.layout.modality == "image" else ROLES, names, strict=False)))
         matcher = SheetMatcher([Question(0, own) for own in cells.values()], layout)
-        fits = matcher.is_about(table, [entry and cells[entry.row or 0] for entry in entries])
+        fits = matcher.is_about(table, [cells[entry.row or 0] if entry else None for entry in entries])
         found = {
             number: entry for number, entry, fit in zip(table.numbers, entries, fits, strict=True) if entry and fit
         }
