@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -40,7 +41,7 @@ class LargeFile:
         """Return the file, unless it has too few rows for two batches."""
         with reading_parquet(path):
             rows, schema = parquet.read_metadata(path).num_rows, parquet.read_schema(path)
-            fitting = _BATCH_BYTES * rows // max(1, decoded_size(path, rows * _BATCH_BYTES))
+            fitting = int(_BATCH_BYTES / _row_size(path))
         batch_rows = min(BATCH_ROWS, 2 ** (max(1, fitting).bit_length() - 1))
         return cls(path, known, schema, rows, batch_rows) if rows >= 2 * batch_rows else None
 
@@ -129,15 +130,34 @@ def decoded_size(path: Path, most: int) -> int:
     return max(size, stored)
 
 
-def _batches(path: Path, chunks: list[parquet.ColumnChunkMetaData]) -> Iterator[pa.RecordBatch]:
-    """Yield the texts as dictionaries, which stay small. Those that cannot be read so come a few rows at a time."""
+def _row_size(path: Path) -> float:
+    """Estimate the bytes of a decoded row in the row group where they are most, from its size and its first rows."""
+    facts = parquet.read_metadata(path)
+    groups = [facts.row_group(index) for index in range(facts.num_row_groups)]
+    chunks = [group.column(index) for group in groups for index in range(facts.num_columns)]
+    texts = _batches(path, [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"], each=1)
+    sizes = [sum(map(_text_size, batch.columns)) / len(batch) for batch in texts]
+    for group in (group for group in groups if group.num_rows):
+        values = sum(group.column(index).num_values for index in range(facts.num_columns))
+        sizes.append(max(8 * values, group.total_byte_size) / group.num_rows)
+    return max([1, *sizes])
+
+
+def _batches(
+    path: Path, chunks: list[parquet.ColumnChunkMetaData], each: int | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the texts as dictionaries, which stay small. Those that cannot be read so come a few rows at a time.
+
+    Args:
+        each: The most batches of one row group.
+    """
     deltas = [chunk for chunk in chunks if any(name.startswith("DELTA") for name in chunk.encodings)]
     names = {chunk.path_in_schema for chunk in chunks}
     longest = max((chunk.total_uncompressed_size for chunk in deltas), default=1)
     coded = names - {chunk.path_in_schema for chunk in deltas}
     with parquet.ParquetFile(path, read_dictionary=list(coded), buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         for group in range(file.num_row_groups if names else 0):
-            yield from file.iter_batches(min(BATCH_ROWS, 1 + _BATCH_BYTES // longest), [group])
+            yield from islice(file.iter_batches(min(BATCH_ROWS, 1 + _BATCH_BYTES // longest), [group]), each)
 
 
 def _text_size(values: pa.Array) -> int:
