@@ -21,8 +21,7 @@ _TAUGHT = """Its owner's classifier was fine-tuned as a whole, and keeps its arc
 a linear classifier on a pretrained backbone, adapted with labelled rows from where the model will be used."""
 _STARTS = {
     "model": """Its owner's classifier is the control. Labelled rows from where the model will be used correct its last
-layer. The rows that it was first trained on were not given, so no shortcut was searched for in them, and its accuracy
-on rows like those was not checked.""",
+layer. The rows that it was first trained on were not given.""",
     "names": """There were no training rows. The control gives a row the class whose name or description lies nearest
 among the backbone's features (zero-shot classification). Labelled rows from where the model will be used
 correct it.""",

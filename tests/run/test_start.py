@@ -91,6 +91,18 @@ def test_a_recipe_and_keywords_agree_and_an_interrupted_run_goes_on(words, train
     train(resume_from_checkpoint=True, class_names=["bad", "good"], status=2)
 
 
+def test_a_run_from_names_takes_a_later_target_with_a_new_class(words, tmp_path):
+    run = Run.train(class_names=NAMES, model_name_or_path=words, target=UNLABELLED, output_dir=tmp_path / "run")
+    later = reviews(150, 3)
+    later.loc[::5, ["text", "label"]] = [
+        (f"secretword {'plot ' * (n % 6)}{'the ' * (n // 6)}", "odd") for n in range(30)
+    ]
+    questions = run.ask(32, target=later.drop(columns="label"))
+    run.select(questions.assign(label=later.label[questions.index]), new_classes=["odd"])
+    assert run.results.classes == ["bad", "good", "odd"] and "train" not in run.results.splits
+    assert np.mean(run.predict(later.drop(columns="label")).prediction == later.label) > 0.9
+
+
 def test_a_classifier_alone_is_the_control_and_learns_from_its_teacher(own, words, tmp_path):  # noqa: F811
     run = Run.train(model_name_or_path=own, teacher=words, target=UNLABELLED, test=TEST, output_dir=tmp_path / "run")
     assert run.results.start == "model" and run.results.classes == ["good", "bad"]
