@@ -1,7 +1,8 @@
 """The setting `class_names`, and the classes of a run that has no training rows."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from hf_divbias.data.spelling import value_key, written_key
 from hf_divbias.errors import UserError
@@ -13,7 +14,7 @@ SEPARATOR = ":"
 
 def typed_class_names(value: object) -> ClassNames:
     """Return a list of names or, if any comes as the key of a mapping, each name's description."""
-    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    items: Sequence[Any] = [] if value is None else value if isinstance(value, list | tuple) else [value]
     pairs = [pair for item in items for pair in (item.items() if isinstance(item, Mapping) else [(item, None)])]
     for name, description in pairs:
         if not isinstance(name, str) or not isinstance(description, str | None):
