@@ -31,7 +31,7 @@ def _nights(task: str, root: Path, folder: Path, seed: int) -> dict[str, list[di
             grouped = night.strange[np.concatenate([*found.groups, []]).astype(int)]
             records.append(
                 {"task": task, "seed": seed, "kind": night.kind, "rows": len(night.features), "loss": night.loss}
-                | {"alarm": bool(found.signs), "linear": "overall" in found.signs}
+                | {"alarm": bool(found.signs), "linear": found.linear.found}
                 | {"strange": int(night.strange.sum()), "grouped": len(grouped), "right": int(grouped.sum())}
             )
     return {"nights": records}

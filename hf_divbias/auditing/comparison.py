@@ -1,6 +1,6 @@
 """Compare the features of new rows with those of the rows that a model knows. Arrays in, arrays out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_softmax
@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 from hf_divbias.auditing.drift import Directions, permutation_test
 from hf_divbias.auditing.groups import find_groups
 from hf_divbias.auditing.records import Sign
-from hf_divbias.auditing.shift import LEAST_TESTED, measure_shift
+from hf_divbias.auditing.shift import LEAST_TESTED, Shift, measure_shift
 
 MOST_COMPARED = 2000  # Rows from each side.
 
@@ -22,17 +22,17 @@ class Comparison:
 
     Attributes:
         signs: The evidence of a shift. It is empty if there is none.
-        auc: That of `measure_shift`, which gives the sign `overall`.
-        p_value: That of the two tests together, with the Bonferroni correction.
+        linear: The result of `measure_shift`, which the sign `overall` needs too. Alone, it takes a large change in
+            the classes' shares for a shift.
         groups: Each holds indices of new rows that are unlike any class, the most typical first.
         strangest: The indices of all new rows, the least like the reference first.
     """
 
     signs: list[Sign]
-    auc: float
+    linear: Shift
     p_value: float
     strangest: np.ndarray
-    groups: list[np.ndarray] = field(default_factory=list)
+    groups: list[np.ndarray]
 
 
 def compare_features(
@@ -55,12 +55,12 @@ def compare_features(
     rows, is_new = np.vstack([reference, new]), np.repeat([False, True], [len(reference), len(new)])
     directions = Directions.of(rows)
     vectors = directions(rows)
-    overall = measure_shift(reference, classes, new)
+    linear = measure_shift(reference, classes, new)
     drift = permutation_test(vectors, _cross_fitted(vectors, classes, seed), is_new, seed)
-    signs: list[Sign] = ["overall", *drift.signs] if overall.found else drift.signs
+    signs = [sign for sign in drift.signs if sign != "overall" or linear.found]
     groups = find_groups(vectors, is_new, drift.strangeness, directions(labelled[0]), labelled[1]) if signs else []
-    p_value, strangest = min(1.0, 2 * min(overall.p_value, drift.p_value)), np.argsort(-drift.strangeness[is_new])
-    return Comparison(signs, overall.auc, p_value, strangest, [group - len(reference) for group in groups])
+    strangest = np.argsort(-drift.strangeness[is_new])
+    return Comparison(signs, linear, drift.p_value, strangest, [group - len(reference) for group in groups])
 
 
 def _cross_fitted(vectors: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:

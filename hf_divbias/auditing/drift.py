@@ -1,4 +1,4 @@
-"""A permutation test for the shifts that `measure_shift` misses: those of a few rows, or within the classes.
+"""A permutation test that finds also what `measure_shift` misses: a shift of a few rows, or one within the classes.
 
 Under its null hypothesis only the classes' shares have changed. So each permutation draws a class for every row from
 the model's probabilities, and shuffles the two sides within each class.
@@ -14,14 +14,15 @@ from scipy.special import softmax
 
 from hf_divbias.auditing.records import Sign
 
-_PERMUTATIONS, _SIGNIFICANCE = 499, 0.02  # For all statistics together.
+_PERMUTATIONS, _SIGNIFICANCE = 499, 0.03  # For all statistics together.
 _MOST_FEATURES = 1024
 _SHRINKAGE = 0.02  # Whitening adds this share of the total variance to that of each direction.
 _NEIGHBOURS, _USUAL_ROWS = np.array([6, 12, 24, 48]), 800  # Among more rows, the neighbourhoods grow in proportion.
 _UNSURE = 0.7  # The weight of low confidence in a row's strangeness, beside its distance from the reference.
 _STRANGEST = 4.0  # In standard deviations, so that no few outliers make a group.
 # With thousands of rows, differences too small to matter are significant. These are differences of means.
-_LEAST_EXCESS = {"group": 0.03, "within_classes": 0.001, "confidence": 0.12}
+# The size of an overall shift is left to the AUC of `measure_shift`.
+_LEAST_EXCESS = {"overall": 0.0, "group": 0.03, "within_classes": 0.001, "confidence": 0.12}
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Drift:
 def permutation_test(vectors: np.ndarray, logits: np.ndarray, is_new: np.ndarray, seed: int = 0) -> Drift:
     """Test whether the new rows differ from the reference rows in more than the classes' shares.
 
-    The statistics are: the total strangeness of the new rows in the strangest neighbourhood (a scan statistic); the
-    distance between the two sides' means within the classes; and the mean margin between the two best classes.
+    The statistics are: the distance between the two sides' means, overall and within the classes; the total strangeness
+    of the new rows in the strangest neighbourhood (a scan statistic); and the mean margin between the two best classes.
 
     Args:
         vectors: What `Directions` gives, (rows, width).
@@ -85,6 +86,7 @@ def permutation_test(vectors: np.ndarray, logits: np.ndarray, is_new: np.ndarray
     similarities *= probabilities.astype(np.float32) @ probabilities.astype(np.float32).T
     scale = len(is_new) / is_new.sum() / (~is_new).sum()  # Turns a sum over the new rows into a difference of means.
     statistics: dict[Sign, np.ndarray] = {
+        "overall": (np.square(vectors.T @ residuals) - np.square(vectors).T @ residuals**2).sum(0, keepdims=True),
         "group": np.array([total.max(0) for total in totals]) * scale,
         "within_classes": (residuals * (similarities @ residuals)).sum(0, keepdims=True) * scale**2,
         "confidence": unsure[None] @ sides * scale,

@@ -185,7 +185,7 @@ def _labelled(rows: StoredRows) -> tuple[np.ndarray, np.ndarray]:
 def _difference(found: Comparison, target: Examples, new: np.ndarray, shared: int, old: int) -> Difference:
     return Difference(
         detected=bool(found.signs),
-        auc=found.auc,
+        auc=found.linear.auc,
         p_value=found.p_value,
         examples=target.several(new[found.strangest].tolist()) if found.signs else [],
         signs=found.signs,
