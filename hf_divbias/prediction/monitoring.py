@@ -13,6 +13,7 @@ from hf_divbias.auditing.comparison import MOST_COMPARED, Comparison, compare_fe
 from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.records import TRAINING_ROWS, Audit, Difference, Group, Shift
 from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.shift import LEAST_TELLING
 from hf_divbias.auditing.words import telling_words
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import Preprocessor, Processor, RawRows, as_dataset, row_key
@@ -97,6 +98,8 @@ class Monitor:
         known = reference.rows.take(old)
         classes = self._answers(known.values) if known.labels is None else known.labels
         compared = compare_features(known.values, classes, features, _labelled(reference.backbone.rows), found.seed)
+        if min(len(old), len(new)) < LEAST_TELLING:
+            found.notes.append(f"Distinct rows to compare: {len(new):,} new ones, and {len(old):,} known ones.")
         if compared is None:
             return
         examples = Examples("target", target, self.classes)
@@ -125,8 +128,6 @@ class Monitor:
         if adapted := adapted_to(self.folder):
             name = f"the rows of {adapted[0]}, to which the model was last adapted"
             return Reference(name, replace(adapted[1], labels=None), self._own)
-        if "train" not in self.results.data.rows:  # Its first target stands in for them.
-            return Reference("the rows that the run was started with", splits["train"], self._own)
         tuned = self.folder.stored_settings().get("backbone_training") in ("first", "joint")
         if not (tuned or self.results.has_own_control):
             return Reference(TRAINING_ROWS, splits["train"], self._own)

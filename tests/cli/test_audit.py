@@ -151,8 +151,11 @@ def test_without_training_rows_the_models_answers_show_what_it_leans_on(classifi
     assert "--test_file" in page and "shift was not looked for" in page and "the class in training" not in page
 
 
-def test_without_training_rows_test_labels_show_a_shortcut_and_clear_fair_evidence(classifier):
-    found = audit(classifier, test=table(120, 1, shifted=True))
+def test_without_training_rows_test_labels_show_a_shortcut_and_the_repair_runs(classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table(120, 1, shifted=True).to_csv("test.csv", index=False)
+    found = audit(classifier, test="test.csv")
+    assert main(shlex.split(found.next_steps[0].line)[1:]) == 0
     assert {one.cue for one in found.shown} == {"north", "south"} and not found.shift.tested
     assert not audit(classifier, test=table(120, 1)).shown
 
@@ -170,3 +173,15 @@ def test_what_cannot_be_checked_is_said_and_cannot_pass_a_job(classifier, tmp_pa
     said = capsys.readouterr().out
     assert said.startswith("Nothing could be checked") and "gives all target rows the class good" in said
     assert main([*words, "--fail_on", "shift"]) == 2 and "rows to compare with" in capsys.readouterr().err
+
+
+def test_a_run_on_ones_own_classifier_compares_its_teachers_features(classifier, tmp_path):
+    """The classifier may have learnt the training rows by heart. Zeros stand for features that set them apart."""
+    run = Run.train(
+        train=table(120), model_name_or_path=classifier, output_dir=tmp_path, audit=False, disable_tqdm=True
+    )
+    (run.path / "rows/train.f32").write_bytes(bytes((run.path / "rows/train.f32").stat().st_size))
+    assert not audit(run, target=table(120, 1)).shift.detected
+    rows = table(120, 1)
+    rows.loc[:39, "text"] = "secretword " * 30 + rows.text[:40]
+    assert audit(run, target=rows).groups[0].answer in CLASSES

@@ -88,11 +88,20 @@ def test_the_rows_that_the_model_was_adapted_to_are_the_reference(run, tmp_path)
     own, march = Run.open(shutil.copytree(run.path, tmp_path / "run")), reviews(200, 1, 40)
     assert audit(own, target=reviews(200, 2, 40)).shift.detected
     asked = own.ask(16, target=march[["text"]])
-    own.select(asked.assign(label=["good" if "great" in text else "bad" for text in asked.text]))
+    assert audit(own, target=reviews(200, 2, 40)).shift.reference == "the training rows"
+    labels = ["other" if "secretword" in text else CLASSES["great" in text] for text in asked.text]
+    own.select(asked.assign(label=labels), new_classes=["other"])
     found = audit(own, target=reviews(200, 2, 40))
     assert found.shift.tested and not found.shift.detected and "last adapted" in found.shift.reference
     same = audit(own, target=march).shift
     assert same.tested and not same.detected and same.splits["target"].shared_rows == 200
+
+
+def test_a_run_from_class_names_goes_by_its_first_target(models, tmp_path):
+    settings = {"model_name_or_path": models("sentence"), "disable_tqdm": True}
+    own = Run.train(class_names=["awful", "great"], target=reviews(200, 0)[["text"]], output_dir=tmp_path, **settings)
+    assert not audit(own, target=reviews(200, 1)).shift.detected
+    assert [is_about(group.rows, range(30)) for group in audit(own, target=reviews(200, 1, 30)).groups] == [True]
 
 
 @pytest.mark.parametrize("strange", [0, 30])
@@ -106,7 +115,8 @@ def test_a_file_that_has_grown_out_of_the_reference_is_judged_by_what_it_adds(ru
 @pytest.mark.parametrize("rows", [1, 30])
 def test_a_few_rows_are_not_declared_fine(check, capsys, rows):
     assert check(reviews(rows, 1), "--fail_on", "shift") == 0
-    assert capsys.readouterr().out.startswith("Too few rows to tell")
+    said = capsys.readouterr().out
+    assert said.startswith("Too few rows to tell") and f"{rows} new ones, and 200 known ones" in said
 
 
 def test_a_job_that_could_never_fail_is_refused(run, check, capsys):
