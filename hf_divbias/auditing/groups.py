@@ -30,7 +30,8 @@ def find_groups(
         strangeness: (rows,). Groups are grown from the new rows where it is highest.
         labelled: The unit vectors of labelled rows, whose classes are `labels`.
     """
-    free, untried, groups = np.ones(len(vectors), bool), is_new.copy(), []
+    free, untried = np.ones(len(vectors), bool), is_new.copy()
+    groups: list[np.ndarray] = []
     for _ in range(_TRIED):
         if not untried.any() or len(groups) == _MOST_GROUPS:
             break

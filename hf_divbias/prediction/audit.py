@@ -113,7 +113,7 @@ def audit(
         if max_length is not None:
             raise UserError("New rows must be cut as the run's own were, to be compared with them. Drop --max_length.")
         layout = Layout(monitor.results.data.columns)
-        reader = reader_for(how, layout.modality, layout, monitor.classes)
+        reader = reader_for(how, layout.modality, layout, list(monitor.classes))
         samples = {"target": _read(reader, data["target"], "target", max_rows, seed)}
         monitor.check_texts(samples["target"])
         found = Audit.without_cues({"target": len(samples["target"])}, seed, _NO_CUES)

@@ -110,7 +110,7 @@ class Monitor:
         for members in compared.groups:
             is_own = reference.backbone is self._own
             answers = self._answers(features[members] if is_own else self._features(self._own, target, new[members]))
-            answer = self.classes[np.bincount(answers).argmax()]
+            answer = self.classes[int(np.bincount(answers).argmax())]
             found.groups.append(_group(examples, new[members], new, ids, total, answer))
 
     def check_texts(self, target: Sample) -> None:
