@@ -148,6 +148,15 @@ def _other_intents(part: int, root: Path, rng: np.random.Generator) -> Months:
     return _halved(table[known & (rank < 10)], [users], rng)
 
 
+def _mostly_other(root: Path, rng: np.random.Generator) -> Months:
+    """Train on the 6 shortest tickets of each of 24 intents, which are unevenly common. Most rows are about 6 others."""
+    table = _some_intents(_banking(root, 0), 30, rng)
+    order = pd.Series(pd.factorize(table.name)[0], table.index)
+    short, known = table.text.str.len().groupby(table.name).rank(method="first") <= 6, order < 24
+    users = table[~short & (~known | (rng.random(len(table)) < 0.7 / (order + 2) ** 0.7))]
+    return _halved(table[known & short], [users.assign(name=users.name.where(known, "none"))], rng)
+
+
 Task = Callable[[Path, np.random.Generator], Months]
 MONTHS: dict[str, Task] = {
     "tickets": partial(_tickets, 1),
@@ -165,6 +174,6 @@ DEVELOPMENT: dict[str, dict[str, Task]] = {
         "languages": _languages,
     },
     "classes": {"other new intent": partial(_new_intent, 0)},
-    "none": {"tickets with none": partial(_other_intents, 0)},
+    "none": {"tickets with none": partial(_other_intents, 0), "mostly none": _mostly_other},
 }
 """Settings were chosen on these."""

@@ -106,17 +106,21 @@ def with_new_class(count: int, task: Task, root: Path, seed: int) -> dict[str, f
     given, old = month.label(None, count), month.test.labels < new
     probabilities = softmax(month.control(month.test.features), 1)
     control, confidence = probabilities.argmax(1), probabilities.max(1)
-    return {
+    thresholded = [np.where(confidence < least, new, control) for least in confidence]
+    found = {
         "asked": float((given.labels[:16] == new).any()),
         "recall": month.score(among=~old),
         "others": month.score(among=old),
         "others before": month.score(control, old),
         "control": month.score(control),
-        "threshold": max(month.score(np.where(confidence < least, new, control)) for least in confidence),
+        "threshold": max(map(month.score, thresholded)),
         "appended": month.score(month.appended(given)),
         "ours": month.score(),
         "holds": month.holds(),
+        "threshold's accuracy": max(np.mean(answers == month.test.labels) for answers in thresholded),
     }
+    month.adapter.set_params(metric="accuracy")
+    return found | {"accuracy": float(np.mean(month.give(given).answers() == month.test.labels))}
 
 
 def _share(values: pd.Series) -> str:
@@ -142,6 +146,8 @@ def _class_row(name: str, found: pd.DataFrame) -> dict[str, str]:
         "threshold": "Oracle threshold",
         "appended": "Labels appended",
         "ours": "hf_divbias",
+        "threshold's accuracy": "Accuracy: oracle threshold",
+        "accuracy": "Accuracy: `--metric accuracy`",
     }
     scores = {title: cell(found[own]) for own, title in titles.items()}
     return {"Task": name, "In the first 16": _share(found.asked), **scores, "Interval holds": _share(found.holds)}

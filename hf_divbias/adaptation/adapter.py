@@ -17,7 +17,7 @@ from hf_divbias.adaptation.estimate import LEAST_LABELS, Estimate, Gain, LabelPr
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import Posterior, Start, fit_posterior, noisiness
 from hf_divbias.adaptation.labels import Labels
-from hf_divbias.adaptation.new_classes import novelty, widened, with_refit
+from hf_divbias.adaptation.new_classes import asked_enough, novelty, restraint, widened, with_refit
 from hf_divbias.adaptation.queries import query_by_variance
 from hf_divbias.adaptation.source import keep_source, split_source
 from hf_divbias.errors import UserError, require_choice
@@ -153,7 +153,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
             len(labels.earlier) and len(labels.current) < LEAST_LABELS
         ):  # They would hide where the classes have changed.
             fitted = self._fitted(labels.current)
-        return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask)
+        avoided = asked_enough(fitted, len(self._trained_classes))
+        return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask, avoided)
 
     def update(
         self,
@@ -194,6 +195,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
         if _all_alike(fitted.labels) and self.metric != "accuracy":
             fitted = self._fitted(self._labels.earlier)  # The labels still steer the queries, towards another class.
         bias = metric_bias(fitted, self.metric, self._groups)
+        if self._added and self.metric == "balanced_accuracy":
+            bias = bias + restraint(fitted, len(self._trained_classes))
         self._on_target, self.weights_, self.carried_ = final_head(fitted, bias), fitted.weights, fitted.carried
         self.held_out_ = (
             (fitted.held_out + bias)[copies] if fitted is self._posterior else self._on_target(given.current.rows)

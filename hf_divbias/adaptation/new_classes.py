@@ -8,6 +8,7 @@ from scipy.special import softmax
 from hf_divbias.adaptation.graph import TargetGraph
 from hf_divbias.adaptation.hypotheses import Posterior
 from hf_divbias.adaptation.labels import Labels
+from hf_divbias.adaptation.shares import log_shares
 from hf_divbias.features.affine import TINY, Affine, centred, label_log_probabilities, weighted_sum
 from hf_divbias.features.repeats import kth_smallest, squared_distances
 from hf_divbias.heads.control import fit_logistic
@@ -16,6 +17,8 @@ _LEAST_SURE = 0.3  # The share of the target rows that a new class starts with.
 _STRENGTH, _FOLDS = 0.1, 3
 _SHARES = {0.0: 0.1, 0.3: 0.2, 0.6: 0.7}  # Of the refitted head, and the prior of each.
 _TEMPERING = 0.5  # Held-out fits share most labels, so their errors tell less than fresh ones.
+_RESTRAINT = 0.5  # Of the log of how much commoner than an average class a new one is.
+_LEAST_ASKED, _MOST_ASKED = 16, 1 / 3  # Labels in all, and a new class's share of them.
 
 
 def novelty(source: np.ndarray, target: TargetGraph) -> Affine:
@@ -66,3 +69,19 @@ def with_refit(fitted: Posterior, source: Labels, labels: Labels, target: np.nda
     share = float(softmax(evidence + np.log(list(_SHARES.values()))) @ shares)
     head = weighted_sum([fitted.head, head], [1 - share, share])
     return replace(fitted, head=head, logits=head(target), held_out=(1 - share) * fitted.held_out + share * held_out)
+
+
+def restraint(fitted: Posterior, known: int) -> np.ndarray:
+    """Return a bias, (classes,), against the large ones among the classes from `known` on, for balanced accuracy.
+
+    The class-prior correction lifts rare classes with caution, so a class such as `other` would take their hard rows.
+    """
+    excess = np.maximum(log_shares(fitted.logits) + np.log(len(fitted.to_uniform)), 0)
+    return -_RESTRAINT * excess * (np.arange(len(excess)) >= known)
+
+
+def asked_enough(fitted: Posterior, known: int) -> np.ndarray:
+    """Return a mask of the sample's rows, (sample,), that seem to be of a new class which has taken many questions."""
+    counts = np.bincount(fitted.labels, minlength=len(fitted.to_uniform))
+    full = (counts > max(_MOST_ASKED, 2 / len(counts)) * counts.sum()) & (np.arange(len(counts)) >= known)
+    return full[(fitted.logits + fitted.to_uniform).argmax(1)] & (counts.sum() >= _LEAST_ASKED)

@@ -15,13 +15,13 @@ _CYCLE, _FIRST_RANDOM = 4, 8  # In each cycle of questions one is random, and on
 
 
 def query_by_variance(
-    target: TargetGraph, fitted: Posterior, labelled: np.ndarray, count: int, allowed: np.ndarray
+    target: TargetGraph, fitted: Posterior, labelled: np.ndarray, count: int, allowed: np.ndarray, avoided: np.ndarray
 ) -> np.ndarray:
     """Return the indices of the target rows whose labels would most lower the logits' variance at uncertain rows.
 
     Rows are chosen one after the other, as if the earlier ones had been answered. Near-duplicates of those and of the
     `labelled` rows, (labelled, features), come only when nothing else is left, and exact ones never. `allowed` masks
-    all target rows.
+    all target rows. The sample's `avoided` rows, a mask, come only by chance.
 
     From the ninth label on, every fourth row is drawn at random. The uncertain rows alone would hide the mistakes that
     the head is sure of, and may all be those on which a shortcut and the evidence clash. Each small, distinct part of
@@ -50,7 +50,7 @@ def query_by_variance(
         if turn % _CYCLE == _CYCLE - 1 and len(parts):
             best = int(parts[0])
         else:
-            worth = luck if turn >= _FIRST_RANDOM and turn % _CYCLE == 0 else gains / variances
+            worth = luck if turn >= _FIRST_RANDOM and turn % _CYCLE == 0 else np.where(avoided, -1, gains / variances)
             best = int(np.where(offered, worth, -np.inf).argmax())
         column = (kernel[best] - columns[:, best] @ columns) / np.sqrt(variances[best])
         weighted = uncertainty * column
