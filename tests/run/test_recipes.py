@@ -17,6 +17,13 @@ def test_every_setting_of_a_recipe_takes_effect(path, tmp_path):
     assert {name: values[name] for name in recipe} == recipe
 
 
+@pytest.mark.parametrize(
+    "name", ["biased-snli", "biased-snli-ref1", "biased-snli-ref2", "hypothesis-snli", "overlap-mnli"]
+)
+def test_the_studys_recipes_cut_pairs_only_at_berts_limit(name, tmp_path):
+    assert resolve({**read_recipe(RECIPES / f"{name}.yaml"), "output_dir": str(tmp_path)}).run.max_length == 512
+
+
 @pytest.mark.parametrize("name", ["collages", "bar", "digits"])
 def test_the_papers_recipes_add_no_part_and_presets_no_setting_of_a_method(name, tmp_path):
     args = resolve({**read_recipe(RECIPES / f"{name}.yaml"), "output_dir": str(tmp_path)}).args

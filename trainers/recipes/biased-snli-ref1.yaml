@@ -3,6 +3,7 @@ dataset: biased-snli
 dataset_options: {strengths: [0.333], prevalence: 0}
 method: erm
 model_name_or_path: google-bert/bert-base-uncased
+max_length: 512  # The study cuts only at the model's limit, and the data set's preset far sooner.
 sampling: shuffled
 per_device_train_batch_size: 256
 per_device_eval_batch_size: 128

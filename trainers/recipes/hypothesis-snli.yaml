@@ -4,6 +4,7 @@ dataset: hypothesis-snli
 dataset_options: {bias_model: google-bert/bert-base-uncased}
 method: irm
 model_name_or_path: google-bert/bert-base-uncased
+max_length: 512  # The study cuts only at the model's limit, and the data set's preset far sooner.
 sampling: environments
 per_device_train_batch_size: 512
 per_device_eval_batch_size: 128
