@@ -199,7 +199,7 @@ def _compare_without_training_rows(
 def _run_of(model: str) -> RunFolder | None:
     """Return the run that this is, or whose `model/` it is."""
     run = RunFolder(Path(model).parent if Path(model).name == "model" else model)
-    return open_folder(run.path) if run.recipe.is_file() else None
+    return open_folder(run.path, read_only=True) if run.recipe.is_file() else None
 
 
 def _monitor(run: RunFolder, class_names: Sequence[str] | None, machine: Machine) -> Monitor | None:

@@ -36,7 +36,7 @@ _REMOVED_KINDS = {
 _SOURCE = "an earlier release"
 
 
-def open_folder(path: str | Path) -> RunFolder:
+def open_folder(path: str | Path, read_only: bool = False) -> RunFolder:
     """Return a run's folder in the current format. An old run that is read-only is converted in a temporary copy."""
     folder = RunFolder(path)
     if not folder.recipe.is_file():
@@ -44,7 +44,7 @@ def open_folder(path: str | Path) -> RunFolder:
     folder.recover()
     if _is_current(folder):
         return folder
-    if not folder.writable:
+    if read_only or not folder.writable:
         folder = _linked_copy(folder)
     with (converted := RunFolder(folder.home)).locked():
         if not _is_current(converted):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from hf_divbias import Run
+from hf_divbias import Run, audit
 from hf_divbias.cli import main
 from hf_divbias.disk import Record
 from hf_divbias.run.state import RunState
@@ -174,6 +174,13 @@ def test_an_old_run_that_is_read_only_is_asked_and_left_as_it_is(frozen, monkeyp
     run = Run.open(frozen / "page")
     assert not wanted_of(frozen)["page"].keys() & {*run.ask(100).text}
     assert run.evaluate(frozen / "test.csv").accuracy == run.results.splits["test"].accuracy
+    assert {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")} == before
+
+
+@LABELLED
+def test_the_nightly_check_leaves_an_old_run_as_it_is(frozen):
+    before = {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")}
+    assert audit(frozen / "page", target=frozen / "test.csv").shift.reference
     assert {file: file.stat().st_mtime_ns for file in (frozen / "page").rglob("*")} == before
 
 
