@@ -24,6 +24,7 @@ _WITHOUT_SOURCE = 1.0, (0.5, 1.0), 1.0
 # The prior on the score, around the control's on the source: a shift lowers its peak, and it falls steeply above that,
 # down to a floor, and slowly below.
 _SHIFT_COST, _ABOVE_DEVIATION, _ABOVE_FLOOR, _BELOW_DEVIATION = 0.03, 0.04, 0.01, 0.15
+_LABELS_PER_CLASS, _SURE = 2, 0.8
 _SAMPLING_VARIANCE = 1.4  # That of further rows, 1, and that of the target rows' own mix of easy and hard ones.
 
 
@@ -111,7 +112,7 @@ def estimate_metric(
         with_rival: Whether the truth may hold a share of the rival's logits. When a third classifier is judged it must
             not: a negative share would favour any that merely contradicts the rival.
     """
-    rng, classes = np.random.default_rng(0), logits.shape[1]
+    rng, classes, present = np.random.default_rng(0), logits.shape[1], _scored_classes(fitted)
     sample, labelled = _directions(centred(logits), centred(fitted.held_out), rival)
     deviation, noise, tempering = _WITHOUT_SOURCE if ceiling is None else (_SLOPE_DEVIATION, _NOISE, _TEMPERING)
     slopes = np.exp(rng.normal(0, deviation, _PRIOR_SAMPLES))
@@ -121,7 +122,7 @@ def estimate_metric(
     shares, most = softmax(logits, 1).mean(0), max(1, _MOST_WEIGHED // classes)
     used, some = sample_indices(len(fitted.labels), most), sample_indices(len(logits), min(most, 200))
     likelihoods = _probabilities(labelled[:, used], errors, shares)[:, np.arange(len(used)), fitted.labels[used]]
-    balanced = _probabilities(sample[:, some], errors, shares) * (fitted.present / (shares + TINY)).astype(np.float32)
+    balanced = _probabilities(sample[:, some], errors, shares) * (present / (shares + TINY)).astype(np.float32)
     scores = balanced[:, np.arange(len(some)), answers[some]].sum(1) / (balanced.sum((1, 2)) + TINY)
     prior = 1.0 if ceiling is None else _score_prior(scores - ceiling + _SHIFT_COST * shifted)
     weights = softmax(tempering * np.log(likelihoods + TINY).sum(1, dtype=float) + np.log(prior))
@@ -134,7 +135,7 @@ def estimate_metric(
     for index in np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count):
         rows = rng.integers(len(logits), size=size)
         truth = _probabilities(sample[:, rows], errors[[index]], shares, rng.normal(0, deviations))[0]
-        totals = ((truth + TINY) * fitted.present).cumsum(1)
+        totals = ((truth + TINY) * present).cumsum(1)
         labels = (totals > rng.random((size, 1)) * totals[:, -1:]).argmax(1)
         found.append([score_answers(own[rows], labels, metric) for own in (answers, rivals)])
         counts += [np.bincount(own, minlength=classes) for own in (labels[answers[rows] == labels], labels)]
@@ -143,6 +144,17 @@ def estimate_metric(
     every = np.repeat(np.arange(classes), counts[1].astype(int))
     baseline = score_answers(np.full_like(every, counts[1].argmax()), every, metric)
     return Estimate(*_interval(own), baseline, recalls, float(other.mean())), Gain(*_interval(own - other))
+
+
+def _scored_classes(fitted: Posterior) -> np.ndarray:
+    """Return a mask of the classes that the score is about, (classes,).
+
+    Queries go to the hard classes first. So while there are few labels for each class, one that has none may just be
+    easy, and counts if the head is sure of it on some row.
+    """
+    if len(fitted.labels) >= _LABELS_PER_CLASS * len(fitted.present):
+        return fitted.present
+    return fitted.present | (softmax(fitted.logits, 1).max(0) > _SURE)
 
 
 def _directions(sample: np.ndarray, labelled: np.ndarray, rival: Rival) -> tuple[np.ndarray, np.ndarray]:
