@@ -149,7 +149,7 @@ def _other_intents(part: int, root: Path, rng: np.random.Generator) -> Months:
 
 
 def _mostly_other(root: Path, rng: np.random.Generator) -> Months:
-    """Train on the 6 shortest tickets of each of 24 intents, which are unevenly common. Most rows are about 6 others."""
+    """Train on the 6 shortest tickets of each of 24 intents, which are unevenly common. Six others are `none`."""
     table = _some_intents(_banking(root, 0), 30, rng)
     order = pd.Series(pd.factorize(table.name)[0], table.index)
     short, known = table.text.str.len().groupby(table.name).rank(method="first") <= 6, order < 24

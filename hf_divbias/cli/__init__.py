@@ -13,7 +13,7 @@ from hf_divbias.cli import auditing, commands, history, labels, scoring
 from hf_divbias.errors import Failure, UserError, WriteError
 
 COMMANDS = {
-    "audit": "name the shortcuts that a trained classifier takes",
+    "audit": "name a classifier's shortcuts, or say whether a run needs new labels",
     "train": "train diverse heads, IRM or a baseline, and export the model",
     "ask": "write the rows that are most worth labelling",
     "select": "adapt a run's model with those labels, and export it",

@@ -235,7 +235,7 @@ class MultiHeadModel(EncoderModel):
         own = [self.config]
         if self.backbone is not None and self.config.classifier_path:
             own += [self.config.backbone_config, self.backbone.config]
-            self.backbone.num_labels = len(labels)
+            vars(self.backbone)["num_labels"] = len(labels)
         for config in own:
             name_classes(config, labels)
 

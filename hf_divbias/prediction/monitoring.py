@@ -28,7 +28,7 @@ from hf_divbias.settings.declarations import Machine
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.rows import Split, StoredRows
-from hf_divbias.storage.versions import adapted_to
+from hf_divbias.storage.targets import adapted_to
 
 _MOST_LABELLED = 4000
 _LEAST_FRESH = 0.02  # With a smaller share of rows that the reference lacks, a file counts as the same.

@@ -81,7 +81,9 @@ class Selector:
             kind, priors = get_kind("target"), {name: prior for name, prior in priors.items() if name not in stale}
             for name, new in (fitted := kind.fit(pool, FitData(self.train, target))).items():
                 heads[f"current-{name}"] = new.head
-                priors[f"current-{name}"] = kind.prior_of(Provenance(kind="target", **new.details)) / len(fitted)
+                priors[f"current-{name}"] = kind.prior_of(
+                    Provenance.model_validate({"kind": "target", **new.details})
+                ) / len(fitted)
         return Adapter(negative_slope=pool.model.config.negative_slope).fit(
             self.train.features,
             self.train.labels,

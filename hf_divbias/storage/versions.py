@@ -23,7 +23,6 @@ from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.parts import Part, join, split_file, store, stored_parts
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.rows import INDEX, StoredRows
-from hf_divbias.storage.targets import adapted_to  # noqa: F401
 
 Files = dict[str, list[str]]  # The digests of each file's parts, by its path in the run.
 

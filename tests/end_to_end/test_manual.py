@@ -22,16 +22,16 @@ def blocks(page, languages="bash|python"):
     return re.findall(rf"```({languages})\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def follow(page, answer=None, languages="bash|python"):
+def follow(page, answer=None, languages="bash|python", failing=()):
     for language, code in blocks(page, languages):
         if language == "python":
             exec(code, {})
             continue
         for line in code.replace("\\\n", "").splitlines():
             words = shlex.split(line)[1:]
-            assert main(words) == 0
+            assert main(words) == (words[0] in failing)
             if words[0] == "ask":
-                write("questions.csv", [row | {"label": answer(row)} for row in read("questions.csv")])
+                write(words[-1], [row | {"label": answer(row)} for row in read(words[-1])])
 
 
 def read(name):
@@ -62,6 +62,28 @@ def test_the_text_tutorial(backbones):
     follow("tutorial-text.md", lambda row: CLASSES["great" in row["text"]])
     assert results(Path("runs/reviews"))["choices"]["selection"]["rows"] == 32
     assert sum(row["prediction"] == CLASSES["great" in row["text"]] for row in read("predictions.csv")) > 150
+
+
+def test_the_tutorial_of_three_months(backbones, capsys):
+    def answer(row):
+        return "fraud" if "fraud" in row["text"] else CLASSES["great" in row["text"]]
+
+    def month(seed, opening="", frauds=0):
+        texts = [opening + row["text"] for row in reviews(150, seed)]
+        return [{"text": text} for text in texts + [f"{'fraud ' * 12}{text}" for text in texts[:frauds]]]
+
+    write("tickets.csv", reviews(200, 0))
+    write("march.csv", month(1))
+    write("april.csv", month(2, "the the "))
+    write("may.csv", month(3, "the the ", frauds=25))
+    write("checked.csv", [row | {"label": answer(row)} for row in month(4, "the the ", frauds=25)])
+    follow("tutorial-months.md", answer, failing=["audit"])
+    history = Run.open("runs/router").history()
+    assert history[["labels", "classes"]].to_numpy().tolist() == [[0, 2], [32, 2], [64, 2], [96, 3]]
+    assert list(history.in_use) == [False, False, True, False] and "unlike any class" in capsys.readouterr().out
+    assert {row["target"] for row in read("labels.csv")} == {"march.csv", "april.csv", "may.csv"}
+    frauds = [row["prediction"] for row in read("routed.csv") if answer(row) == "fraud"]
+    assert frauds.count("fraud") >= 0.8 * len(frauds)
 
 
 def test_the_image_tutorial(backbones):

@@ -3,7 +3,7 @@
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen/freeze.py tests/frozen/version-N.tar.xz
 
 version-1.tar.xz is from commit 12c9965, version-2-labels.tar.xz from commit d807fde, and each other one from the commit
-that added it. An archive whose name ends in -labels or -teacher holds the runs of that writer.
+that added it. An archive whose name ends in -labels, -teacher or -months holds the runs of that writer.
 An archive is never made again: a new format gets one of its own.
 """
 
@@ -122,6 +122,34 @@ def write_teacher_run(root):
         shutil.rmtree(name)
 
 
+def write_months_run(root):
+    """Write a run with three targets, a new class and three versions. wanted.json has their hashes."""
+    import hashlib
+
+    import pandas as pd
+
+    from hf_divbias import Run
+    from tests import tiny
+
+    files = "--train_file train.csv --target_file target.csv --selection_file selection.csv"
+    command(f"train {files} --model_name_or_path bert --disable_tqdm --audit false --output_dir months")
+    run, april = Run.open("months"), pd.read_csv("test.csv").text
+
+    def state():
+        weights = hashlib.sha256((root / "months/model/model.safetensors").read_bytes()).hexdigest()
+        return {"weights": weights, "probabilities": list(run.predict("test.csv").probability_good)}
+
+    wanted = [state()]
+    for rows in (april, "fraud fraud " + april):
+        asked = run.ask(8, target=pd.concat([april, rows]).drop_duplicates().to_frame())
+        labels = ["fraud" if "fraud" in text else tiny.CLASSES["great" in text] for text in asked.text]
+        run.select(asked.assign(label=labels), new_classes=["fraud"] * ("fraud" in labels))
+        wanted.append(state())
+    (root / "wanted.json").write_text(json.dumps(wanted))
+    for name in ("bert", "train", "target", "selection", "test"):
+        shutil.rmtree(name)
+
+
 def write_runs(root):
     quick = "--max_steps 30 --learning_rate 0.03 --logging_steps 10 --disable_tqdm --save_strategy no"
     text = f"--train_file train.csv --test_file test.csv --model_name_or_path bert {quick}"
@@ -156,7 +184,7 @@ if __name__ == "__main__":
         os.environ.pop("HF_DIVBIAS_DATA", None)
         os.chdir(root)
         write_data(root)
-        writers = {"labels": write_labelled_runs, "teacher": write_teacher_run}
+        writers = {"labels": write_labelled_runs, "teacher": write_teacher_run, "months": write_months_run}
         writers.get(archive.name.removesuffix(".tar.xz").rpartition("-")[2], write_runs)(root)
         for path in (*root.rglob("*.yaml"), *root.rglob("*.json")):
             path.write_text(path.read_text().replace(str(root), ROOT_MARK))

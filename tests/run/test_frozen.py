@@ -1,5 +1,6 @@
 """What a release stored must open in every later one. tests/frozen/freeze.py made the archives."""
 
+import hashlib
 import json
 import os
 import tarfile
@@ -207,3 +208,26 @@ def test_labels_that_have_no_inputs_are_written_and_read_back_by_their_run(froze
     assert run.select(path).results.splits["selection"].classes["good"].rows == sum(table.label == "good")
     with pytest.raises(ValueError, match="the column 'text' is empty"):
         Run.train(train=frozen / "train.csv", selection=path, output_dir=frozen / "other")
+
+
+@pytest.mark.parametrize("frozen", ["4-months"], indirect=True)
+def test_every_version_of_a_stored_run_comes_back_and_the_run_goes_on(frozen):
+    run = Run.open(frozen / "months")
+    assert unknown_keys(run.results) == [] and run.results.target.number == 3 and len(run.labels()) == 32
+    for number, wanted in enumerate(wanted_of(frozen), 1):
+        stored = (run.select(version=number).path / "model/model.safetensors").read_bytes()
+        assert hashlib.sha256(stored).hexdigest() == wanted["weights"]
+        found = run.predict(frozen / "test.csv").probability_good
+        assert list(found) == pytest.approx(wanted["probabilities"], abs=2e-4)
+    assert run.select(answered(run.ask(4))).results.classes == [*CLASSES, "fraud"] and len(run.history()) == 4
+
+
+@pytest.mark.parametrize("frozen", ["2-labels", "3-labels"], indirect=True)
+def test_the_model_of_an_old_run_is_its_first_version_and_its_labels_are_the_first_targets(frozen):
+    run = Run.open(frozen / "own")
+    before, count = (run.path / "model/model.safetensors").read_bytes(), run.results.choice.rows
+    april = "the " + pd.read_csv(frozen / "test.csv")[["text"]]
+    choice = run.select(answered(run.ask(8, target=april)), fine_tune=False).results.choice
+    assert (choice.rows, choice.earlier) == (count + 8, count)
+    assert list(run.history().labels) == [count, count + 8]
+    assert (run.select(version=1).path / "model/model.safetensors").read_bytes() == before
