@@ -20,7 +20,7 @@ torch.set_num_threads(1)  # The models are tiny, and results then do not depend 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # As the command does after its imports.
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
