@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hf_divbias.auditing.sample import Sample
 from hf_divbias.disk import Record
 from hf_divbias.heads.linear import Moments
 from hf_divbias.models.bank import Head
 
 Texts = Mapping[str, Sequence[str]]
+Columns = Mapping[str, Sequence[Any]]
 
 
 class Provenance(Record):
@@ -74,10 +76,11 @@ class Schedule:
 
 @dataclass(frozen=True)
 class NamedCue:
-    """What the user wants ignored: words, and a code for each training row from a column that marks a cue."""
+    """What the user wants ignored: words, a column's code for each training row, and the cues that an audit defined."""
 
     words: Sequence[str] = ()
     marks: np.ndarray | None = None
+    definitions: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -88,12 +91,14 @@ class FitData:
         target: The features of the unlabelled rows, (rows, features).
         schedule: None unless diverse heads were trained.
         texts: Returns the training texts at some indices, by column. None unless the rows are raw text.
-        encode: Returns the features of such texts.
+        encode: Returns the features of such texts, or of images as `datasets` stores them.
+        sample: Returns the training rows at some indices, with their labels. None unless they are raw text or images.
     """
 
     train: LabelledRows
     target: np.ndarray | None = None
     schedule: Schedule | None = None
     texts: Callable[[np.ndarray], Texts] | None = None
-    encode: Callable[[Texts], np.ndarray] | None = None
+    encode: Callable[[Columns], np.ndarray] | None = None
     cue: NamedCue = NamedCue()
+    sample: Callable[[np.ndarray], Sample] | None = None

@@ -69,7 +69,9 @@ def repeat_command(settings: Settings) -> str:
     """Return the command that repeats the run, with a placeholder for each local path."""
     flags, files = [], {f"{split}_file": "" for split in FILE_SPLITS if split in settings.data}
     for name, value in (files | settings.chosen).items():
-        if not name.startswith(INCIDENTAL):
+        if name == "ignore_cues":  # They are long, and describe the user's rows.
+            flags.append("--ignore_findings YOUR_FINDINGS --audit_file YOUR_AUDIT_FILE")
+        elif not name.startswith(INCIDENTAL):
             value = _public(name, value)
             words = value if isinstance(value, list) else [value]
             flags.append(shlex.join([f"--{name}", *(w if isinstance(w, str) else json.dumps(w) for w in words)]))
