@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
+from safetensors.numpy import load_file, save_file
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import IntervalStrategy, TrainerCallback
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import ModelOutput
 
 from hf_divbias import processes
@@ -24,6 +25,7 @@ from hf_divbias.heads.kind import Provenance
 from hf_divbias.hub.model_card import CardFacts
 from hf_divbias.objectives.irm import environment_terms
 from hf_divbias.training.base import BaseTrainer
+from hf_divbias.training.held_out import choose_held_out
 from hf_divbias.training.irm_config import ALL, DEFAULT_WEIGHTS, LAST, IRMConfig
 from hf_divbias.training.last_layer import LastLayer
 from hf_divbias.training.methods import Method
@@ -32,13 +34,16 @@ from hf_divbias.training.stopping import ROUNDS_PER_EPOCH, Stopper
 
 logger = logging.getLogger(__name__)
 
+_HELD_OUT = "held_out.safetensors"
+
 
 class IRMTrainer(BaseTrainer):
     """A `Trainer` for any classification model, whose rows have an environment column of words or integers.
 
     The loss is the mean over environments of risk + λ · penalty; see `hf_divbias.objectives.irm_penalty`. By default
-    the model trains plainly, and its last layer is then fitted to that loss over many rows at once. Under
-    `penalty_layers="all"` the penalty is taken on each batch, over all processes but for each micro-batch.
+    the model trains plainly, and its last layer is then fitted to that loss over many rows at once. After
+    training, `evaluate` also scores the control, the same model with its plain layer, as `eval_control_accuracy` and
+    so on. Under `penalty_layers="all"` the penalty is taken on each batch, over all processes but for each micro-batch.
 
     Args:
         model: Any text or image classification model.
@@ -49,6 +54,7 @@ class IRMTrainer(BaseTrainer):
     Attributes:
         inferred: Under `auto`, each training row's environment, in `inferred.codes`.
         inference_problem: Under `auto`, why there are no usable environments. The model is then trained plainly.
+        held_out: A mask of the training rows that were kept for the last layer, if any were.
 
     Example:
         >>> from datasets import Dataset
@@ -129,6 +135,20 @@ class IRMTrainer(BaseTrainer):
             )
         return strata
 
+    def study_rows(self, checkpoint: str | None) -> None:
+        """Also choose the rows for the last layer. A resumed run keeps its own, which may be none."""
+        super().study_rows(checkpoint)
+        if self.last and checkpoint:
+            path = Path(checkpoint, _HELD_OUT)
+            self.held_out = load_file(path)["mask"] if path.exists() else None
+        elif self.last:
+            self.held_out = choose_held_out(self)
+        if self.held_out is not None:
+            logger.info(
+                f"Keeping {self.held_out.sum():,} of the {len(self.held_out):,} training rows out of training, to fit "
+                "the last layer on. penalty_held_out 0 trains on all."
+            )
+
     def drop_environments(self) -> None:
         super().drop_environments()
         self.args.penalty_weight = 0.0
@@ -182,6 +202,22 @@ class IRMTrainer(BaseTrainer):
         objective = self._objective(risk, penalty, weight)
         return scores | {"risk": risk.item(), "penalty": penalty.item(), "objective": objective.item()}
 
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Once training is over, have `evaluate` score the control too, which takes a second pass."""
+        given = dataloader, description, prediction_loss_only, ignore_keys
+        output = super().evaluation_loop(*given, metric_key_prefix)
+        if description == "Evaluation" and not self.is_in_train and (twin := self.plain_twin()):
+            with twin:
+                output.metrics.update(super().evaluation_loop(*given, f"{metric_key_prefix}_control").metrics)
+        return output
+
     def get_train_dataloader(self) -> DataLoader:
         loader, args = super().get_train_dataloader(), self.args
         if self.stops_early and args.eval_strategy == "no":
@@ -214,6 +250,8 @@ class IRMTrainer(BaseTrainer):
 
     def save_method_state(self, checkpoint: Path) -> None:
         super().save_method_state(checkpoint)
+        if self.held_out is not None:
+            save_file({"mask": self.held_out}, checkpoint / _HELD_OUT)
         if self.stops_early:
             self.stopper.save(checkpoint)
 
@@ -234,9 +272,10 @@ class IRMTrainer(BaseTrainer):
     def card_facts(self) -> CardFacts:
         if not self.args.penalty_weight:
             return CardFacts(method="erm", settings=self.own_settings("sampling"))
-        idle = "penalty_rows" if self.batchwise else "penalty_warmup"
+        idle = ("penalty_held_out", "penalty_rows" if self.batchwise else "penalty_warmup")
         settings = {name: value for name, value in self.own_settings("penalty_").items() if not name.startswith(idle)}
         settings |= {"penalty_weight_reached": self.last.reached} if self.last else {}
+        settings |= {} if self.held_out is None else {"penalty_held_out": round(float(self.held_out.mean()), 3)}
         return CardFacts(method="vrex" if self.args.penalty_form == "variance" else "irm", settings=settings)
 
     def _find_last_layer(self) -> None:

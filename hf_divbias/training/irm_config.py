@@ -11,6 +11,8 @@ from hf_divbias.training.stopping import STOPPING_RULES
 LAST, ALL = "last", "all"
 DEFAULT_WEIGHTS = {LAST: 10_000.0, ALL: 100.0}
 
+_MOST_HELD_OUT = 0.5
+
 
 @dataclass
 class IRMConfig(BaseConfig):
@@ -23,6 +25,8 @@ class IRMConfig(BaseConfig):
         penalty_weight: λ. 0 is plain training. Default: 10,000 for the last layer, and 100 for all layers.
         penalty_layers: `last` trains plainly and then refits the last layer. `all` penalises every batch.
         penalty_rows: Under `last`, the most training rows that the layer is fitted to.
+        penalty_held_out: Under `last`, the share of the training rows that is kept out of training, for the layer to
+            be fitted to. Default: 0.2 if the backbone would see rows twice or more, and there are enough of them.
         penalty_form: `per_class`, `scalar`, `unbiased` or `variance` (V-REx); see `objectives.irm_penalty`.
         penalty_warmup_steps: Under `all`, the updates before λ applies. Below 1, a share of all updates.
         penalty_warmup_weight: The penalty's weight during the warm-up.
@@ -46,6 +50,12 @@ class IRMConfig(BaseConfig):
         "Default: last, unless a warm-up or early_stopping is set.",
     )
     penalty_rows: int = setting(20_000, "Under last, the most training rows that the layer is fitted to.", least=2)
+    penalty_held_out: float | None = setting(
+        None,
+        "Under last, the share of the training rows that is kept out of training, for the layer to be fitted to. "
+        "Default: 0.2 if the backbone would see rows twice or more, and there are enough of them; otherwise 0.",
+        least=0,
+    )
     penalty_form: str = setting(
         "per_class", "per_class (a multiplier for each class), scalar, unbiased or variance (V-REx)."
     )
@@ -84,6 +94,10 @@ class IRMConfig(BaseConfig):
             raise UserError(
                 "early_stopping ends the phases of penalty_layers all. Under last, use load_best_model_at_end."
             )
+        if (self.penalty_held_out or 0) > _MOST_HELD_OUT:
+            raise UserError(f"penalty_held_out is a share of the training rows, and at most {_MOST_HELD_OUT}.")
+        if self.penalty_held_out and batchwise:
+            raise UserError("penalty_held_out keeps rows for the last layer, so it needs penalty_layers last.")
         if stops and self.load_best_model_at_end:
             raise UserError("early_stopping and load_best_model_at_end each choose the final weights. Set only one.")
         super().__post_init__()

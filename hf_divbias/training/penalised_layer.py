@@ -55,7 +55,9 @@ class PenalisedLayer(StatefulCallback):
         """Inferred environments may differ widely in their classes, so those are balanced within each."""
         trainer, args, rows = self.trainer, self.trainer.args, self.trainer.train_dataset
         environments, inferred = trainer.training_environments().codes, trainer.inferred is not None
-        indices = np.sort(rare_classes_first(trainer.training_groups().codes if inferred else environments)[:max_rows])
+        strata = trainer.training_groups().codes if inferred else environments
+        usable = np.arange(len(strata)) if trainer.held_out is None else np.flatnonzero(trainer.held_out)
+        indices = np.sort(usable[rare_classes_first(strata[usable])[:max_rows]])
         given = self.layer.features(rows, indices), trainer.data.labels(rows, "train")[indices], environments[indices]
         return processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form, inferred))
 

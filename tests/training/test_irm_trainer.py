@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import (
@@ -16,7 +17,8 @@ from hf_divbias import IRMConfig, IRMTrainer
 from hf_divbias.data.columns import Categories
 from hf_divbias.errors import UserError
 from hf_divbias.models.checkpoints import load_classifier, load_processor
-from hf_divbias.training import inferred
+from hf_divbias.training import inferred, penalised_layer
+from hf_divbias.training.held_out import even_sample
 from tests.objectives import reference
 from tests.tiny import CLASSES, curve, image_rows, text_rows
 
@@ -176,7 +178,7 @@ def test_checkpoints_of_the_warm_up_neither_win_nor_stop_training(make, tmp_path
 
 
 def test_by_default_each_checkpoint_has_the_penalised_layer_and_training_stays_plain(make, tmp_path):
-    rows = text_rows(120).map(lambda row: {"label": row["label"] if row["environment"] == "large" else 0})
+    rows = uneven_rows(120)
     trainer = contest(make, rows=rows)
     best, last = (load_file(tmp_path / f"checkpoint-{step}/model.safetensors") for step in (1, 3))
     assert torch.equal(trainer.model.classifier.weight, best["classifier.weight"])
@@ -269,3 +271,64 @@ def test_rows_labelled_minus_one_are_left_out_and_counted(make, caplog):
 def test_bad_environments_are_refused_before_training(make, sites, settings, message):
     with pytest.raises(UserError, match=message):
         make(text_rows(6).remove_columns("environment").add_column("environment", sites), **settings)
+
+
+def uneven_rows(count):
+    """Rows whose environments differ, so that the penalty changes the layer."""
+    return text_rows(count).map(lambda row: {"label": row["label"] if row["environment"] == "large" else 0})
+
+
+def test_held_out_rows_are_in_no_batch_and_are_all_that_the_layer_is_fitted_to(make, monkeypatch, tmp_path):
+    fitted = []
+    monkeypatch.setattr(
+        penalised_layer, "fit_invariant", lambda rows, _, __, plain, *rest: (fitted.append(rows), (plain, 1.0))[1]
+    )
+    settings = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01}
+    trainer = make(text_rows(40), penalty_held_out=0.25, **settings)
+    trainer.train()
+    held = np.flatnonzero(trainer.held_out)
+    assert len(held) == 10 and {*trainer._epoch_keeper.sampler} == {*range(40)} - {*held}
+    np.testing.assert_allclose(fitted[-1], trainer.last.layer.features(trainer.train_dataset, held), atol=1e-6)
+    assert trainer.card_facts().settings["penalty_held_out"] == 0.25
+    resumed = make(text_rows(40), **settings)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
+    (tmp_path / "checkpoint-2/held_out.safetensors").unlink()  # As an earlier release wrote it.
+    earlier = make(text_rows(40), penalty_held_out=0.25, **settings)
+    earlier.train(str(tmp_path / "checkpoint-2"))
+    assert earlier.held_out is None and len(fitted[-1]) == 40
+
+
+def test_by_default_rows_are_held_out_if_there_are_enough_and_training_would_repeat_them(make):
+    def held(rows, **settings):
+        trainer = make(given={"train_dataset": rows}, **{"max_steps": -1} | settings)
+        trainer.study_rows(None)
+        return 0 if trainer.held_out is None else trainer.held_out.sum()
+
+    rows = Dataset.from_dict({"input_ids": [[1]] * 1000, "label": [0, 1] * 500, "environment": [*"aabb"] * 250})
+    assert held(rows) == held(rows, max_steps=250) == 200
+    assert held(rows, num_train_epochs=1) == held(rows, max_steps=249) == held(rows, penalty_held_out=0) == 0
+    assert held(rows.select(range(900))) == held(rows, penalty_layers="all") == 0
+    assert held(rows.map(lambda row, n: {"label": int(n < 20)}, with_indices=True)) == 0
+    with pytest.raises(UserError, match="fewer than 2 of some class"):
+        held(rows, penalty_held_out=0.001)
+
+
+def test_a_small_stratum_gives_half_of_its_rows_and_a_large_one_its_classes_in_proportion():
+    strata, labels = np.repeat([0, 0, 1], [600, 200, 20]), np.repeat([0, 1, 0], [600, 200, 20])
+    mask = even_sample(strata, labels, 110, seed=0)
+    assert np.bincount((2 * strata + labels)[mask]).tolist() == [75, 25, 10]
+
+
+def test_evaluate_scores_the_control_beside_the_penalised_model(make):
+    rows, given = uneven_rows(120), {"compute_metrics": lambda found: {"spread": float(found.predictions.std())}}
+    trainer, plain = (
+        make(rows, given=given, penalty_weight=weight, environment_column="environment") for weight in (None, 0)
+    )
+    assert "eval_control_accuracy" not in trainer.evaluate()
+    trainer.train(), plain.train()
+    found, wanted = trainer.evaluate(), plain.evaluate()
+    for name in ("accuracy", "worst_group_accuracy", "accuracy/small", "loss", "spread"):
+        assert found[f"eval_control_{name}"] == pytest.approx(wanted[f"eval_{name}"])
+    assert found["eval_loss"] != found["eval_control_loss"] and "eval_control_accuracy" not in wanted
+    assert trainer.evaluate()["eval_loss"] == found["eval_loss"]
