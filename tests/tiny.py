@@ -26,6 +26,7 @@ _CONFIGS = {
     "roberta": ("roberta", {**_TEXT, "intermediate_size": 32}),
     "gpt2": ("gpt2", {**_TEXT, "bos_token_id": 2, "eos_token_id": 3}),
     "vit": ("vit", {**_TEXT, "intermediate_size": 32, "image_size": 32, "patch_size": 16}),
+    "dinov2": ("dinov2", {**_TEXT, "num_hidden_layers": 2, "image_size": 32, "patch_size": 16}),
 }
 
 
@@ -42,7 +43,7 @@ def save_model(kind, folder):
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(
         folder
     )
-    if kind == "vit":
+    if kind in ("vit", "dinov2"):
         transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
         return
     inputs = ["input_ids", *["token_type_ids"] * (model_type == "bert"), "attention_mask"]

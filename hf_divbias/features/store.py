@@ -42,8 +42,13 @@ class FeatureStore:
         self.model, self.width = model, model.config.num_features
         dtype = feature_dtype(precision, model)
         self.inference = Inference(model.encode, (self.width,), model.device, batch_size, dtype, quiet, workers)
-        self.identity = [_FORMAT, *backbone_identity(model), str(dtype)]
+        self.backbone = [_FORMAT, *_backbone_alone(model), str(dtype)]
         self.precision, self.seconds, self.rows_extracted = str(dtype).removeprefix("torch."), 0.0, 0
+
+    @property
+    def identity(self) -> list[object]:
+        """All that decides the features. Token heads may have been trained since the store was made."""
+        return self.backbone + _token_heads(self.model)
 
     def features(self, source: Source, name: str) -> np.ndarray:
         """Return the features, (rows, features), mapped from disk. Every process must call this."""
@@ -113,7 +118,15 @@ def feature_dtype(precision: str, model: EncoderModel) -> torch.dtype:
 
 def backbone_identity(model: EncoderModel) -> list[object]:
     """Return, as JSON values, all of a model that decides its features."""
+    return _backbone_alone(model) + _token_heads(model)
+
+
+def _backbone_alone(model: EncoderModel) -> list[object]:
     return [_describe(model), _weights_digest(model.backbone)]
+
+
+def _token_heads(model: EncoderModel) -> list[object]:
+    return [model.config.token_heads, _weights_digest(model.token_heads)] if model.config.token_heads else []
 
 
 def _describe(model: EncoderModel) -> list[object]:

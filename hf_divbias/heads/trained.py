@@ -31,6 +31,10 @@ class Diverse(HeadKind):
 
     description = "trained to look at other features than the other heads of its set (weight {weight:.3g})"
 
+    def describe(self, provenance: Provenance) -> str:
+        text = super().describe(provenance)
+        return text.replace("features", "words or patches") if provenance.details.get("space") == "tokens" else text
+
     @staticmethod
     def provenance(details: Mapping[str, object]) -> Provenance:
         """Return that of a diverse head."""

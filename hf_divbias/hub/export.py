@@ -131,7 +131,9 @@ class ExportedModel:
         gap = (logits - self._logits).abs().max()
         # Accelerators may convolve in fewer bits than float32, and so may a model that is stored in fewer.
         exact = device.type == "cpu" and loaded.dtype == torch.float32
-        if isinstance(self._source, MultiHeadModel) and fits_stock_class(self._source.config):
+        if isinstance(self._source, MultiHeadModel) and (
+            fits_stock_class(self._source.config) or self._source.token_heads
+        ):
             exact = False  # The stock class only approximates the pooling.
         if not gap <= _TOLERANCE * (1 if exact else 30) * self._logits.abs().max().clamp_min(1):
             raise RuntimeError(f"The exported model's logits differ by {gap:.3g} after loading, so it was not kept.")

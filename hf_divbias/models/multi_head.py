@@ -15,16 +15,18 @@ from transformers.utils import ModelOutput
 from hf_divbias.errors import UserError
 from hf_divbias.models.backbones import load_backbone
 from hf_divbias.models.bank import Head, HeadBank
-from hf_divbias.models.encoder import EncoderConfig, EncoderModel
+from hf_divbias.models.encoder import EncoderConfig, EncoderModel, TokenHeads
 from hf_divbias.models.labels import label_settings, name_classes
 from hf_divbias.models.no_bias import without_bias
 from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
 from hf_divbias.models.stock import fits_stock_class, stock_classifier
+from hf_divbias.models.stock_attention import attention_classifier, fits_stock_attention
 from hf_divbias.processes import pooled
 
 CONTROL = "control"
 NUM_HEADS = 64
 MOST_HEAD_WEIGHTS = 500_000_000
+_LEAST_SHARE = 1e-4  # Of a token head's logit in another head's. A smaller one is left out of an export.
 _NO_BIAS = 1e-4  # What rounding leaves of a bias of zero.
 
 
@@ -41,7 +43,7 @@ class MultiHeadConfig(EncoderConfig):
     """
 
     model_type = "hf_divbias_multi_head"
-    keys_to_ignore_at_inference = ["head_logits", "layer_outputs", "features"]
+    keys_to_ignore_at_inference = ["head_logits", "layer_outputs", "features", "attention", "tokens", "token_mask"]
 
     num_heads: int = NUM_HEADS
     added_heads: list[dict] | None = None
@@ -71,6 +73,8 @@ class MultiHeadOutput(ModelOutput):
         head_logits: Every head's, in the order of `head_ids`, (rows, heads, classes).
         layer_outputs: For each layer of the trained heads, its output before the activation, (heads, rows, outputs).
         features: What the heads read, (rows, features). Given in training only.
+        attention: Given `tokens`, that of each token head, (rows, heads, tokens). `head_logits` then holds those heads
+            alone, `logits` is their mean, and `tokens` (in float32) and `token_mask` are passed on.
     """
 
     loss: Tensor | None = None
@@ -78,6 +82,9 @@ class MultiHeadOutput(ModelOutput):
     head_logits: Tensor | None = None
     layer_outputs: tuple[Tensor, ...] | None = None
     features: Tensor | None = None
+    attention: Tensor | None = None
+    tokens: Tensor | None = None
+    token_mask: Tensor | None = None
 
 
 class MultiHeadModel(EncoderModel):
@@ -226,6 +233,19 @@ class MultiHeadModel(EncoderModel):
         if self.config.selected_head not in self.head_ids:
             self.config.selected_head = CONTROL
 
+    def _add_token_heads(self, width: int, layer: int) -> None:
+        """Start anew, with a token head for each diverse head. Their logits join the features."""
+        config, device, pooled = self.config, self.bank.centre.device, self.config.pooled_features
+        config.token_heads = {"heads": config.num_heads, "classes": config.num_labels, "width": width, "layer": layer}
+        config.num_features = pooled + config.num_heads * config.num_labels
+        self.token_heads = TokenHeads(**config.token_heads).to(device)
+        self.bank = HeadBank(1 + config.num_heads, config.layer_sizes, config.negative_slope)
+        self.bank.reset_parameters()
+        self.bank.to(device)
+        if self.own_head:
+            [(weight, bias)] = self.own_head
+            self.own_head = [(nn.functional.pad(weight[:, :pooled], (0, config.num_features - pooled)), bias)]
+
     def _set_classes(self, labels: Sequence[str], kept: int) -> None:
         """Name the classes anew. Each head keeps its first `kept` outputs, and never answers any later class."""
         for bank in (self.bank, *self.added):
@@ -256,7 +276,8 @@ class MultiHeadModel(EncoderModel):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        nn.Module.zero_grad(self.bank if self._resting else self, set_to_none)
+        for part in (self.bank, self.token_heads or self.bank) if self._resting else (self,):
+            nn.Module.zero_grad(part, set_to_none)
 
     def forward(
         self,
@@ -268,7 +289,7 @@ class MultiHeadModel(EncoderModel):
         labels: Tensor | None = None,
         pixel_attention_mask: Tensor | None = None,
         spatial_shapes: Tensor | None = None,
-        **unused: Any,
+        **others: Any,
     ) -> MultiHeadOutput:
         """Classify tokens, pixels or features with every head.
 
@@ -283,6 +304,10 @@ class MultiHeadModel(EncoderModel):
             >>> model(pixel_values=torch.rand(5, 3, 8, 8)).logits.shape
             torch.Size([5, 2])
         """
+        if self.token_heads is not None and "token_mask" in others:  # Cached tokens, from `DiversityTrainer`.
+            tokens, mask = others["tokens"].float(), others["token_mask"]
+            every, attention = self.token_heads(tokens, mask)
+            return MultiHeadOutput(None, every.mean(1), every, attention=attention, tokens=tokens, token_mask=mask)
         if features is None:
             features = self.encode(
                 input_ids=input_ids,
@@ -305,7 +330,7 @@ class MultiHeadModel(EncoderModel):
         """Return one head as a classifier with its own copy of the backbone.
 
         A linear head comes back in the stock class if it reads what that class does, or the mean or first token of a
-        BERT-like encoder. Any other comes back as a `OneHeadModel`.
+        BERT-like encoder. So does a token head on such an encoder or a ViT. Any other comes back as a `OneHeadModel`.
 
         Args:
             head: The head's id. By default, the selected head.
@@ -316,17 +341,54 @@ class MultiHeadModel(EncoderModel):
             torch.Size([5, 2])
         """
         layers = self.head(head or self.config.selected_head)
-        if self.backbone is not None and len(layers) == 1 and fits_stock_class(self.config):
-            return stock_classifier(self.backbone, self.config, *layers[0]).eval()
+        if not (read := self._token_heads_in(layers)):
+            return self._pooled_classifier(layers)
+        assert self.token_heads is not None
+        if self.backbone is not None and self._fits_attention_layer(layers):
+            own, (weight, bias), index = self.token_heads, layers[0], read[0]
+            mix = own.gain * weight[:, self.config.pooled_features :].unflatten(1, own.bias.shape)[:, index]
+            weight, query = mix @ own.weight[index] / own.scale, own.query[index] / own.scale
+            bias = bias + mix @ own.bias[index] - weight @ own.centre
+            return attention_classifier(self.backbone, self.config, query, weight, bias).requires_grad_().eval()
+        model = OneHeadModel(self._one_head_config(head_hidden_sizes=[]), copy.deepcopy(self.backbone))
+        model.token_heads = copy.deepcopy(self.token_heads)
+        model.layers[0].weight, model.layers[0].bias = map(nn.Parameter, layers[0])
+        return model.requires_grad_().eval()
+
+    def _needs_distilling(self, head: str) -> bool:
+        """Say whether only its token heads keep a head from going into the stock class."""
+        layers, has_stock_class = self.head(head), self.config.pooling == "classifier" or fits_stock_class(self.config)
+        return has_stock_class and bool(self._token_heads_in(layers)) and not self._fits_attention_layer(layers)
+
+    def _token_heads_in(self, layers: Head) -> list[int]:
+        """Return the indices of the token heads that have a share in a head."""
+        if self.token_heads is None:
+            return []
+        shares = self.token_heads.gain * layers[0][0][:, self.config.pooled_features :].abs().amax(0)
+        return (shares.view_as(self.token_heads.bias).amax(1) > _LEAST_SHARE).nonzero().flatten().tolist()
+
+    def _fits_attention_layer(self, layers: Head) -> bool:
+        alone = len(self._token_heads_in(layers)) == 1 and not layers[0][0][:, : self.config.pooled_features].any()
+        return alone and fits_stock_attention(self.config)
+
+    @torch.no_grad()
+    def _pooled_classifier(self, layers: Head) -> PreTrainedModel:
+        """Return the classifier of a head, without its weights on any token heads."""
+        width = self.config.pooled_features
+        layers = [(layers[0][0][:, :width].contiguous(), layers[0][1]), *layers[1:]]
+        hidden = [len(bias) for _, bias in layers[:-1]]
+        config = self._one_head_config(head_hidden_sizes=hidden, token_heads=None, num_features=width)
+        if self.backbone is not None and len(layers) == 1 and fits_stock_class(config):
+            return stock_classifier(self.backbone, config, *layers[0]).eval()
         backbone = copy.deepcopy(self.backbone)
         slots: list[nn.Module]
         has_bias = self.config.classifier_bias
         fits_layer = len(layers) == 1 and (has_bias or layers[0][1].abs().max() < _NO_BIAS)
         if backbone is not None and self.config.pooling == "classifier" and fits_layer:
-            model, slots = backbone, [nn.Linear(self.config.num_features, self.config.num_labels, has_bias)]
+            model, slots = backbone, [nn.Linear(width, self.config.num_labels, has_bias)]
             model.set_submodule(self.config.classifier_path, slots[0])
         else:
-            model = OneHeadModel(self._one_head_config(head_hidden_sizes=[len(b) for _, b in layers[:-1]]), backbone)
+            model = OneHeadModel(config, backbone)
             slots = list(model.layers)
         for slot, (weight, bias) in zip(slots, layers, strict=True):
             slot.weight, slot.bias = nn.Parameter(weight), None if slot.bias is None else nn.Parameter(bias)

@@ -21,7 +21,7 @@ from transformers.initialization import no_init_weights
 
 from hf_divbias.models.encoder import EncoderConfig
 
-_TOKEN_SIZE = 1 / 64  # The root mean square of the tokens that are averaged, and of the one that the dense layer reads.
+TOKEN_SIZE = 1 / 64  # The root mean square of the tokens that are averaged, and of the one that the dense layer reads.
 _GAIN = 128  # Of each of two projections of the mean, so that it outweighs the first token's residual connection.
 _OFFSET = 128  # In token sizes. Beside so large a constant, a layer norm divides every row by nearly the same number.
 
@@ -38,7 +38,7 @@ class _Family:
     output: str = "attention.output.dense"
 
 
-_FAMILIES = {
+FAMILIES = {
     "bert": _Family("bert.pooler.dense", "classifier"),
     "roberta": _Family(),
     "xlm-roberta": _Family(),
@@ -53,9 +53,7 @@ _FAMILIES = {
 
 def can_pool(backbone: PreTrainedConfig, pooling: str) -> bool:
     """Say whether the backbone's stock classifier can be made to pool in this way."""
-    return (
-        backbone.model_type in _FAMILIES and pooling in ("mean", "cls") and not getattr(backbone, "is_decoder", False)
-    )
+    return backbone.model_type in FAMILIES and pooling in ("mean", "cls") and not getattr(backbone, "is_decoder", False)
 
 
 def needs_pooling_layer(backbone: PreTrainedConfig, pooling: str) -> bool:
@@ -73,38 +71,38 @@ def fits_stock_class(config: EncoderConfig) -> bool:
         return False
     if config.dense_layers or config.unpooled_tokens or config.normalisation == "l2":
         return False
-    any_size = _FAMILIES[backbone.model_type].tanh and (config.pooling == "cls" or bool(config.normalisation))
-    return any_size or 2 * (config.num_labels + 1) <= config.num_features
+    any_size = FAMILIES[backbone.model_type].tanh and (config.pooling == "cls" or bool(config.normalisation))
+    return any_size or 2 * (config.num_labels + 1) <= config.pooled_features
 
 
 @torch.no_grad()
 def with_pooling_layer(backbone: PreTrainedModel) -> PreTrainedModel:
     """Return a copy of the backbone with one more layer, whose first token is the layer norm of the tokens' mean."""
-    model, layers = _classifier_of(backbone, 1)
-    _average(layers, _FAMILIES[backbone.config.model_type])
+    model, layers = classifier_of(backbone, 1)
+    _average(layers, FAMILIES[backbone.config.model_type])
     return model.base_model.eval()
 
 
 @torch.no_grad()
 def stock_classifier(backbone: PreTrainedModel, config: EncoderConfig, weight: Tensor, bias: Tensor) -> PreTrainedModel:
     """Return a copy of the backbone that gives the logits of the head `weight`, (classes, features), and `bias`."""
-    family, weight = _FAMILIES[backbone.config.model_type], weight.cpu().float()
-    model, layers = _classifier_of(backbone, int(config.pooling == "mean" or bool(config.normalisation)))
+    family, weight = FAMILIES[backbone.config.model_type], weight.cpu().float()
+    model, layers = classifier_of(backbone, int(config.pooling == "mean" or bool(config.normalisation)))
     model.config.id2label, model.config.label2id = dict(config.id2label), dict(config.label2id)
     model.config.problem_type, model.num_labels = "single_label_classification", len(bias)
     if config.pooling == "mean" and not config.normalisation:
-        weight = _average_without_normalising(layers, family, weight)
+        weight = average_without_normalising(layers, family, weight)
     else:
         if config.pooling == "mean":
             _average(layers, family)
         if config.normalisation:
             weight = weight / config.num_features**0.5  # A layer norm gives vectors of that length.
         weight = weight / _shrink(layers[-1])
-    _read_first_token(model, family, weight, bias)
+    read_first_token(model, family, weight, bias)
     return model.to(backbone.device)
 
 
-def _classifier_of(backbone: PreTrainedModel, more_layers: int) -> tuple[PreTrainedModel, nn.ModuleList]:
+def classifier_of(backbone: PreTrainedModel, more_layers: int) -> tuple[PreTrainedModel, nn.ModuleList]:
     """Return a stock classifier with the backbone's weights, and its layers. An added layer is a plain layer norm."""
     settings = copy.deepcopy(backbone.config)
     settings.num_hidden_layers += more_layers
@@ -115,7 +113,7 @@ def _classifier_of(backbone: PreTrainedModel, more_layers: int) -> tuple[PreTrai
     for norm in _norms(model):
         norm.weight.fill_(1)
     model.base_model.load_state_dict(backbone.state_dict(), strict=False)
-    return model, model.base_model.get_submodule(_FAMILIES[settings.model_type].layers)
+    return model, model.base_model.get_submodule(FAMILIES[settings.model_type].layers)
 
 
 def _average(layers: nn.ModuleList, family: _Family) -> None:
@@ -127,7 +125,7 @@ def _average(layers: nn.ModuleList, family: _Family) -> None:
     output.weight.copy_(_GAIN * rotation)
 
 
-def _average_without_normalising(layers: nn.ModuleList, family: _Family, weight: Tensor) -> Tensor:
+def average_without_normalising(layers: nn.ModuleList, family: _Family, weight: Tensor) -> Tensor:
     """Make the last layer give the part of the tokens' mean that `weight` reads. Return the weight on that output.
 
     Runs of earlier releases have such features. The layer holds copies of that part, and of a constant
@@ -139,13 +137,13 @@ def _average_without_normalising(layers: nn.ModuleList, family: _Family, weight:
     copies = _signed_copies(len(basis) + 1, weight.shape[1], paired=True)
     signal, constant, count = copies[:, :-1], copies[:, -1], float(copies[:, 0].abs().sum())
     value.weight.copy_(_GAIN / 16 * signal @ basis)
-    value.bias.copy_(_GAIN / 16 * _OFFSET * _TOKEN_SIZE * constant)
+    value.bias.copy_(_GAIN / 16 * _OFFSET * TOKEN_SIZE * constant)
     output.weight.copy_(_GAIN * 4 * copies @ copies.T / count)
-    _norms(layers[-1])[-1].weight.copy_(signal.abs().sum(1) * _OFFSET * _TOKEN_SIZE * constant.square().mean().sqrt())
+    _norms(layers[-1])[-1].weight.copy_(signal.abs().sum(1) * _OFFSET * TOKEN_SIZE * constant.square().mean().sqrt())
     return weight @ basis.T @ signal.T / count
 
 
-def _read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, bias: Tensor) -> None:
+def read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, bias: Tensor) -> None:
     """Make the dense layer and the classifier apply the head to the first token.
 
     tanh is linear near zero. For ReLU and GELU, f(x) - f(-x) = x.
@@ -176,9 +174,9 @@ def _signed_copies(size: int, width: int, paired: bool) -> Tensor:
 
 
 def _shrink(layer: nn.Module) -> float:
-    """Scale the layer's output to `_TOKEN_SIZE`, and return the factor."""
+    """Scale the layer's output to `TOKEN_SIZE`, and return the factor."""
     norm = _norms(layer)[-1]
-    factor = _TOKEN_SIZE / float((norm.weight.square() + norm.bias.square()).mean().sqrt())
+    factor = TOKEN_SIZE / float((norm.weight.square() + norm.bias.square()).mean().sqrt())
     for values in norm.parameters():
         values.mul_(factor)
     return factor

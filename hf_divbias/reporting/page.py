@@ -10,6 +10,7 @@ from hf_divbias.data.roles import Role
 from hf_divbias.metrics.functions import accuracy_interval
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.rendering import PAGES
+from hf_divbias.reporting.steps import command_line
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.reporting.views import ShownEnvironment, Views
 from hf_divbias.selection.rules import main_selection
@@ -67,6 +68,7 @@ def report_page(
         environments=environments,
         renamed=dict(zip(NAMES, _UNEXPLAINED, strict=True)) if environments and not results.inferred_cue else {},
         interval=accuracy_interval,
+        select_command=lambda head: command_line("select", folder, head=head),
     )
 
 

@@ -1,22 +1,20 @@
 """The parts of the report that need the model: groups of heads, what they look at, and disputed rows."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from hf_divbias.auditing.records import Example
-from hf_divbias.data.images import encoded
-from hf_divbias.data.rows import sample_indices
+from hf_divbias.data.rows import Preprocessor, sample_indices
 from hf_divbias.heads.pool import Pool
 from hf_divbias.models.multi_head import MultiHeadModel
+from hf_divbias.reporting.attention import Attention, attention_of
 from hf_divbias.reporting.explain import disagreements, group_heads, pixel_map, word_effects
+from hf_divbias.reporting.pictures import file_uri, heat_colours, picture_uri
 from hf_divbias.storage.rows import StoredRows
 
 _COMPARED_ROWS, _MAPPED_ROWS, _MAPPED_IMAGES, _WORDS, _DISPUTES = 4000, 512, 3, 8, 12
-_HEAT = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])
 
 
 @dataclass(frozen=True)
@@ -78,15 +76,22 @@ class Views:
     originals: list[str]
     differing: float | None
     disputes: list[Dispute]
+    attention: Attention | None = None
 
 
 def look_inside(
-    pool: Pool, stored: StoredRows, classes: Sequence[str], head: str, answers: np.ndarray | None = None
+    pool: Pool,
+    stored: StoredRows,
+    classes: Sequence[str],
+    head: str,
+    answers: np.ndarray | None = None,
+    preprocessor: Preprocessor | None = None,
 ) -> Views:
     """Explain the heads, of which `head` is selected.
 
     Args:
         answers: If the exported model is not that head, its class index for each of `stored.examples`.
+        preprocessor: With it, the examples pass through the backbone to show the attention of any token heads.
     """
     model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)
@@ -101,11 +106,12 @@ def look_inside(
     if stored.probes.words:
         names, effects = word_effects(model, stored.probes)
         words = {index: _strongest_words(names, effects[:, index], classes) for index in shown}
-    elif isinstance(model, MultiHeadModel) and model.backbone is None:
+    elif isinstance(model, MultiHeadModel) and model.backbone is None and not model.config.token_heads:
         pictures = {
-            index: [_uri(_heat(pixel_map(model, model.head_ids[index], values[:_MAPPED_ROWS])))] for index in shown
+            index: [picture_uri(_heat(pixel_map(model, model.head_ids[index], values[:_MAPPED_ROWS])))]
+            for index in shown
         }
-        originals = [_file_uri(row[0]) for row in stored.examples.inputs[:_MAPPED_IMAGES]]
+        originals = [file_uri(row[0]) for row in stored.examples.inputs[:_MAPPED_IMAGES]]
     found = [
         HeadGroup(
             [ids[index] for index in sorted(group)],
@@ -117,7 +123,8 @@ def look_inside(
     predicted = pool.predict(rows.values[stored.examples.indices]).heads
     disputes = _disputes(stored, classes, predicted[0], predicted[selected] if answers is None else np.asarray(answers))
     differing = float(distances[0, selected]) if answers is None else None
-    return Views(stored.examples.split, head, found, originals, differing, disputes)
+    attention = attention_of(pool, stored, classes, head, preprocessor) if preprocessor else None
+    return Views(stored.examples.split, head, found, originals, differing, disputes, attention)
 
 
 def _strongest_words(words: list[str], effects: np.ndarray, classes: Sequence[str]) -> list[tuple[str, str, float]]:
@@ -141,19 +148,9 @@ def _disputes(stored: StoredRows, classes: Sequence[str], control: np.ndarray, o
 
 
 def _shown(row: list[str | bytes]) -> tuple[list[str], str | None]:
-    picture = next((_file_uri(value) for value in row if isinstance(value, bytes)), None)
+    picture = next((file_uri(value) for value in row if isinstance(value, bytes)), None)
     return [value for value in row if isinstance(value, str)], picture
 
 
 def _heat(sizes: np.ndarray) -> np.ndarray:
-    levels = np.nan_to_num(sizes / max(sizes.max(), 1e-30))
-    return np.stack([np.interp(levels, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], axis=-1)
-
-
-def _uri(pixels: np.ndarray) -> str:
-    return _file_uri(encoded(Image.fromarray(pixels.astype(np.uint8)), "JPEG" if max(pixels.shape) > 64 else "PNG"))
-
-
-def _file_uri(content: bytes) -> str:
-    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return heat_colours(np.nan_to_num(sizes / max(sizes.max(), 1e-30)))

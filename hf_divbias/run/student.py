@@ -3,6 +3,7 @@
 import copy
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,10 +105,11 @@ def teach(run: RunState, answers: Answers, fine_tune: bool, progress: Progress |
         logger.warning("Warning: the fine-tuned model did not learn the teacher's answers, so it is not used.")
         run.adopt("selection", replace(choice, teaching=replace(teaching, ahead=False)))
         return None
-    student = _scored(run, model, lesson)
+    student = scored_student(run, model, lesson.scored)
     teaching = replace(teaching, done=True, seconds=time.perf_counter() - began)
     run.adopt(
-        "selection", replace(choice, estimate=estimate, gain=gain, source=_source(run, student), teaching=teaching)
+        "selection",
+        replace(choice, estimate=estimate, gain=gain, source=student_on_source(run, student), teaching=teaching),
     )
     return student
 
@@ -121,10 +123,10 @@ def _judged(choice: Choice, teacher: Adapter, control: Rival, last_layer: Rival,
     return replace(choice, estimate=estimate, gain=gain)
 
 
-def _logits(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) -> np.ndarray:
+def logits_on(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) -> np.ndarray:
     """Return a classifier's logits, (rows, classes)."""
     inference = Inference(lambda **batch: model(**batch).logits, (len(run.results.classes),), model.device, BATCH_SIZE)
-    return torch.cat(list(inference.blocks(_rows(run, inputs), f"Scoring {name}"))).nan_to_num().numpy()
+    return torch.cat(list(inference.blocks(as_rows(run, inputs), f"Scoring {name}"))).nan_to_num().numpy()
 
 
 def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tuple[PreTrainedModel, np.ndarray]:
@@ -141,13 +143,13 @@ def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tup
         if attempt:
             logger.info("The model does not agree with its teacher yet, so there is another round.")
         start = copy.deepcopy(model) if model else _start(run, lesson)
-        model = distil(start, _rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
-        logits = _logits(run, model, lesson.sample, "target")
+        model = distil(start, as_rows(run, lesson.inputs), lesson.probabilities, run.results.seed, boost, progress)
+        logits = logits_on(run, model, lesson.sample, "target")
         agreement = 1 - (logits.argmax(1) != lesson.wanted.argmax(1))[lesson.taught].sum() / max(1, len(lesson.taught))
         best = [max([*best, (agreement, model, logits)], key=lambda own: own[0])]
         if agreement >= _AGREED:
             break
-        if np.mean(_logits(run, model, train, "train").argmax(1) == labels) < known - _WRECKED:
+        if np.mean(logits_on(run, model, train, "train").argmax(1) == labels) < known - _WRECKED:
             model, boost = None, boost / 5
         elif agreement < _FAR_BEHIND:
             boost *= 3
@@ -189,14 +191,16 @@ def _calibrated(
     return model, factor * logits
 
 
-def _scored(run: RunState, model: PreTrainedModel, lesson: Lesson) -> Student:
-    rows = {name: run.rows.splits[name].take(indices) for name, (indices, _) in lesson.scored.items()}
+def scored_student(run: RunState, model: PreTrainedModel, scored: Mapping[str, tuple[np.ndarray, Inputs]]) -> Student:
+    """Run the model on some rows of each split, given as their indices and inputs."""
+    rows = {name: run.rows.splits[name].take(indices) for name, (indices, _) in scored.items()}
     rows["train"] = replace(rows["train"], facts={"sampled_from": len(run.rows.training_keys)})
-    logits = {name: _logits(run, model, inputs, name) for name, (_, inputs) in lesson.scored.items()}
-    return Student(model, rows, logits, _logits(run, model, run.rows.examples.cells(), "examples").argmax(1))
+    logits = {name: logits_on(run, model, inputs, name) for name, (_, inputs) in scored.items()}
+    return Student(model, rows, logits, logits_on(run, model, run.rows.examples.cells(), "examples").argmax(1))
 
 
-def _source(run: RunState, student: Student) -> SourceScores | None:
+def student_on_source(run: RunState, student: Student) -> SourceScores | None:
+    """Score it and the control on rows like the training ones."""
     name = next(iter(Role.VALIDATION.among(student.rows)), "train")
     if name == "train" and run.results.start:
         return None
@@ -206,5 +210,6 @@ def _source(run: RunState, student: Student) -> SourceScores | None:
     return source_scores(*answers, rows.labels, run.results.metric, unseen_by_control=name != "train")
 
 
-def _rows(run: RunState, inputs: Inputs) -> RawRows:
+def as_rows(run: RunState, inputs: Inputs) -> RawRows:
+    """Return inputs as the run's model reads them."""
     return RawRows(as_dataset(inputs, run.layout.inputs), run.preprocessor)

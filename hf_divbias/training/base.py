@@ -210,12 +210,16 @@ class BaseTrainer(StrataTrainer):
     def get_train_dataloader(self) -> DataLoader:
         if self.train_dataset is None:
             raise UserError("Training needs a train_dataset.")
-        args, strata = self.args, self.drawn_strata()
+        strata = self.drawn_strata()
         batches = self.data.batches(self.train_dataset, "train")
         if (carried := self.batch_strata(strata)) is not None:
             batches.arrays[STRATA] = carried
         if self.data.cached:
             self._ready_heads(batches.arrays["features"])
+        return self._training_loader(batches, strata)
+
+    def _training_loader(self, batches: Batches, strata: np.ndarray) -> DataLoader:
+        args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
         sampler = StreamSampler(strata, self.pooled_batch_size * args.gradient_accumulation_steps, seed)
         self._epoch_keeper.sampler = sampler

@@ -17,6 +17,7 @@ from hf_divbias.data.rows import Batch, Preprocessor, RawRows, Rows, subset
 from hf_divbias.errors import UserError
 from hf_divbias.features.inference import Inference
 from hf_divbias.features.store import FeatureStore
+from hf_divbias.features.tokens import TokenStore
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.models.values import values_of
 from hf_divbias.training.sampler import StreamSampler
@@ -112,6 +113,14 @@ class TrainerData:
         """Call this when the backbone's weights may have changed."""
         self.store, self._features = None, {}
 
+    def forget_token_logits(self) -> None:
+        """Call this when token heads may have changed."""
+        self._features = {}
+
+    def token_store(self) -> TokenStore:
+        """Return the cache of the tokens that the model's token heads read."""
+        return TokenStore(self._store())
+
     def rows(self, dataset: Dataset) -> Rows:
         """Wrap a data set. Raw text and images are processed batch by batch, and tokenized rows are only collated."""
         trainer = self.trainer
@@ -175,7 +184,8 @@ class TrainerData:
     def features(self, dataset: Dataset, name: str) -> np.ndarray:
         """Return the backbone's features, (rows, features). Every process must call this."""
         if id(dataset) not in self._features:  # The data set is kept, so that its id is not given to another.
-            self._features[id(dataset)] = dataset, self._store().features(self.rows(dataset), name)
+            store = self.token_store() if self.model.config.token_heads else self._store()
+            self._features[id(dataset)] = dataset, store.features(self.rows(dataset), name)
         return self._features[id(dataset)][1]
 
     def batches(self, dataset: Dataset, name: str, with_labels: bool = True) -> Batches:

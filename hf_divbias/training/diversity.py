@@ -1,6 +1,7 @@
 """Many heads, pushed apart by their input gradients."""
 
 import logging
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import TrainOutput
 from transformers.utils import ModelOutput
 
@@ -23,9 +25,11 @@ from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives import diversity_penalty, regulariser_penalty
 from hf_divbias.selection.choose import Selector
 from hf_divbias.selection.rules import Choice
+from hf_divbias.threads import use_threads
+from hf_divbias.training import tokens
 from hf_divbias.training.adapt import AdaptTrainer
 from hf_divbias.training.config import MOST_HEAD_UPDATES, head_updates
-from hf_divbias.training.diversity_config import NONE, DiversityConfig
+from hf_divbias.training.diversity_config import NONE, TOKENS, DiversityConfig
 from hf_divbias.training.methods import Method
 
 logger = logging.getLogger(__name__)
@@ -62,14 +66,32 @@ class DiversityTrainer(AdaptTrainer):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         if self.args.refit is None:  # A backbone spreads each cue over all of its features, so claims gain nothing.
-            self.args.refit = self.args.automatic and self.data.model.backbone is None
+            self.args.refit = self.args.automatic and self.data.model.backbone is None and not self.over_tokens
         self.head_sets = self.args.head_sets(self.data.model.config.num_heads)
         self.choice: Choice | None = None
+        if self.over_tokens and self.train_dataset is not None:
+            self._token_width()
+
+    @property
+    def over_tokens(self) -> bool:
+        """Whether `diversity_space` is `tokens`."""
+        return self.args.diversity_space == TOKENS
+
+    def get_train_dataloader(self) -> DataLoader:
+        if not self.over_tokens:
+            return super().get_train_dataloader()
+        rows = tokens.TokenRows.of(self.data, self.train_dataset)
+        tokens.ready_heads(self.data.model, rows.batches.records)
+        strata, labels = self.drawn_strata()[rows.indices], rows.batches.arrays["labels"]
+        self._token_rows, self._log_prior = rows, self._drawn_log_prior(labels, strata)
+        return self._training_loader(rows.batches, strata)
 
     def compute_terms(
         self, output: ModelOutput, labels: Tensor, environments: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Average the risk over the diverse heads and add the penalty. The control has one head's share of the loss."""
+        if self.over_tokens:
+            return self._token_terms(output, labels)
         args, bank, outputs = self.args, self.data.model.bank, output["layer_outputs"]
         heads, logits = len(outputs[-1]), outputs[-1]
         if args.head_dropout:  # It enters the risk alone: the penalties see whole heads, and the control stays plain.
@@ -97,6 +119,23 @@ class DiversityTrainer(AdaptTrainer):
             alone = args.regulariser, args.diversity_score, bank.negative_slope
             terms["regulariser"] = regulariser_penalty(*diverse, bank.standardise(output["features"]), *alone)
             loss = loss + args.regulariser_weight * terms["regulariser"]
+        return loss, terms
+
+    def _token_terms(self, output: ModelOutput, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The classes' log shares are added to the logits in the risk, so that the heads learn a uniform prior."""
+        args, logits = self.args, (output["head_logits"] + self._log_prior).permute(1, 2, 0)
+        self.data.forget_token_logits()
+        loss = nn.functional.cross_entropy(
+            logits, labels.expand(len(logits), -1), reduction="none", label_smoothing=args.label_smoothing_factor
+        ).mean()
+        terms = {"risk": loss.detach()}
+        if args.diversity_weight:
+            sizes = [len(indices) for _, indices in self.head_sets]
+            half = {name: values[::2] for name, values in output.items()}  # It is the same mean, at half the cost.
+            overlaps = tokens.token_penalties(self.data.model.token_heads, half, sizes, args.diversity_score)
+            penalties = [one * (size / len(logits)) for one, size in zip(overlaps, sizes, strict=True)]
+            terms["penalty"] = torch.stack(penalties).detach().sum()
+            loss = sum((weight * penalty for (weight, _), penalty in zip(self.head_sets, penalties, strict=True)), loss)
         return loss, terms
 
     def select(self, selection_dataset: Dataset, rule: str | None = None) -> ExportedModel:
@@ -130,6 +169,7 @@ class DiversityTrainer(AdaptTrainer):
     def provenance(self) -> dict[str, Provenance]:
         args, ids = self.args, self.data.model.head_ids
         how = {"score": args.diversity_score, "similarity": args.diversity_similarity, **args.regularising()}
+        how |= {"space": TOKENS} if self.over_tokens else {}
         diverse = {ids[n]: Diverse.provenance(how | {"weight": weight}) for weight, own in self.head_sets for n in own}
         return super().provenance() | diverse
 
@@ -139,23 +179,56 @@ class DiversityTrainer(AdaptTrainer):
             {name: getattr(self.args, name) for name in ("refit", "target_heads", "word_head")},
         )
         own = {"num_heads": config.num_heads, **self.own_settings("diversity_"), **parts, **self.args.regularising()}
+        own |= {"token_layer": self.args.token_layer} if self.over_tokens else {}
         return CardFacts(method="diverse", settings=own, head=config.selected_head, choice=str(self.choice or ""))
 
     def _check_heads(self) -> None:
         if not isinstance(self.data.model, MultiHeadModel) or self.data.model.config.num_heads < 1:
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
+        if self.over_tokens and self.data.model.config.head_hidden_sizes:
+            raise UserError("Heads over tokens are linear. Leave out head_hidden_sizes, or diversity_space.")
+        config = self.data.model.config
+        if self.over_tokens and config.num_heads * config.num_labels > tokens.MOST_LOGITS:
+            raise UserError(
+                f"{config.num_heads} heads over tokens with {config.num_labels:,} classes have too many logits: the "
+                f"limit is {tokens.MOST_LOGITS:,}. Lower num_heads, or set diversity_space to features."
+            )
+
+    def _token_width(self) -> int:
+        example = self.data.rows(self.train_dataset).inputs([0])
+        return tokens.token_width(self.data.model, example, self.args.token_layer)
 
     def _train_bank(self, checkpoint: str | None, *rest: object, **named: object) -> TrainOutput:
-        return super(AdaptTrainer, self).fit(checkpoint, *rest, **named)
+        if not self.over_tokens:
+            return super(AdaptTrainer, self).fit(checkpoint, *rest, **named)
+        if self.train_dataset is None:
+            raise UserError("Training needs a train_dataset.")
+        model = self.data.model
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.args.seed)
+            model._add_token_heads(self._token_width(), self.args.token_layer)
+        output = super(AdaptTrainer, self).fit(checkpoint, *rest, **named)
+        tokens.finish_heads(model, self._token_rows.batches.records)
+        self.data.forget_token_logits()
+        if not (self.args.automatic or self.own_head()):
+            self._fit_control()
+        return output
+
+    def _threads_for_steps(self) -> AbstractContextManager[None]:
+        return use_threads(parallel=True) if self.over_tokens else super()._threads_for_steps()
+
+    def _drawn_log_prior(self, labels: np.ndarray, strata: np.ndarray) -> Tensor:
+        """Return the log of each class's share of the batches, over that of a uniform prior. An absent class has 0."""
+        drawn = np.bincount(labels, 1 / np.bincount(strata)[strata], len(self.data.classes))
+        shares = torch.tensor(drawn / drawn.sum()).to(self.data.model.bank.centre)
+        return torch.where(shares > 0, (len(shares) * shares).log(), 0)
 
     def _fit_control(self) -> None:
         """An MLP control stays as it was trained, but for a uniform class prior."""
         bank, labels = self.data.model.bank, self.data.labels(self.train_dataset, "train")
         if len(bank.weights) == 1:
             return super()._fit_control()
-        drawn = np.bincount(labels, 1 / np.bincount(self.strata())[self.strata()], len(self.data.classes))
-        shares = torch.tensor(drawn / drawn.sum()).to(bank.centre)
-        bank.biases[-1].data[0] -= torch.where(shares > 0, (len(shares) * shares).log(), 0)
+        bank.biases[-1].data[0] -= self._drawn_log_prior(labels, self.strata())
 
     def _fit_data(self) -> FitData:
         args, sets = self.args, [indices for _, indices in self.head_sets]
@@ -169,7 +242,9 @@ DIVERSE = Method(
     DiversityTrainer,
     "selected among diverse heads",
     about="""Many heads were trained on the same features, with a penalty on heads whose input gradients are alike, so
-that they rely on different evidence. A plain head, the control, was fitted beside them
+that they rely on different evidence.
+{%- if settings.diversity_space == "tokens" %} Each pools the words or patches with its own attention, and the penalty
+compares the gradients token by token.{% endif %} A plain head, the control, was fitted beside them
 {%- if settings.backbone_training == "joint" %}, on the same moving backbone, so it is not fully free of the penalty
 {%- endif %}.{{ " Further heads were then fitted on the same features." if settings.diversity_weight == "auto" }}
 

@@ -14,7 +14,8 @@ from hf_divbias.selection.rules import ADAPT, RULES
 from hf_divbias.training.adapt_config import AdaptConfig
 from hf_divbias.training.config import HEAD_DEFAULTS, setting
 
-AUTO, NONE = "auto", "none"
+AUTO, NONE, TOKENS = "auto", "none", "tokens"
+SPACES = ("features", TOKENS)
 
 _LADDERS = ((1.0,), (1.0, 5.0), (0.5, 2.0, 8.0), (0.3, 1.0, 3.0, 10.0))
 _SMALLEST_SET = 8
@@ -29,6 +30,8 @@ class DiversityConfig(AdaptConfig):
     Args:
         diversity_weight: The penalty's weight. `auto` trains several weights side by side and adds other kinds of
             candidate heads. A number gives the penalty alone, and selects by accuracy, as the paper does.
+        diversity_space: `features`, or `tokens`: each head pools the words or patches with its own attention, and the
+            penalty is on heads whose input gradients lie on the same ones.
         diversity_score: What is differentiated: `margin`, `logit` or `probability`.
         diversity_similarity: How gradients are compared: `overlap`, `dot`, `absolute`, `squared` or `cosine`.
         selection_rule: `adapt`, `accuracy`, `likelihood`, `worst_group` or `worst_class`.
@@ -43,6 +46,10 @@ class DiversityConfig(AdaptConfig):
         "auto",
         "The weight of the penalty on heads with like input gradients; auto trains several weights side by side.",
     )
+    diversity_space: str = setting(
+        "features", "Where heads are to differ: in the pooled features, or in the tokens (words or patches) they read."
+    )
+    token_layer: int = setting(-1, "Under tokens, the backbone's layer or stage that gives them. -1 is the last.")
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
     refit: bool | None = setting(
@@ -79,7 +86,23 @@ class DiversityConfig(AdaptConfig):
         if not self.automatic:
             require_range("diversity_weight", self.diversity_weight, 0)
         self.selection_rule = self.selection_rule or (ADAPT if self.automatic else RULES[0])
+        require_choice("diversity_space", self.diversity_space, SPACES)
+        self._check_tokens()
         super().__post_init__()
+
+    def _check_tokens(self) -> None:
+        if self.diversity_space != TOKENS:
+            if self.token_layer != -1:
+                raise UserError("token_layer has no effect unless diversity_space is tokens.")
+            return
+        unsuited = {
+            "backbone_training joint": self.backbone_training == "joint",
+            f"diversity_similarity {self.diversity_similarity}": self.diversity_similarity != "overlap",
+            "refit": self.refit,
+            **dict.fromkeys(self.regularising(), True),
+        }
+        if name := next((name for name, given in unsuited.items() if given), None):
+            raise UserError(f"diversity_space tokens cannot be used with {name}. Leave out one of the two.")
 
     @property
     def automatic(self) -> bool:

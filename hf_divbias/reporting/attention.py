@@ -1,0 +1,145 @@
+"""Where token heads look: heat maps on example images, and marked words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import isqrt
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hf_divbias.data.rows import Preprocessor, RawRows, as_dataset, sample_indices
+from hf_divbias.heads.pool import Pool
+from hf_divbias.reporting.pictures import heat_colours, picture_uri
+from hf_divbias.storage.rows import StoredRows
+
+_HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS = 8, 5, 3, 2000
+_SIDE, _CHARACTERS = 144, 300
+_FAINTEST = 0.15  # Of a row's largest attention. A word with less is not marked.
+_WEAKER = 0.15  # A head is not offered if its accuracy on the training rows lies further under the best one's.
+
+Marked = list[tuple[str, float]]
+"""A text in pieces, each with its attention as a share of the largest."""
+
+
+@dataclass(frozen=True)
+class HeadAttention:
+    """One head on the example rows.
+
+    Attributes:
+        pictures: Its heat map on each image, as a data URI.
+        texts: Or else each row's texts, marked.
+        answers: Its class for each row.
+        accuracy: On the training rows.
+    """
+
+    head: str
+    pictures: list[str]
+    texts: list[list[Marked]]
+    answers: list[str]
+    accuracy: float
+    agreement_with_control: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The heads that differ most in where they look, out of `count`. `originals` has the images as they see them."""
+
+    heads: list[HeadAttention]
+    originals: list[str]
+    count: int
+
+
+def attention_of(
+    pool: Pool, stored: StoredRows, classes: Sequence[str], selected: str, preprocessor: Preprocessor
+) -> Attention | None:
+    """Show the token heads, if the model has any, on a few of the stored examples."""
+    if not getattr(pool.model.config, "token_heads", None):
+        return None
+    examples, is_text = stored.examples, preprocessor.modality == "text"
+    compared, train = stored.splits[examples.split], stored.splits["train"]
+    answers = pool.predict(compared.values[examples.indices]).heads
+    shown = _of_different_classes(answers[0], _TEXTS if is_text else _IMAGES)
+    rows = RawRows(as_dataset([examples.cells()[index] for index in shown], preprocessor.columns), preprocessor)
+    inputs = [rows.inputs([index]) for index in range(len(shown))]
+    weights = [_attention(pool.model, one) for one in inputs]
+    if not (preprocessor.processor.is_fast if is_text else inputs[0]["pixel_values"].ndim == 4):
+        return None
+    images = [] if is_text else [_as_seen(one["pixel_values"][0]) for one in inputs]
+    sample = train.take(sample_indices(len(train.keys), _COMPARED_ROWS))
+    accuracies = (pool.predict(sample.values).heads == sample.labels).mean(1)
+    predicted = pool.predict(compared.values[sample_indices(len(compared.keys), _COMPARED_ROWS)]).heads
+    own = slice(1, 1 + pool.num_diverse)
+    first = [pool.ids[own].index(selected)] if selected in pool.ids[own] else []
+    heads = [
+        HeadAttention(
+            pool.ids[1 + head],
+            [picture_uri(_with_heat(image, one[head])) for image, one in zip(images, weights, strict=False)],
+            [
+                _marked(preprocessor.processor, examples.inputs[index], one[head])
+                for index, one in zip(shown * is_text, weights, strict=False)
+            ],
+            [classes[answer] for answer in answers[1 + head, shown]],
+            float(accuracies[1 + head]),
+            float(np.mean(predicted[1 + head] == predicted[0])),
+        )
+        for head in _most_different(np.hstack(weights), accuracies[own], first)
+    ]
+    return Attention(heads, list(map(picture_uri, images)), pool.num_diverse)
+
+
+def _of_different_classes(answers: np.ndarray, count: int) -> list[int]:
+    firsts = np.sort(np.unique(answers, return_index=True)[1]).tolist()
+    return list(dict.fromkeys([*firsts, *range(len(answers))]))[:count]
+
+
+@torch.no_grad()
+def _attention(model: Any, inputs: dict[str, Tensor]) -> np.ndarray:
+    """Return each head's attention on one row, (heads, tokens)."""
+    inputs, heads = {name: value.to(model.device) for name, value in inputs.items()}, model.token_heads
+    return heads(*model.eval()._with_tokens(inputs, heads.layer)[1:])[1][0].cpu().numpy()
+
+
+def _most_different(weights: np.ndarray, accuracies: np.ndarray, first: list[int]) -> list[int]:
+    """Take in turn the head whose attention, (heads, tokens), lies furthest from that of all taken so far."""
+    taken = first or [int(accuracies.argmax())]
+    left = [head for head in np.flatnonzero(accuracies >= accuracies.max() - _WEAKER).tolist() if head not in taken]
+    while left and len(taken) < _HEADS:
+        distances = np.abs(weights[left, None] - weights[taken]).sum(-1).min(1)
+        taken.append(left.pop(distances.argmax()))
+    return taken
+
+
+def _as_seen(pixels: Tensor) -> np.ndarray:
+    """Turn the model's input, (channels, height, width), back into a small picture. It has the processor's crop."""
+    low, high = pixels.amin((1, 2), keepdim=True), pixels.amax((1, 2), keepdim=True)
+    levels = (255 * (pixels - low) / (high - low).clamp_min(1e-6)).expand(3, -1, -1)
+    return np.array(Image.fromarray(levels.permute(1, 2, 0).byte().numpy()).resize((_SIDE, _SIDE)))
+
+
+def _with_heat(image: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Class and register tokens come first, and have no place. The patches are dim if the head looks at those."""
+    side = isqrt(len(weights))
+    grid = np.sqrt(weights[-(side**2) :] / weights.max()).reshape(side, side)
+    levels = np.array(Image.fromarray(grid).resize(image.shape[1::-1], Image.Resampling.BILINEAR))
+    return 0.45 * image.mean(-1, keepdims=True) + 0.55 * heat_colours(levels)
+
+
+def _marked(tokenizer: Any, texts: Sequence[str], weights: np.ndarray) -> list[Marked]:
+    """Return, of each text, the part around its most attended word."""
+    encoded, found = tokenizer(*texts, truncation=True, return_offsets_mapping=True), []
+    places = list(zip(encoded.sequence_ids(), encoded["offset_mapping"], weights / weights.max(), strict=True))
+    for number, text in enumerate(texts):
+        levels = np.zeros(len(text) + 1)
+        for owner, (start, end), level in places:
+            if owner == number and level >= _FAINTEST:
+                levels[start:end] = round(float(level), 2)
+        start = int(np.clip(levels.argmax() - _CHARACTERS // 2, 0, max(0, len(text) - _CHARACTERS)))
+        end = min(len(text), start + _CHARACTERS)
+        edges = [start, *(start + 1 + np.flatnonzero(np.diff(levels[start:end]))).tolist(), end]
+        pieces = [(text[left:right], float(levels[left])) for left, right in pairwise(edges)]
+        found.append([("…", 0.0)] * (start > 0) + pieces + [("…", 0.0)] * (end < len(text)))
+    return found
