@@ -111,6 +111,8 @@ def _settings(stored: dict[str, Any]) -> dict[str, Any]:
         settings["selection_rule"] = "adapt"
     if settings.get("backbone_training") == "first":  # A run from before these two settings goes on as it began.
         settings = {"backbone_head_first": False, "backbone_averaging": 0.0} | settings
+        if "penalty_rows" in settings:  # After the fine-tuning, checkpoints say which rows are held out.
+            settings = {"penalty_held_out": 0.0} | settings
     return settings
 
 

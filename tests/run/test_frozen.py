@@ -113,6 +113,11 @@ def test_a_run_that_was_begun_without_averaging_goes_on_without_it(tmp_path):
     assert (args.backbone_head_first, args.backbone_averaging) == (False, 0)
 
 
+def test_a_run_that_was_begun_on_all_rows_holds_none_out(tmp_path):
+    (tmp_path / "run.yaml").write_text("method: irm\nbackbone_training: first\ndataset: digits\npenalty_rows: 20000\n")
+    assert resolve(open_folder(tmp_path).stored_settings() | {"output_dir": str(tmp_path)}).args.penalty_held_out == 0
+
+
 LABELLED = pytest.mark.parametrize("frozen", ["2-labels"], indirect=True)
 
 
