@@ -49,7 +49,7 @@ def model_facts(results: Results, selection: str | None) -> CardFacts:
     facts = replace(facts, about=f"{escaped(problem)} **The plain model was kept.**") if problem else facts
     facts = replace(facts, about=_STARTS[results.start], start=results.start) if results.start else facts
     quality = Quality(results, selection)
-    if quality.choice and quality.choice.fine_tuned:
+    if quality.choice and quality.choice.fine_tuned and quality.choice.distilled is None:
         facts = replace(facts, about=_TAUGHT, settings={})
     return replace(
         facts,

@@ -277,7 +277,7 @@ class HeadTracker(TrainerCallback):
         from hf_divbias.reporting import figures  # Other runs need not wait for matplotlib.
 
         figures.write_curves(history, folder)
-        if self.data.model.backbone is None:
+        if self.data.model.backbone is None and not self.data.model.config.token_heads:
             sample = [self._sample(name, _MAPPED_ROWS // len(self.splits) + 1)[0] for name in self.splits]
             figures.write_maps(self.data.model, np.concatenate(sample), folder)
 

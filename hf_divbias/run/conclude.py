@@ -83,7 +83,7 @@ def report_of(run: RunState, student: Student | None = None) -> str:
     results, examples, answers = run.results, run.rows.examples, student.examples if student else None
     if student is None and results.choice and results.choice.fine_tuned:
         answers = run.pool.answers_of(CONTROL, run.rows.splits[examples.split].values[examples.indices])
-    views = look_inside(run.pool, run.rows, results.classes, results.head, answers)
+    views = look_inside(run.pool, run.rows, results.classes, results.head, answers, run.preprocessor)
     return report_page(results, views, run.folder.path, run.audit, run.environments)
 
 

@@ -15,6 +15,7 @@ from hf_divbias.labelling.answers import AnswerReader
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.progress import Progress
 from hf_divbias.reporting.cards import with_select_command
+from hf_divbias.run import stock
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.later_texts import check_labelled
 from hf_divbias.run.state import RunState
@@ -94,6 +95,7 @@ def finish(run: RunState, fine_tune: bool, progress: Progress) -> Results:
     """Take in all answers, with any fine-tuning."""
     choice = run.results.choice
     due = fine_tune and choice and choice.teaching and choice.teaching.ahead and not choice.fine_tuned
+    due = due or (fine_tune and choice and choice.rule != BY_ID and stock.is_due(run))
     if due or not run.is_fitted_to(run.folder.ledger.read()):
         select(run, fine_tune=fine_tune, progress=progress)
     return run.results
@@ -147,8 +149,9 @@ def select(
     else:
         raise UserError("Give labelled rows with --selection_file, or a head's id with --head.")
     student = teach(run, answers, fine_tune, progress) if head is None else None
+    student = student or stock.stock_student(run, answers, fine_tune, progress)
     choice = run.results.choice
-    skipped = not fine_tune and choice and choice.teaching and choice.teaching.ahead
+    skipped = not fine_tune and choice and ((choice.teaching and choice.teaching.ahead) or stock.is_due(run))
     flags = {"head": head, **(changes or {}), "fine_tune": "false" if skipped else None}
     flags |= {"new_classes": "YOUR_CLASSES"} if relabelled and run.results.new_classes else {}
     run.results.card.command = with_select_command(run.results.card.command, relabelled and bool(answers.labels), flags)

@@ -7,6 +7,7 @@ import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -89,8 +90,19 @@ def store_teacher(run: RunState, trainer: AdaptTrainer, rows: StoredRows, task: 
         draft.mkdir()
         save_model(pool.model, trainer.processing_class, RunFolder(draft).heads)
         rows.save(RunFolder(draft).rows, rows.splits)
-        for name, split in run.rows.splits.items():
-            if split.labels is not None and name != "selection":
-                indices = rare_classes_first(split.labels)[:_MOST_KEPT_ROWS] if name == "train" else None
-                indices = np.arange(len(split.keys)) if indices is None else indices
-                save_inputs(draft / f"{name}.parquet", task.splits[name], task.inputs, indices)
+        _save_inputs(run, task, draft)
+
+
+def store_inputs(run: RunState, task: Task) -> None:
+    """Write the rows that distillation needs, for a run whose teacher would be one of its own heads."""
+    with staged(run.folder.teacher) as draft:
+        draft.mkdir()
+        _save_inputs(run, task, draft)
+
+
+def _save_inputs(run: RunState, task: Task, draft: Path) -> None:
+    for name, split in run.rows.splits.items():
+        if split.labels is not None and name != "selection":
+            indices = rare_classes_first(split.labels)[:_MOST_KEPT_ROWS] if name == "train" else None
+            indices = np.arange(len(split.keys)) if indices is None else indices
+            save_inputs(draft / f"{name}.parquet", task.splits[name], task.inputs, indices)

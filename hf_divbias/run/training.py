@@ -36,8 +36,9 @@ from hf_divbias.run.assembly import (
 from hf_divbias.run.conclude import conclude
 from hf_divbias.run.start import Start
 from hf_divbias.run.state import RunState
+from hf_divbias.run.stock import stock_student
 from hf_divbias.run.student import teach
-from hf_divbias.run.teacher import fit_teacher, store_teacher, teacher_trainer
+from hf_divbias.run.teacher import fit_teacher, store_inputs, store_teacher, teacher_trainer
 from hf_divbias.selection.rules import selections_among
 from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import FILE_SPLITS, Settings, Values, merge, resolve
@@ -189,6 +190,8 @@ def _run(settings: Settings, folder: RunFolder) -> None:
             if teacher:
                 taught = fit_teacher(teacher, task, keys)
                 processes.on_main(lambda: store_teacher(run, teacher, taught, task))
+            elif results.pooled and pool.model.config.token_heads:
+                processes.on_main(lambda: store_inputs(run, task))
             processes.on_main(lambda: _finish(run, whole, settings, began))
         except BaseException as error:
             if not isinstance(error, UserError):
@@ -230,5 +233,6 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
             run.choose_unaided(run.results.selecting)
     alone = processes.world_size() == 1  # The others would not join in the fine-tuning. `select` does it later.
     student = teach(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
+    student = student or stock_student(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
     conclude(run, selections, run.rows.splits, entries, began, student)
     shutil.rmtree(run.folder.control, ignore_errors=True)

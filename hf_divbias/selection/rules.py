@@ -60,6 +60,7 @@ class Choice:
         teaching: Known for the user's own classifier, once there are enough labels.
         earlier: How many of the `rows` belong to earlier targets. All other figures are about the rest.
         carried: How far those labels count, from 0 to 1.
+        distilled: If a stock classifier was taught the head's answers, the share of held-out rows on which they agree.
     """
 
     head: str
@@ -80,6 +81,7 @@ class Choice:
     teaching: Teaching | None = None
     earlier: int = 0
     carried: float | None = None
+    distilled: float | None = None
 
     @property
     def current(self) -> int:
@@ -93,10 +95,18 @@ class Choice:
 
     @property
     def fine_tuned(self) -> bool:
-        """Whether the exported model is the user's own, fine-tuned on a teacher's answers."""
-        return self.teaching is not None and self.teaching.done
+        """Whether the exported model is no head, but was fine-tuned on a teacher's answers or on the head's."""
+        return self.distilled is not None or (self.teaching is not None and self.teaching.done)
 
     def __str__(self) -> str:
+        if self.distilled is None:
+            return self._how()
+        return (
+            f"{self._how()} It reads tokens, so a stock classifier was distilled from it, which gives the same answer "
+            f"on {self.distilled:.0%} of held-out rows."
+        )
+
+    def _how(self) -> str:
         if self.rule == BY_ID:
             return f"The {'control' if self.head == CONTROL else 'last layer'} was picked by hand, and not by labels."
         if self.rule == BY_NAME:
@@ -104,7 +114,7 @@ class Choice:
         labels = f"{self.rows:,} label{'s' * (self.rows != 1)}"
         if self.earlier:
             labels += f" ({self.earlier:,} of them from earlier targets)"
-        if self.fine_tuned:
+        if self.teaching and self.teaching.done:
             return (
                 f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}. "
                 "An estimate on those rows flatters it, so evaluate it on others."

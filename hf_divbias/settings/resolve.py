@@ -117,7 +117,8 @@ def resolve(values: Values, in_memory: Mapping[str, Data] | None = None) -> Sett
     layered = merge(defaults, preset, given)
     pixels = layered["model_name_or_path"] == "none"
     defaults |= config_class.open_defaults(pixels or layered["backbone_training"] != "joint")
-    defaults |= {"logging_steps": 1 / _CURVE_POINTS, "head_hidden_sizes": [16, 16] * pixels}
+    with_hidden = pixels and layered.get("diversity_space") != "tokens"
+    defaults |= {"logging_steps": 1 / _CURVE_POINTS, "head_hidden_sizes": [16, 16] * with_hidden}
     defaults = merge(defaults, _giving_way(preset, given), method.fixed)
     resolved = {name: value for name, value in merge(defaults, given, method.fixed).items() if name in known}
     resolved["data_root"] = resolved["data_root"] or os.environ.get("HF_DIVBIAS_DATA") or None

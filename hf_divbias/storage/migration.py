@@ -105,8 +105,6 @@ def _first_version(folder: RunFolder, new: RunFolder) -> None:
 
 def _settings(stored: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in stored.items() if name not in _REMOVED_SETTINGS}
-    if settings.get("diversity_space") == "features":  # Under the other value, training cannot be repeated.
-        del settings["diversity_space"]
     if settings.get("selection_rule") == "posterior":
         settings["selection_rule"] = "adapt"
     if settings.get("backbone_training") == "first":  # A run from before these two settings goes on as it began.
