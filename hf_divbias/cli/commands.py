@@ -55,9 +55,8 @@ def ask(parser: ArgumentParser, argv: list[str]) -> None:
     flags["output_file"] = output = flags["output_file"] or free
     run.ask(target=flags.pop("target_file"), **flags)
     print(f"The rows are in {output}, the most useful first.")
-    print(
-        f"Write one of these into the column label, for as many rows as you can: {', '.join(run.results.classes[:50])}."
-    )
+    classes = ", ".join(run._classes()[:50])
+    print(f"Write one of these into the column label, for as many rows as you can: {classes}.")
     print("For a row that fits none, write a new name, and give that to select with --new_classes.")
     print("Then run:\n ", shlex.join(["hf-divbias", "select", str(run.path), "--selection_file", str(output)]))
 

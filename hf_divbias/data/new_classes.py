@@ -57,10 +57,10 @@ def offering_new_classes(reader: FileReader, table: Table, given: Sequence[str])
 
 
 def _likely_new(labels: Sequence[str], classes: Sequence[str]) -> list[str]:
-    """Return the labels that look like neither a class nor a commoner label, or all if there are none such."""
+    """Return the labels that look like neither a class nor a commoner label."""
     unknown = [label for label, _ in Counter(labels).most_common(_MOST_OFFERED)]
     new: list[str] = []
     for label in unknown:
         if not get_close_matches(label.casefold(), [name.casefold() for name in (*classes, *new)], 1, _MISSPELLING):
             new.append(label)
-    return new or unknown
+    return new

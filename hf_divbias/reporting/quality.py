@@ -214,6 +214,8 @@ class Quality:
         main, sentences = self.main, [*start_sentences(self.results), *self._one_class()]
         if main:
             sentences += [*baseline_sentences(main), *self._worst_group(main)]
+        elif self.results.has_later_target and self.results.unused_labels:
+            sentences.append("This version was not fitted to the current target, so it has no estimate there.")
         elif self.results.has_later_target:
             sentences.append(f"An estimate of how good it is now needs {LEAST_LABELS} labels of the current target.")
         elif self.choice and self.choice.rule == ADAPT and self.choice.rows > 0 and self.choice.current < LEAST_LABELS:

@@ -8,7 +8,7 @@ from hf_divbias.reporting.diagnosis import marked_example, printable, shift_sent
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.standing import Outcome, Standing
-from hf_divbias.reporting.steps import Adviser, Step
+from hf_divbias.reporting.steps import Adviser, Step, command_line
 from hf_divbias.selection.rules import main_selection
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.results import Results
@@ -85,7 +85,7 @@ def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdi
         source_loss=quality.source_loss,
         notes=[*_place(results), *quality.notes],
         advice=adviser.advice,
-        step=adviser.step,
+        step=_refit(results, folder) if results.unused_labels else adviser.step,
         labels_look_wrong=bool(quality.choice and quality.choice.label_problem),
     )
 
@@ -99,4 +99,13 @@ def _place(results: Results) -> list[str]:
         sentences.append(f"The current target is number {target.number}, {target.name}.")
         if target.adapted_to not in (None, target.number):
             sentences.append(f"The model was last adapted to number {target.adapted_to}.")
+        if results.choice and results.choice.estimate:
+            sentences.append("The gain is over the control. evaluate --against compares with an earlier version.")
+        if results.audit and results.audit.shortcuts:
+            sentences.append("What is said of shortcuts is about the first target.")
     return sentences
+
+
+def _refit(results: Results, folder: Path) -> Step:
+    text = f"This version was brought back, and lacks {results.unused_labels:,} of the run's labels. Use it as it is"
+    return Step(f"{text}, or fit a new one to all labels.", command_line("select", folder), "run.select()")

@@ -102,6 +102,7 @@ def target_scores(run: RunState) -> TargetScores:
 
 def _score(run: RunState, student: Student | None) -> None:
     results = run.results
+    results.unused_labels = 0
     results.version, results.splits, results.unscored = __version__, {}, {}
     for name, rows in run.rows.splits.items():
         if name == "target":

@@ -1,5 +1,6 @@
 """List a run's versions, and bring one back."""
 
+import logging
 from dataclasses import replace
 
 from pandas import DataFrame
@@ -10,6 +11,8 @@ from hf_divbias.run.targets import forget_estimates
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.results import Results
 from hf_divbias.storage.versions import Version, find_version, versions_of, write_version
+
+logger = logging.getLogger(__name__)
 
 
 def history(folder: RunFolder) -> DataFrame:
@@ -47,6 +50,9 @@ def restore(run: RunState, number: int) -> None:
         write_version(folder, version, new.path)
         results = Results.read(new.results)
         then, results.data.bad_rows = results.target, now.data.bad_rows
+        results.unused_labels = len(answers.labels.keys() - set(version.labelled))
+        if lost := [name for name in now.classes if name not in results.classes]:
+            logger.warning(f"Warning: version {number} never answers these classes: {', '.join(lost)}.")
         back = replace(run, pool=RunState.load_pool(new, results, use_cpu=True)[0], results=results)
         if now.target and (then is None or then.number != now.target.number):
             results.target = now.target.model_copy(update={"adapted_to": then.adapted_to if then else None})

@@ -16,6 +16,7 @@ from hf_divbias.data.selection_files import several
 from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.answers import target_entry
+from hf_divbias.labelling.classes import classes_in_use
 from hf_divbias.labelling.export import label_table
 from hf_divbias.labelling.page import LabelPage
 from hf_divbias.labelling.questions import check_output, question_sheet
@@ -149,7 +150,7 @@ class Run:
         if folder.writable:
             common = {"event": Event.QUESTION, "source": str(output or "<questions>")}
             folder.append([target_entry(folder, source, at, number=n, **common) for n, at in enumerate(indices, 1)])
-        return question_sheet(source, indices, state.results.classes, output, folder.images)
+        return question_sheet(source, indices, self._classes(), output, folder.images)
 
     def select(
         self,
@@ -322,6 +323,10 @@ class Run:
 
     def _repr_html_(self) -> str:
         return f"{verdict(self.results, self.path).html()}<p>Report: {escape(str(self._folder.report))}</p>"
+
+    def _classes(self) -> list[str]:
+        """Return those that a label may have: the model's, and added ones that it lacks."""
+        return classes_in_use(self.results.classes, self._folder.ledger.read())
 
     def _classifier(self, reading: Mapping[str, object]) -> Classifier:
         return Classifier(str(self.path), Reading.of(reading), machine=self._machine)

@@ -188,9 +188,14 @@ class RunState:
     def ages(self, ids: np.ndarray, answers: Answers) -> np.ndarray:
         """Count for each of these labelled rows the targets that came after its own, (rows,).
 
-        A row that the user's own model was fitted on is no fair test of it, and so never counts as a current one.
+        A row that the user's own model was fitted on is no fair test of it, and so never counts as a current one. Nor
+        does a row that another run picked from other rows than these.
         """
         ages = np.isin(ids, self.rows.inherited_keys).astype(int)
+        labels, own = answers.labels, self.rows.splits.get("target")
+        picked = np.array([bool(labels[row].asked and labels[row].inputs) for row in ids.tolist()], dtype=bool)
+        if own and not self.results.has_later_target and (picked & ~np.isin(ids, own.keys)).any():
+            ages |= picked & ~np.isin(ids, self.own_target().ids)
         if self.results.has_later_target:
             current = self.own_target().ids
             numbers = target_numbers(self.folder, answers, current[:0] if self.unstored_target else current)

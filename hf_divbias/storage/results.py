@@ -57,6 +57,7 @@ class Results(Record):
     classes: list[str]
     new_classes: list[str] = []
     model_version: int | None = None
+    unused_labels: int = 0
     data: Survey
     candidates: dict[str, Provenance]
     fitted_on: str | None = None

@@ -68,6 +68,8 @@ def adapted_to(folder: RunFolder) -> tuple[str, Split] | None:
     if (target := results.target) is None or not (number := target.adapted_to or (1 if results.start else None)):
         return None
     if number == target.number:
-        return target.name or UNNAMED, StoredRows.load(folder.rows).splits["target"]
-    name, (features, keys) = PastTarget(folder, number).read("features", "keys")
-    return name, Split(features, keys)
+        name, rows = target.name or UNNAMED, StoredRows.load(folder.rows).splits["target"]
+    else:
+        name, arrays = PastTarget(folder, number).read("features", "keys")
+        rows = Split(arrays[0], arrays[1])
+    return name + f" (target {number})" * results.has_later_target, rows

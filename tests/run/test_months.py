@@ -101,6 +101,7 @@ def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys)
     assert main(["select", str(run.path), "--version", "2"]) == 0
     assert files(run.path / "model") == second and run.results.splits == scores and run.results.classes == CLASSES
     assert (run.results.target.number, run.results.target.adapted_to, run.results.choice.estimate) == (2, 1, None)
+    assert "lacks 32 of the run's labels" in repr(run) and "Label a few dozen" not in repr(run)
     assert len(run.ask(4)) == 4 and len(run.predict(TEST)) == len(TEST)
     history = run.history()
     assert history[["labels", "target_labels", "classes", "in_use"]].to_numpy().tolist() == [
@@ -117,6 +118,12 @@ def test_a_new_class_is_learnt_and_a_version_comes_back_bit_for_bit(run, capsys)
     assert (
         main(["select", str(run.path), "--version", "9"]) == 2 and "It has 1, 2, 3, 4, 5, 6" in capsys.readouterr().err
     )
+
+
+def test_a_fresh_run_does_not_take_an_old_targets_labels_for_its_own(run, models, tmp_path):
+    rows = {"train": reviews(60, 0), "target": APRIL, "selection": run.labels()}
+    choice = Run.train(**rows, model_name_or_path=models("bert"), output_dir=tmp_path / "b", **QUIET).results.choice
+    assert (choice.rows, choice.earlier, choice.estimate, choice.head) == (24, 24, None, "adapted")
 
 
 def test_versions_share_the_backbone_and_a_damaged_one_is_refused(run):
