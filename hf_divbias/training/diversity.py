@@ -69,6 +69,8 @@ class DiversityTrainer(AdaptTrainer):
             self.args.refit = self.args.automatic and self.data.model.backbone is None and not self.over_tokens
         self.head_sets = self.args.head_sets(self.data.model.config.num_heads)
         self.choice: Choice | None = None
+        if self.over_tokens and self.args.token_layer is None:
+            self.args.token_layer = tokens.default_layer(self.data.model.config)
         if self.over_tokens and self.train_dataset is not None:
             self._token_width()
 

@@ -49,7 +49,9 @@ class DiversityConfig(AdaptConfig):
     diversity_space: str = setting(
         "features", "Where heads are to differ: in the pooled features, or in the tokens (words or patches) they read."
     )
-    token_layer: int = setting(-1, "Under tokens, the backbone's layer or stage that gives them. -1 is the last.")
+    token_layer: int | None = setting(
+        None, "The layer or stage that gives the tokens. Default: the middle one for text, and the last, -1, for images."
+    )
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")
     refit: bool | None = setting(
@@ -92,7 +94,7 @@ class DiversityConfig(AdaptConfig):
 
     def _check_tokens(self) -> None:
         if self.diversity_space != TOKENS:
-            if self.token_layer != -1:
+            if self.token_layer is not None:
                 raise UserError("token_layer has no effect unless diversity_space is tokens.")
             return
         unsuited = {

@@ -14,7 +14,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.features.store import feature_statistics
 from hf_divbias.features.tokens import joined_features, token_batch, token_statistics
 from hf_divbias.heads.control import rare_classes_first
-from hf_divbias.models.encoder import TokenHeads
+from hf_divbias.models.encoder import EncoderConfig, TokenHeads
 from hf_divbias.models.multi_head import MultiHeadModel
 from hf_divbias.objectives.tokens import token_gradient_sizes, token_overlap
 from hf_divbias.training.data import Batches, TrainerData
@@ -61,6 +61,12 @@ class TokenRows:
             )
             dataset = subset(dataset, indices)
         return cls(indices, TokenBatches(store.tokens(data.rows(dataset), "train"), {"labels": labels[indices]}))
+
+
+def default_layer(config: EncoderConfig) -> int:
+    """In a text model's last layers every word carries the whole text, and so any cue in it."""
+    layers = getattr(config.backbone_config, "num_hidden_layers", 0)
+    return (layers + 1) // 2 if config.modality == "text" and layers else -1
 
 
 def token_width(model: MultiHeadModel, example: Batch, layer: int) -> int:
