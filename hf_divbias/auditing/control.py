@@ -3,14 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from hf_divbias.auditing.model import RowFunction
+from hf_divbias.auditing.patches import REGION_MODEL, SMALLEST_SIDE, patch_reader
 from hf_divbias.auditing.records import Audit
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import LEAST_BUDGET, find_shortcuts
+from hf_divbias.auditing.vocabulary import Vocabulary
 from hf_divbias.data.rows import Preprocessor
 from hf_divbias.data.task import LABELS, Task
 from hf_divbias.disk import cache_folder, cache_key, lock, staged
@@ -21,6 +24,7 @@ from hf_divbias.models.multi_head import CONTROL, MultiHeadModel
 logger = logging.getLogger(__name__)
 
 _MOST_MODEL_ROWS, _ROWS_PER_MODEL_ROW = 600, 4
+_LEAST_FOR_REGIONS = 2000  # Images. Finding regions then adds at most a quarter to the time for their features.
 MOST_READ = {"text": 4000, "image": 500}
 
 
@@ -40,8 +44,13 @@ def audit_control(model: MultiHeadModel, preprocessor: Preprocessor, task: Task,
         (preprocessor, model.device),
     )
     try:
+        train = Sample.of(splits["train"], task.inputs, labels, most)
+        train = replace(train, vocabulary=Vocabulary.of(model.backbone, preprocessor.processor))
+        is_at_hand = model.config.base_model == REGION_MODEL and sum(map(len, splits.values())) >= _LEAST_FOR_REGIONS
+        if is_at_hand and min(train.image(0).size) >= SMALLEST_SIDE:
+            train = replace(train, patch_reader=patch_reader(REGION_MODEL, model.device))
         return find_shortcuts(
-            Sample.of(splits["train"], task.inputs, labels, most),
+            train,
             task.classes,
             RowFunction(lambda **inputs: model(features=encode(**inputs)).head_logits[:, control], *batches),
             target=Sample.of(splits["target"], task.inputs, most=most) if "target" in splits else None,

@@ -1,11 +1,13 @@
 """The base classes of cues."""
 
+import base64
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import torch
 from PIL import Image
 
 from hf_divbias.auditing.correlations import phi_coefficient
@@ -25,6 +27,11 @@ class Cue(ABC):
         most: How many of this kind may be tried on the model.
         pairs: On how many rows one is tried, if the budget allows.
         hidable: Whether it can be hidden from a classifier that reads the rest of the row.
+        hides_much: Whether hiding it takes so much from the rows that other cues are judged with it in view.
+        needs_donor: Whether it is put into a row by copying from another.
+        repair: How a head is made blind to it. `removal`: it is taken out of the rows, which keep their class.
+            `penalty`: only by the directions in which it moves the features. `weights`: no edit changes it alone, so
+            rows with and without it are weighted alike.
     """
 
     kind: ClassVar[str]
@@ -33,9 +40,26 @@ class Cue(ABC):
     most: ClassVar[int] = 2
     pairs: ClassVar[int] = 48
     hidable: ClassVar[bool] = True
+    hides_much: ClassVar[bool] = False
+    needs_donor: ClassVar[bool] = True
+    repair: ClassVar[Literal["removal", "penalty", "weights"]] = "removal"
 
     label: int = 0
     column: int | None = None
+
+    @classmethod
+    def applies_to(cls, train: Sample) -> bool:
+        """Say whether it can be looked for in these rows."""
+        return train.form in cls.forms
+
+    @classmethod
+    def restore(cls, values: Mapping[str, Any], train: Sample, device: torch.device | None) -> Self:
+        """Undo `stored`. `train` holds the labelled rows that it is to be found in."""
+        return cls(**{name: _from_json(value) for name, value in values.items()})
+
+    def stored(self) -> dict[str, Any]:
+        """Return its fields as JSON values."""
+        return {found.name: _to_json(getattr(self, found.name)) for found in fields(self)}
 
     @classmethod
     @abstractmethod
@@ -55,9 +79,21 @@ class Cue(ABC):
     def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
         """Return the row without the cue, and with it. `donor` lacks the cue if the row `has` it, and else has it."""
 
+    def to_remove(self, sample: Sample) -> np.ndarray:
+        """Return a mask of the rows that a repair edits, so that all rows are alike in it."""
+        return self.present(sample)
+
+    def removed(self, row: Row, rng: np.random.Generator) -> Row:
+        """Return one of those rows, edited."""
+        return self.contrast(row, True, row, rng)[0]
+
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Return where it stands in a text."""
         return []
+
+    def highlight(self, image: Image.Image) -> Image.Image:
+        """Return an image that has it, changed so as to show where."""
+        return image
 
     def hide_tokens(self, tokens: list[str]) -> list[str]:
         """Return a text's tokens, changed so that they do not reveal whether it had the cue."""
@@ -112,6 +148,12 @@ class Measured(Cue):
         low, high = self.extremes(row, has == self.above, donor, rng)
         return (low, high) if self.above else (high, low)
 
+    def to_remove(self, sample: Sample) -> np.ndarray:
+        return self.measure(sample) > self.threshold  # A low one cannot always be raised, as with size.
+
+    def removed(self, row: Row, rng: np.random.Generator) -> Row:
+        return self.extremes(row, True, row, rng)[0]
+
     def _fits(self, train: Sample, labels: np.ndarray) -> list[tuple[float, Self]]:
         """Return, for each class, the highest correlation that a threshold gives, and the cue with that threshold."""
         values, sizes = self.measure(train), np.bincount(labels)
@@ -126,3 +168,15 @@ class Measured(Cue):
             for label, best in enumerate(correlations.argmax(0))
             if correlations[best, label] > 0
         ]
+
+
+def _to_json(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "shape": [*value.shape], "data": base64.b64encode(value.tobytes()).decode()}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return np.frombuffer(base64.b64decode(value["data"]), value["dtype"]).reshape(value["shape"])
+    return value

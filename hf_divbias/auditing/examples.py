@@ -29,7 +29,8 @@ class Examples:
         label = None if sample.labels is None or changed else self.classes[sample.labels[index]]
         position = int(index if sample.indices is None else sample.indices[index])
         if isinstance(row[0], Image.Image):
-            return Example(split=self.split, row=position, label=label, picture=_data_uri(row[0]))
+            picture = cue.highlight(row[0]) if cue and not changed else row[0]
+            return Example(split=self.split, row=position, label=label, picture=_data_uri(picture))
         texts = [
             _excerpt(text, cue.spans(text), around) if cue and cue.column == column else _excerpt(text, [], None)
             for column, text in enumerate(map(str, row))

@@ -30,7 +30,7 @@ class Phrase(Cue):
 
     @classmethod
     def propose(cls, train: Sample, labels: np.ndarray) -> tuple[Sequence[Self], int]:
-        searches = [correlated_phrases(tokens, labels, _LOOKED_AT) for tokens in train.tokens]
+        searches = [correlated_phrases(tokens, labels, _LOOKED_AT) for tokens in train.words]
         tried = sum(count for _, count in searches)
         found = [(match, column) for column, (matches, _) in enumerate(searches) for match in matches]
         taken: dict[Self, np.ndarray] = {}

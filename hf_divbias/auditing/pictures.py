@@ -17,7 +17,7 @@ from hf_divbias.auditing.sample import GRID, Row, Sample, image_of
 _HUES = {"red": "#f00", "orange": "#f80", "yellow": "#ff0", "green": "#0f0", "cyan": "#0ff", "blue": "#00f"}
 _HUES |= {"magenta": "#f0f"}
 _GREYS = [("black", "#000"), ("grey", "#888"), ("white", "#fff")]
-_COLOURS = [*_HUES.items(), *_GREYS, ("green", "#282")]
+_COLOURS = [*_HUES.items(), *_GREYS, ("green", "#282"), ("teal", "#178")]
 _COLOURS += [("brown", "#853"), ("beige", "#db9"), ("light blue", "#9be"), ("purple", "#808"), ("pink", "#f9b")]
 _LEVELS, _TOLERANCE = 4, 40  # Of each channel: the levels that the search tells apart, and what counts as the same.
 _LEAST_GAP, _NEAR_BEST, _LARGEST_MARK = 0.2, 0.6, 0.6
@@ -55,16 +55,13 @@ class Mark(Cue):
             if 0 < mask.mean() <= _LARGEST_MARK:
                 alike = (codes[own][:, mask] == best[mask])[..., None]
                 colours = (train.grids[own][:, mask.reshape(GRID, GRID)] * alike).sum(0) / alike.sum(0)
-                cues.append(
-                    cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours)._with_threshold(train, own)
-                )
+                mark = cls(label=int(label), mask=mask.reshape(GRID, GRID), colours=colours.astype(np.uint8))
+                cues.append(mark._with_threshold(train, own))
         return [cue for cue in cues if not any(cue._is_absence_of(other, train) for other in cues)], tried
 
     @property
     def name(self) -> str:
-        middle = np.median(self.colours, 0)
-        known = _GREYS if np.ptp(middle) < _LEAST_CHROMA else _COLOURS
-        colour = min(known, key=lambda named: np.linalg.norm(ImageColor.getrgb(named[1]) - middle))[0]
+        colour = colour_name(np.median(self.colours, 0))
         return f"{'an' if colour == 'orange' else 'a'} {colour} {_shape(self.mask)}"
 
     def present(self, sample: Sample) -> np.ndarray:
@@ -195,6 +192,12 @@ class Size(Measured):
         large = image_of(row if is_high else donor)
         width, height = (max(1, round(side * self.low / min(large.size))) for side in large.size)
         return (large.resize((width, height)),), (large,)
+
+
+def colour_name(colour: np.ndarray) -> str:
+    """Return the everyday word for red, green and blue values."""
+    known = _GREYS if np.ptp(colour) < _LEAST_CHROMA else _COLOURS
+    return min(known, key=lambda named: np.linalg.norm(ImageColor.getrgb(named[1]) - colour))[0]
 
 
 def _histograms(codes: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """What an audit finds: the contents of `audit.json`."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from hf_divbias.disk import Record
 
@@ -95,11 +95,13 @@ class Finding(Record, populate_by_name=True):
     """A cue that is correlated with a class in training, and its status.
 
     Attributes:
+        number: From 1, within its audit. `ignore_findings` takes it.
         cue: The words themselves, or else a description.
         column: Of a pair of texts, the one that holds the cue.
         class_name: Stored as `class`.
     """
 
+    number: int = 0
     cue: str
     kind: str
     column: str | None
@@ -117,6 +119,8 @@ class Shortcut(Finding):
     Attributes:
         strength: What findings are ranked by: the square of the correlation, times the effect's change.
         in_use: By split, `target` or `test`.
+        definition: What a repair rebuilds the cue from.
+        matters: Whether it should, if the user has said so on the labelling page.
     """
 
     strength: float
@@ -124,6 +128,13 @@ class Shortcut(Finding):
     effect: Effect
     in_use: dict[str, InUse]
     examples: list[Example]
+    definition: dict[str, Any] = Field(default_factory=dict)
+    matters: bool | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """What to strike from a text to remove the cue, if it is made of words."""
+        return [self.cue] if self.kind == "words" else self.definition.get("words", [])
 
 
 class BriefFinding(Finding):
@@ -231,6 +242,12 @@ class Audit(Record):
     groups: list[Group] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
     next_steps: list[NextStep] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _number_findings(self) -> Self:
+        for number, found in enumerate((*self.shortcuts, *self.cleared), 1):
+            found.number = found.number or number
+        return self
 
     @classmethod
     def without_cues(cls, rows: dict[str, int], seed: int, *notes: str) -> Self:

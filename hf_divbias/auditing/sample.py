@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -10,9 +10,11 @@ import numpy as np
 from datasets import Dataset
 from PIL import Image
 
+from hf_divbias.auditing.patches import PatchReader
+from hf_divbias.auditing.vocabulary import Vocabulary
 from hf_divbias.data.images import Stored, thumbnail
 from hf_divbias.data.rows import sample_indices, stored_rows
-from hf_divbias.data.words import WORD
+from hf_divbias.data.words import UNSPACED_RUN, WORD
 
 Row: TypeAlias = tuple[str, ...] | tuple[Image.Image]
 """What a model is given: one text, two texts or one RGB image."""
@@ -38,12 +40,17 @@ class Sample:
         labels: Class indices, if they may be read.
         columns: The names of the inputs.
         indices: Where each row stands in the user's table, if not at its index here.
+        vocabulary: The model's, with which topics are looked for, and words in scripts without spaces.
+        patch_reader: With it, regions are looked for.
     """
 
     rows: Sequence[Sequence[str]] | Sequence[Sequence[Stored]]
     labels: np.ndarray | None = None
     columns: Sequence[str] = ("first text", "second text")
     indices: Sequence[int] | None = None
+    vocabulary: Vocabulary | None = None
+    patch_reader: PatchReader | None = None
+    _patches: dict[PatchReader, np.ndarray] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -84,6 +91,19 @@ class Sample:
         return [[tokens_of(text) for text in column] for column in self.texts]
 
     @cached_property
+    def words(self) -> list[list[list[str]]]:
+        """Like `tokens`, but the letters of a script without spaces are joined as the vocabulary joins them."""
+        if (vocabulary := self.vocabulary) is None:
+            return self.tokens
+
+        def joined(text: str, tokens: list[str]) -> list[str]:
+            if text.isascii() or len(parts := UNSPACED_RUN.split(text)) == 1:
+                return tokens
+            return [word for n, part in enumerate(parts) for word in (vocabulary.split if n % 2 else tokens_of)(part)]
+
+        return [list(map(joined, *column)) for column in zip(self.texts, self.tokens, strict=True)]
+
+    @cached_property
     def spaced(self) -> list[list[str]]:
         """By column and row, the tokens with a space on both sides of each."""
         return [[f" {' '.join(tokens)} " for tokens in column] for column in self.tokens]
@@ -97,6 +117,12 @@ class Sample:
     def sizes(self) -> np.ndarray:
         """The images' widths and heights as the model is given them, (rows, 2)."""
         return self._decoded[1]
+
+    def patches(self, reader: PatchReader) -> np.ndarray:
+        """Return the images' patch tokens, (rows, patches, width)."""
+        if reader not in self._patches:
+            self._patches[reader] = reader(map(self.image, range(len(self))), len(self))
+        return self._patches[reader]
 
     @cached_property
     def middles(self) -> np.ndarray:

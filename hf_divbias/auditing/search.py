@@ -13,12 +13,15 @@ from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.phrases import Phrase
 from hf_divbias.auditing.pictures import Brightness, Mark, Saturation, Size, Tint
 from hf_divbias.auditing.records import Audit, Effect, InUse, Shift, Shortcut, Status
+from hf_divbias.auditing.regions import Region
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.texts import Capitals, Length, OneSide, Overlap
+from hf_divbias.auditing.topics import Topic
 from hf_divbias.auditing.use import Candidate, compare, judge_with_labels, judge_without_labels
 from hf_divbias.errors import UserError
 
-KINDS: list[type[Cue]] = [Phrase, Length, Capitals, Overlap, OneSide, Mark, Tint, Brightness, Saturation, Size]
+KINDS: list[type[Cue]] = [Phrase, Topic, Length, Capitals, Overlap, OneSide]
+KINDS += [Region, Mark, Tint, Brightness, Saturation, Size]
 PASSES, FEWEST_ROWS, LEAST_BUDGET = 3, 20, 32  # Each cue gets at least that budget.
 
 
@@ -48,13 +51,13 @@ def find_shortcuts(
     model = BudgetedModel(logits, features, PASSES * sum(rows.values()) if budget is None else budget)
     if model.budget < LEAST_BUDGET:
         raise UserError(f"An audit needs a budget of {LEAST_BUDGET} model rows or more, and has {model.budget}.")
-    rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if train.form in kind.forms]
+    rng, kinds = np.random.default_rng(seed), [kind for kind in KINDS if kind.applies_to(train)]
     candidates, tried = correlated_cues(kinds, train, labels)
     others = (Examples(name, sample, classes) for name, sample in uses.items() if name != split)
     compared = {use.split: found for use in others if (found := compare(train, use, rng))}
     differs = {name: name not in compared or compared[name].detected for name in uses}
     findings = _probe(candidates, Examples(split, train, classes), uses, differs, model, seed)
-    findings.sort(key=lambda found: (found.status != "shown", -found.strength))
+    findings = _ranked(findings)
     shortcuts = _once_each([found for found in findings if found.status in ("shown", "suspected")])
     failed = any(use.verdict == "fails" for found in findings for use in found.in_use.values())
     detected = failed or any(found.detected for found in compared.values())
@@ -134,7 +137,8 @@ def _probe(
         }
         for found in candidates
     }
-    needs_features = train.sample.form == "image" and len(labelled) < len(uses)
+    hidable = any(found.cue.hidable for found in candidates)
+    needs_features = train.sample.form == "image" and len(labelled) < len(uses) and hidable
     allowed = max(LEAST_BUDGET, model.left * 2 // 3) if needs_features else model.left
     wanted = _choose(candidates, judged)
     chosen = wanted[: allowed // LEAST_BUDGET]
@@ -143,11 +147,13 @@ def _probe(
         for found, pairs in zip(chosen, _allocate(allowed // 2, [one.cue.pairs for one in chosen]), strict=True)
     ]
     rng = np.random.default_rng(seed)
+    narrow = [found for found in wanted if not found.cue.hides_much]
     for name in (name for name in uses if name not in labelled):
         # Also those that the budget left out: left in view, a shortcut would make real evidence seem to fail.
-        verdicts = judge_without_labels(wanted, train.sample, uses[name], differs[name], model, rng)
-        for found, verdict in zip(wanted, verdicts, strict=True):
-            judged[found.cue][name] = verdict
+        for hidden in (narrow, wanted)[: 1 + (len(narrow) < len(wanted))]:
+            verdicts = judge_without_labels(hidden, train.sample, uses[name], differs[name], model, rng)
+            for found, verdict in zip(hidden, verdicts, strict=True):
+                judged[found.cue].setdefault(name, verdict)
     return [_finding(one, effect, judged[one.cue], train, rng) for one, effect in zip(chosen, effects, strict=True)]
 
 
@@ -190,7 +196,22 @@ def _finding(
         effect=effect,
         in_use=in_use,
         examples=train.several(rng.permutation(np.flatnonzero(found.present & found.in_class)).tolist(), cue),
+        definition={"kind": cue.kind, **cue.stored()},
     )
+
+
+def _ranked(findings: Sequence[Shortcut]) -> list[Shortcut]:
+    """Put the shown findings first, and the strongest first. Regions but each class's first background come last.
+
+    One scene is often several regions, such as a pitch's grass and its sand, and an object is often real evidence.
+    """
+    ordered = sorted(findings, key=lambda found: -found.strength)
+    first = {(one.class_name, one.status): one for one in reversed(ordered) if one.definition.get("is_background")}
+
+    def is_further(found: Shortcut) -> bool:
+        return found.kind == Region.kind and found is not first.get((found.class_name, found.status))
+
+    return sorted(ordered, key=lambda found: (found.status != "shown", is_further(found)))
 
 
 def _once_each(findings: Sequence[Shortcut]) -> list[Shortcut]:

@@ -1,12 +1,13 @@
 """Cues in the form of a text, or of a pair of texts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import KFold
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -15,6 +16,7 @@ from hf_divbias.auditing.content import word_weights
 from hf_divbias.auditing.cue import Cue, Measured
 from hf_divbias.auditing.sample import Row, Sample, with_text
 from hf_divbias.data.words import WORD
+from hf_divbias.errors import UserError
 
 _FOLDS, _MOST_CLASSES = 3, 100
 
@@ -34,6 +36,7 @@ class Length(_OfOneText):
     """The number of words. It is tested by comparing a text's beginning with the same words repeated."""
 
     kind, checked = "length", "length"
+    repair = "penalty"  # Cut short, a text may lose what tells its class.
 
     @property
     def name(self) -> str:
@@ -80,6 +83,7 @@ class Overlap(Measured):
     """
 
     kind, checked, forms, hidable, two_sided, most = "overlap", "word overlap", ("pair",), False, False, 1
+    repair = "weights"
 
     @property
     def name(self) -> str:
@@ -116,6 +120,7 @@ class OneSide(Cue):
 
     kind, checked, forms, hidable, most = "one_side", "one text of the pair alone", ("pair",), False, 4
     pairs = 144  # Its two rows differ in a whole text, so its effect is far noisier.
+    repair = "weights"
 
     column: int
     train: Sample
@@ -131,6 +136,15 @@ class OneSide(Cue):
             guesses, reader = fitted
             cues += [cls(label=int(n), column=column, train=train, guesses=guesses, reader=reader) for n in classes]
         return cues, 2 * len(classes)
+
+    @classmethod
+    def restore(cls, values: Mapping[str, Any], train: Sample, device: torch.device | None) -> Self:
+        if not (fitted := _fit_one_side(train.tokens[values["column"]], np.asarray(train.labels))):
+            raise UserError("There are too few training rows to tell what one text of a pair gives away.")
+        return cls(**values, train=train, guesses=fitted[0], reader=fitted[1])
+
+    def stored(self) -> dict[str, Any]:
+        return {"label": self.label, "column": self.column}
 
     @property
     def name(self) -> str:

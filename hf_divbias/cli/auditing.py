@@ -21,6 +21,7 @@ def audit(parser: ArgumentParser, argv: list[str]) -> Failure | None:
     text = "Exit with status 1 if a shortcut is shown (the default), if one is at least suspected, or on a shift."
     add("--fail_on", nargs="*", choices=("shown", "suspected", "shift"), help=text)
     add("--max_rows", type=int, help="The most rows to read of each file. Default: 20,000 texts or 2,000 images.")
+    add("--region_model", help="The vision transformer that finds regions, or none. Default: facebook/dinov2-small.")
     add("--seed", type=int, default=0, help="Draws the rows that are read and changed. Default: 0.")
     flags = with_model(parser, argv, thresholds=False)
     fail_on, rows = flags.pop("fail_on"), {split: flags.pop(f"{split}_file") for split in ("train", "target", "test")}

@@ -25,7 +25,8 @@ EVERYDAY = {
     "the data": "train_file target_file selection_file test_file dataset",
     "reading files": "text_column text_pair_column image_column label_column environment_column group_column encoding "
     "skip_bad_rows",
-    "the model": "model_name_or_path class_names max_length method backbone_training metric ignore_words ignore_column",
+    "the model": "model_name_or_path class_names max_length method backbone_training metric ignore_words ignore_column "
+    "ignore_findings audit_file",
     "the run": "output_dir resume_from_checkpoint seed use_cpu",
 }
 _CHOICES = {"method": METHODS, "dataset": NAMES}

@@ -1,32 +1,36 @@
-"""A head that is blind to a cue that the user names: words, or what a column marks.
+"""A head that is blind to cues that the user names: words, an audit's findings, or what a column marks.
 
-The cue's directions in the features are measured, by striking the words out and putting them in, or by comparing rows
-of one class that the column marks differently. The head is then fitted as the control is, on rows in which the cue
-tells nothing, with a penalty on those directions. A fifth of the comparisons is kept back, to measure the cue's effect
-before and after.
+A cue's directions in the features are measured, by taking it out of rows and putting it into others, or by comparing
+rows of one class that the column marks differently. The head is then fitted as the control is, on rows in which the
+cue tells nothing, with a penalty on those directions. A fifth of the comparisons is kept back, to measure the cue's
+effect before and after.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from scipy.special import softmax
 
+from hf_divbias.auditing.cue import Cue
+from hf_divbias.auditing.definitions import restore_cue
+from hf_divbias.auditing.named import NamedWords
+from hf_divbias.auditing.regions import Region, joined_regions
+from hf_divbias.auditing.sample import Sample
 from hf_divbias.errors import UserError
 from hf_divbias.features.affine import Affine
-from hf_divbias.heads.control import fit_control
+from hf_divbias.heads.control import fit_control, rare_classes_first
+from hf_divbias.heads.edits import Editor, Pairs
 from hf_divbias.heads.kind import Candidate, FitData, LabelledRows, NamedCue
 from hf_divbias.heads.pool import HeadKind, Pool
 from hf_divbias.models.multi_head import CONTROL
 
 BLIND = "blind"  # The head's id.
 
-_MOST_ROWS, _STRUCK_ROWS, _PLANTED_ROWS, _MOST_MARKS = 50_000, 8000, 1000, 100
+_MOST_TEXTS, _MOST_IMAGES, _CHECKED_ROWS, _MOST_MARKS = 50_000, 4000, 100, 100
 _KEPT_BACK = 5  # One in so many.
 _FIRMNESS = 1.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
-
-Pairs = tuple[np.ndarray, np.ndarray]
-"""Features that differ in the cue alone, (pairs, features) each."""
+_STEPS, _LEFT_OVER = (1.0, 1.5, 2.0, 2.5), 0.1
 
 
 class Blind(HeadKind):
@@ -40,33 +44,40 @@ class Blind(HeadKind):
 
     def fit(self, pool: Pool, data: FitData) -> dict[str, Candidate]:
         train, marks = data.train, data.cue.marks
-        indices = np.random.default_rng(0).permutation(len(train.labels))[:_MOST_ROWS]
-        features, pairs = train.features[indices], []
-        if data.cue.words:
-            indices, features, (before, after) = _without_words(data, indices)
-            back = np.arange(len(before)) % _KEPT_BACK == 0
-            pairs.append([(before[part], after[part]) for part in (~back, back)])
+        control = Affine.of(pool.head(CONTROL), pool.model.config.negative_slope)
+        indices = np.random.default_rng(0).permutation(len(train.labels))[:_MOST_TEXTS]
+        penalised: list[Pairs] = []
+        checked: list[Pairs] = []
         if marks is not None:
             back = np.arange(len(train.labels)) % _KEPT_BACK == 0
-            pairs.append([_marked_pairs(train, marks, part) for part in (~back, back)])
-        fitted, checked = zip(*pairs, strict=True)
-        changes = [after - before for before, after in fitted]
-        cue = _FIRMNESS * np.sum([change.T @ change / max(len(change), 1) for change in changes], axis=0)
-        head = fit_control(
-            features, train.labels[indices], train.classes, None if marks is None else marks[indices], cue
-        )[0]
+            penalised, checked = [_marked_pairs(train, marks, ~back)], [_marked_pairs(train, marks, back)]
+        if data.cue.words or data.cue.definitions:
+            assert data.sample is not None and data.encode is not None
+            if pool.model.config.modality == "image":
+                indices = rare_classes_first(train.labels)[:_MOST_IMAGES]
+            sample = data.sample(indices)
+            editor = Editor(sample, train.features[indices], _cues(data.cue, sample, pool.model.device), data.encode)
+            head = _fit_edited(editor, train.classes, None if marks is None else marks[indices], penalised, control)
+            checked += [_part(pairs, kept_back=True) for pairs in editor.contrasts.values()]
+        else:
+            rows = train.features[indices], train.labels[indices], train.classes
+            head = fit_control(*rows, None if marks is None else marks[indices], _cost(penalised))[0]
         sides = [np.vstack(side) for side in zip(*checked, strict=True)]
-        control = Affine.of(pool.head(CONTROL), pool.model.config.negative_slope)
-        effects = {"before": _effect(control, sides), "after": _effect(head, sides)}
-        return {BLIND: Candidate(head.layers(), effects)}
+        return {BLIND: Candidate(head.layers(), {"before": _effect(control, sides), "after": _effect(head, sides)})}
 
 
-def check_cue(cue: NamedCue, labels: np.ndarray, has_texts: bool) -> None:
-    """Refuse, before training, a cue that could not be measured."""
-    if cue.marks is None and not cue.words:
+def check_cue(cue: NamedCue, labels: np.ndarray, sample: Callable[[np.ndarray], Sample] | None) -> None:
+    """Refuse, before training, a cue that could not be measured. `sample` is as in `FitData`."""
+    if cue.marks is None and not cue.words and not cue.definitions:
         raise UserError("ignore_words holds no word.")
-    if cue.words and not has_texts:
-        raise UserError("ignore_words needs rows of raw text. For images, mark the cue in a column: --ignore_column.")
+    if cue.words or cue.definitions:
+        rows = sample(rare_classes_first(labels)[:_CHECKED_ROWS]) if sample else None
+        if rows is None or (cue.words and rows.form == "image"):
+            raise UserError(
+                "ignore_words needs rows of raw text, and ignore_findings raw text or images. For a cue in images, "
+                "give an audit's finding as --ignore_findings, or mark it in a column: --ignore_column."
+            )
+        _cues(cue, rows, None)
     if cue.marks is None:
         return
     if len(np.unique(cue.marks)) > _MOST_MARKS:
@@ -79,34 +90,54 @@ def check_cue(cue: NamedCue, labels: np.ndarray, has_texts: bool) -> None:
         )
 
 
-def word_pattern(words: Sequence[str]) -> re.Pattern[str]:
-    """Return what finds these words or phrases, whole and in any letter case."""
-    forms = (r"\s*".join(map(re.escape, word.split())) for word in sorted(words, key=len, reverse=True))
-    edged = (r"(?<!\w)" * bool(re.match(r"\w", form)) + form + r"(?!\w)" * form[-1].isalnum() for form in forms)
-    return re.compile("|".join(edged), re.IGNORECASE)
+def _cues(named: NamedCue, sample: Sample, device: torch.device | None) -> list[Cue]:
+    """Return the cues to ignore. Regions come first, since they are found in images that are not yet edited."""
+    cues = [restore_cue(definition, sample, device) for definition in named.definitions]
+    regions = joined_regions([cue for cue in cues if isinstance(cue, Region)])
+    words = [NamedWords(words=named.words)] if named.words else []
+    return [*regions, *words, *(cue for cue in cues if not isinstance(cue, Region))]
 
 
-def _without_words(data: FitData, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, Pairs]:
-    """Return training rows, by their indices, with the features that they have once the words are struck out.
+def _fit_edited(
+    editor: Editor, classes: int, marks: np.ndarray | None, penalised: Sequence[Pairs], control: Affine
+) -> Affine:
+    """Fit on the rows with the cues removed, with a penalty on their directions, or with weights that undo them.
 
-    The pairs are those rows before and after, and other rows before and after one of the words is put in.
+    A region's directions are not penalised: a backbone mixes a scene with its subject, so they hold the class too. For
+    the same reason, painting a region out leaves some of it. So the rows are moved on in that direction, until the
+    regions alone tell the head hardly anything of the class.
     """
-    assert data.texts is not None and data.encode is not None
-    rng, words, pattern = np.random.default_rng(0), data.cue.words, word_pattern(data.cue.words)
-    texts = data.texts(indices)
-    having = np.any([[bool(pattern.search(text)) for text in column] for column in texts.values()], axis=0)
-    struck, planted = np.flatnonzero(having)[:_STRUCK_ROWS], np.flatnonzero(~having)[:_PLANTED_ROWS]
-    changed: dict[str, list[str]] = {}
-    for side, (name, column) in enumerate(texts.items()):
-        changed[name] = [" ".join(pattern.sub(" ", column[index]).split()) or " " for index in struck.tolist()]
-        for index in planted.tolist():
-            parts = column[index].split()
-            if index % len(texts) == side:
-                parts.insert(rng.integers(len(parts) + 1), words[int(rng.integers(len(words)))])
-            changed[name].append(" ".join(parts))
-    before, after = data.train.features[indices[np.concatenate([struck, planted])]], data.encode(changed)
-    features = np.vstack([after[: len(struck)], data.train.features[indices[~having]]])
-    return np.concatenate([indices[struck], indices[~having]]), features, (before, after)
+    weighted = [present for cue, present in editor.present.items() if cue.repair == "weights"]
+    if codes := [*weighted, *([] if marks is None else [marks])]:
+        marks = np.unique(np.stack(codes), axis=1, return_inverse=True)[1].ravel()
+    edited = (one for cue, one in editor.contrasts.items() if cue.repair != "weights" and not isinstance(cue, Region))
+    cost = _cost([*penalised, *(_part(pairs, kept_back=False) for pairs in edited)])
+    kept, removed = editor.without_cues()
+    original, scenes = editor.features[kept], editor.regions_alone()
+    for step in _STEPS:
+        features = removed + (step - 1) * (removed - original)
+        head = fit_control(features, editor.labels[kept], classes, None if marks is None else marks[kept], cost)[0]
+        if scenes is None or _class_margin(head, *scenes) <= _LEFT_OVER * abs(_class_margin(control, *scenes)):
+            break
+    return head
+
+
+def _class_margin(head: Affine, features: np.ndarray, labels: np.ndarray) -> float:
+    """Return how far the logit of a row's own class stands out, on average, from the other rows' and classes'."""
+    logits = head(features)
+    logits = logits - logits.mean(0)
+    return float((logits[np.arange(len(labels)), labels] - logits.mean(1)).mean())
+
+
+def _part(pairs: Pairs, kept_back: bool) -> Pairs:
+    own = (np.arange(len(pairs[0])) % _KEPT_BACK == 0) == kept_back
+    return pairs[0][own], pairs[1][own]
+
+
+def _cost(pairs: Sequence[Pairs]) -> np.ndarray | None:
+    """Return the penalty, (features, features), under which the logits are the same within each pair."""
+    changes = [after - before for before, after in pairs if len(before)]
+    return _FIRMNESS * np.sum([one.T @ one / len(one) for one in changes], axis=0) if changes else None
 
 
 def _marked_pairs(train: LabelledRows, marks: np.ndarray, used: np.ndarray) -> Pairs:

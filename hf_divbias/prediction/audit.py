@@ -9,20 +9,23 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
+from hf_divbias.auditing.definitions import FINDINGS
 from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.model import RowFunction
+from hf_divbias.auditing.patches import REGION_MODEL, SMALLEST_SIDE, patch_reader
 from hf_divbias.auditing.records import Audit, NextStep, Shift
 from hf_divbias.auditing.sample import MOST_IMAGES, MOST_TEXTS, Sample
 from hf_divbias.auditing.search import FEWEST_ROWS, find_leanings, find_shortcuts
 from hf_divbias.auditing.use import compare
+from hf_divbias.auditing.vocabulary import Vocabulary
 from hf_divbias.coercion import coerce, require_range
 from hf_divbias.data.batches import read_sample
 from hf_divbias.data.files import Data, FileReader, UnknownLabelError
 from hf_divbias.data.layout import Layout
 from hf_divbias.data.rows import Preprocessor, as_dataset
 from hf_divbias.disk import write_text
-from hf_divbias.errors import UserError
-from hf_divbias.models.checkpoints import example_inputs
+from hf_divbias.errors import UserError, first_line
+from hf_divbias.models.checkpoints import config_of, example_inputs
 from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.prediction.classifier import Classifier
@@ -37,7 +40,7 @@ from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.migration import open_folder
 from hf_divbias.threads import use_threads
 
-PAGE, FINDINGS = "report.html", "audit.json"
+PAGE = "report.html"
 
 _NO_CUES = "Shortcuts were not looked for: that takes labelled rows, as --train_file or --test_file."
 _NO_TRAINING_ROWS = (
@@ -58,6 +61,7 @@ def audit(
     class_names: Sequence[str] | None = None,
     max_rows: int | None = None,
     max_length: int | None = None,
+    region_model: str | os.PathLike | None = None,
     seed: int = 0,
     use_cpu: bool = False,
     num_threads: int | None = None,
@@ -78,6 +82,7 @@ def audit(
         class_names: Your names for the model's classes, in the model's order.
         max_rows: The most rows to read of each split. Default: 20,000 texts or 2,000 images.
         max_length: Tokens kept of each row, if not as many as the model's tokenizer keeps.
+        region_model: The vision transformer that finds regions in images, or "none". Default: DINOv2-small.
         seed: Decides which rows are sampled and changed.
         use_cpu: Whether to leave any GPU alone.
         num_threads: The number of CPU threads.
@@ -123,11 +128,13 @@ def audit(
         if classifier.reader.modality != "image":
             classifier.check_texts({split: as_dataset(own.rows, own.columns) for split, own in samples.items()})
         with use_threads(parallel=True, limit=machine.num_threads):
+            samples, notes = _with_helpers(classifier, samples, region_model and _name_of(region_model))
             found = _search(classifier, samples, seed)
+        found.notes += notes
     if train is None:
         _compare_without_training_rows(found, samples, monitor, run is not None)
     flags = reading_flags(asdict(how)) | {"class_names": class_names, "max_length": max_length}
-    subject = _subject(name, run, data, flags)
+    subject = replace(_subject(name, run, data, flags), audit_file=str(folder / FINDINGS) if folder else None)
     found.next_steps = [NextStep(text=step.text, line=step.line) for step in next_steps(found, subject)]
     if folder:
         write_text(folder / PAGE, audit_page(found, subject))
@@ -149,6 +156,29 @@ def require_testable(model: str, splits: Collection[str], wanted: Collection[str
     if "test" not in splits and ("shown" in wanted or (monitored and "suspected" in wanted)):
         instead = " To fail when the rows have changed, give --fail_on shift." * monitored
         raise UserError(f"To fail on a shortcut, an audit needs labelled rows: --train_file or --test_file.{instead}")
+
+
+def _with_helpers(
+    classifier: Classifier, samples: Mapping[str, Sample], region_model: str | None
+) -> tuple[dict[str, Sample], list[str]]:
+    """Return the samples with what finds topics or regions in them, and a note if regions cannot be looked for."""
+    if classifier.reader.modality != "image":
+        vocabulary = Vocabulary.of(classifier.model, classifier.processor)
+        return {split: replace(own, vocabulary=vocabulary) for split, own in samples.items()}, []
+    first = next(iter(samples.values()))
+    if region_model == "none":
+        reason = "--region_model is none."
+    elif not region_model and max(min(first.image(n).size) for n in range(min(len(first), 20))) < SMALLEST_SIDE:
+        reason = f"the images are under {SMALLEST_SIDE} pixels wide or high."
+    else:
+        try:
+            reader = patch_reader(region_model or REGION_MODEL, classifier.model.device)
+            return {split: replace(own, patch_reader=reader) for split, own in samples.items()}, []
+        except UserError as error:
+            if region_model:
+                raise
+            reason = f"{first_line(error)} Give a copy of it on disk as --region_model."
+    return dict(samples), [f"Regions, such as backgrounds, were not checked: {reason[0].lower()}{reason[1:]}"]
 
 
 def _search(classifier: Classifier, samples: Mapping[str, Sample], seed: int) -> Audit:
@@ -252,4 +282,10 @@ def _subject(model: str, run: RunFolder | None, data: Mapping[str, Data], flags:
     results = run.read_results()
     repaired = not Quality(results, main_selection(results.selections)).is_control
     labels = str(run.path) if results.pooled and (results.target or "target" in data) else None
-    return replace(subject, weights=str(run.model()), run=labels, repaired=repaired)
+    subject = replace(subject, weights=str(run.model()), run=labels, repaired=repaired)
+    if not config_of(subject.weights).model_type.startswith("hf_divbias"):
+        return subject
+    settings = run.stored_settings()  # `train` cannot start from a model of our own class, so start as the run did.
+    shape = {name: settings[name] for name in ("pooling", "image_size") if settings.get(name) not in (None, "auto")}
+    weights = settings["model_name_or_path"] or config_of(subject.weights).base_model
+    return replace(subject, weights=weights, start=shape)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_divbias.auditing.records import Audit
-from hf_divbias.reporting.diagnosis import cue_name, ignorable_words, leanings, names_its_class, printable
+from hf_divbias.reporting.diagnosis import cue_name, ignorable, ignorable_words, leanings, names_its_class, printable
 from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.shift import group_lines, shift_headline, shift_sentences
 from hf_divbias.reporting.steps import Step, command_line, free_folder, python_keywords, reading_flags
 
-_SUSPECTED_WORDS = 3
+_MOST_SUSPECTED = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Subject:
         flags: The flags for reading them that the user gave.
         run: The run that made the model, if more labels can be given to it.
         repaired: Whether a run has already done something about the model's shortcuts.
+        start: Further flags that go with `weights`.
+        audit_file: Where the audit is written, if anywhere.
     """
 
     model: str
@@ -31,11 +33,13 @@ class Subject:
     flags: Mapping[str, object] = field(default_factory=dict)
     run: str | None = None
     repaired: bool = False
+    start: Mapping[str, object] = field(default_factory=dict)
+    audit_file: str | None = None
 
     def train(self, text: str, folder: str, files: Mapping[str, str | None], **more: object) -> Step:
         """Return a step that trains from this model. Rows from memory leave it without a shell command."""
         flags = {"model_name_or_path": self.weights} | {f"{split}_file": path for split, path in files.items() if path}
-        settings = {**flags, **self.flags, **more, "output_dir": str(free_folder(Path("runs", folder)))}
+        settings = {**flags, **self.start, **self.flags, **more, "output_dir": str(free_folder(Path("runs", folder)))}
         rows = "".join(f"{split}=YOUR_{split.upper()}, " for split, path in files.items() if not path)
         command = None if rows else command_line("train", **settings)
         return Step(text, command, f"Run.train({rows}{python_keywords(settings)})", bool(rows))
@@ -100,7 +104,7 @@ def audit_page(audit: Audit, subject: Subject) -> str:
 def audit_summary(audit: Audit) -> str:
     """Return the findings as text for a terminal."""
     lines = [
-        f"  {found.status:<9}  {cue_name(found)} -> {found.class_name} "
+        f"{found.number:>3}. {found.status:<9}  {cue_name(found)} -> {found.class_name} "
         f"(correlation {found.tie.strength:.2f}, effect {100 * found.effect.change:+.0f} points)"
         for found in audit.shortcuts
     ]
@@ -139,12 +143,19 @@ def _label(subject: Subject, text: str) -> Step:
 
 
 def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
-    text = "Make the model blind to these words. It needs no new labels."
-    if any(found.kind == "words" for found in audit.shown):
+    if audit.shown:
         # The model would turn next to the cues that fail in use, although it does without them now.
         failing = (one for one in audit.cleared if any(use.verdict == "fails" for use in one.in_use.values()))
-        words = ignorable_words([*audit.shown, *failing])
+        chosen = ignorable([*audit.shown, *(one for one in failing if one.words or one.kind == "region")])
+        text = "Make the model blind to these cues. It needs no new labels."
     else:
-        words = ignorable_words(audit.suspected)[: _SUSPECTED_WORDS * (not subject.repaired)]
-        text = "If some words should not matter, make the model blind to them. Take real evidence off this list first."
-    return [subject.train(text, "blind", subject.files, ignore_words=words)] if words else []
+        chosen = ignorable(audit.suspected)[: _MOST_SUSPECTED * (not subject.repaired)]
+        text = "If some cues should not matter, make the model blind to them. Take real evidence off this list first."
+    if not chosen:
+        return []
+    if subject.audit_file:
+        numbers = sorted(found.number for found in chosen)
+        return [subject.train(text, "blind", subject.files, ignore_findings=numbers, audit_file=subject.audit_file)]
+    if words := ignorable_words(chosen):
+        return [subject.train(text, "blind", subject.files, ignore_words=words)]
+    return [Step("To make the model blind to a cue, audit again with --output_dir. That prints the command.")]

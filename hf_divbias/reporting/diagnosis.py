@@ -37,10 +37,14 @@ def names_its_class(found: Finding) -> bool:
     return found.kind == "words" and bool(words) and all(word[:_STEM] in stems for word in words)
 
 
+def ignorable(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings to offer for a repair. A class's own name comes last, and only if shown."""
+    return sorted((one for one in findings if one.status == "shown" or not names_its_class(one)), key=names_its_class)
+
+
 def ignorable_words(findings: Iterable[Finding]) -> list[str]:
-    """Return the words among these findings, for `ignore_words`. A class's own name comes last, and only if shown."""
-    kept = [one for one in findings if one.kind == "words" and (one.status == "shown" or not names_its_class(one))]
-    words = dict.fromkeys(one.cue for one in sorted(kept, key=names_its_class) if one.cue.isprintable())
+    """Return the words among those, for `ignore_words`."""
+    words = dict.fromkeys(one.cue for one in ignorable(findings) if one.kind == "words" and one.cue.isprintable())
     return list(words)[:_MOST_WORDS]
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from hf_divbias.adaptation.estimate import LEAST_LABELS, LabelProblem
 from hf_divbias.data.roles import Role
-from hf_divbias.reporting.diagnosis import culprits, ignorable_words
+from hf_divbias.heads.blind import BLIND
+from hf_divbias.reporting.diagnosis import culprits, ignorable, ignorable_words
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.standing import Figure, Outcome
 from hf_divbias.selection.rules import BY_ID, NEEDED_PROBABILITY, RULES
 from hf_divbias.settings.declarations import Reading
-from hf_divbias.settings.resolve import FILE_SPLITS, Values
+from hf_divbias.settings.resolve import FILE_SPLITS, IGNORING, Values
 from hf_divbias.storage.folder import RunFolder
 
 _PROBLEMS = {
@@ -104,7 +105,7 @@ class Adviser:
         """The one thing to do next."""
         if not self.quality.results.pooled:
             return self._train_plainly() or self._audit()
-        return self._check_labels() or self._fine_tune() or self._go_back() or self._ignore_words() or self._label()
+        return self._check_labels() or self._fine_tune() or self._go_back() or self._ignore() or self._label()
 
     @property
     def _has_enough_labels(self) -> bool:
@@ -112,15 +113,18 @@ class Adviser:
         return choice is not None and choice.label_more is False and self.quality.beats_guessing
 
     @property
-    def _ignorable(self) -> list[str]:
-        """The shortcut's words, unless a cue was named already or the model is mostly the head that ignores them."""
+    def _ignorable(self) -> dict[str, list | str]:
+        """The flags that name the shortcut, unless a cue was named or the model is mostly the head that ignores it."""
         heads, head, settings = self.quality.results.candidates, self.quality.head, self._settings
         shares = heads[head].details.get("of", {}) if heads[head].kind == "adapted" else {head: 1}
         blind = sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
-        named = settings.get("ignore_words") or settings.get("ignore_column")
+        named = any(map(settings.get, IGNORING)) or BLIND in (head, heads[head].details.get("base"))
         if blind or named or settings.get("backbone_training") == "joint":
-            return []
-        return ignorable_words(culprits(self.quality.results))
+            return {}
+        found = ignorable(culprits(self.quality.results))
+        if any(one.kind != "words" for one in found) and all(one.number for one in found):
+            return {"ignore_findings": sorted(one.number for one in found), "audit_file": str(self.folder.audit)}
+        return {"ignore_words": words} if (words := ignorable_words(found)) else {}
 
     @cached_property
     def _settings(self) -> Values:
@@ -146,19 +150,20 @@ class Adviser:
         found = choice.teaching.estimate if choice and choice.teaching else None
         return f" The teacher's estimate is {Figure(found.value, found.low, found.high, decimals=0)}." if found else ""
 
-    def _ignore_words(self) -> Step | None:
+    def _ignore(self) -> Step | None:
         """Offer the repair by name, unless the labels have only begun or are mending the model."""
-        quality, words = self.quality, self._ignorable
+        quality, flags = self.quality, self._ignorable
         labels = quality.choice.current if quality.choice else 0
         mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not self._has_enough_labels)
-        if not words or (mending and (labels or quality.results.has_later_target)):
+        if not flags or (mending and (labels or quality.results.has_later_target)):
             return None
         text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"
-        text += f" a model that ignores {'these words' if len(words) > 1 else f'“{words[0]}”'}"
+        words = flags.get("ignore_words", [])
+        text += f" a model that ignores {'these words' if words[1:] else f'“{words[0]}”' if words else 'it'}"
         text += (
             ", and compare the two." if labels else ". That needs no labels. To give some instead, run hf-divbias ask."
         )
-        return self._train_again(text, "-blind", ignore_words=words)
+        return self._train_again(text, "-blind", **flags)
 
     def _go_back(self) -> Step | None:
         choice = self.quality.choice
@@ -174,7 +179,7 @@ class Adviser:
             text = f"{self.advice} To pick them, run hf-divbias ask with your unlabelled rows as --target_file."
             return Step(text, None, "run.select(run.ask(target=YOUR_ROWS).assign(label=YOUR_LABELS))")
         python = "run.select(run.ask().assign(label=YOUR_LABELS))"
-        other = " Or train again with --ignore_words, which needs none." * bool(self._ignorable)
+        other = "".join(f" Or train again with --{flag}, which needs none." for flag in [*self._ignorable][:1])
         return Step(self.advice + other, command_line("ask", self.folder.path), python)
 
     def _train_plainly(self) -> Step | None:

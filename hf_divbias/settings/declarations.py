@@ -87,6 +87,8 @@ class RunSettings(Reading):
     )
     teacher: str | None = setting(None, "The pretrained backbone that teaches it. Default: the default backbone.")
     ignore_words_file: str | None = setting(None, "A text file of further ignore_words, one to a line.")
+    ignore_findings: list[int] = setting([], "The numbers of an audit's findings that the model is to ignore.")
+    audit_file: str | None = setting(None, "The audit.json that has those findings.")
     num_heads: int = setting(64, "The number of diverse heads, beside the control.", least=1)
     head_hidden_sizes: list[int] = setting(
         [], "The widths of a head's hidden layers. Default: none (linear heads); on raw pixels 16 16."

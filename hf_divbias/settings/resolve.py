@@ -13,6 +13,7 @@ from typing import Any, get_args
 import yaml
 
 from hf_divbias import builders
+from hf_divbias.auditing.definitions import read_findings
 from hf_divbias.builders.build import parse_options
 from hf_divbias.coercion import coerce
 from hf_divbias.data.columns import asks_to_infer
@@ -28,6 +29,7 @@ from hf_divbias.training.methods import METHODS, Method, get_method
 logger = logging.getLogger(__name__)
 
 FILE_SPLITS = ("train", "validation", "target", "selection", "test")
+IGNORING = ("ignore_words", "ignore_column", "ignore_cues")  # The settings that hold a cue to ignore.
 
 Values = dict[str, Any]
 """Settings by name, as plain YAML values."""
@@ -175,8 +177,8 @@ def _typed(name: str, value: object) -> Any:
 
 
 def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
-    if ignored := [name for name in ("ignore_words", "ignore_column") if given.get(name) and name not in known]:
-        raise UserError(f"The method {method} cannot ignore a cue. Leave out --method, or --{ignored[0]}.")
+    if any(given.get(name) and name not in known for name in IGNORING):
+        raise UserError(f"The method {method} cannot ignore a cue. Leave out --method, or the flag that names the cue.")
     if unused := [name for name in given if name not in known]:
         logger.warning(f"The method {method} does not use: {', '.join(unused)}.")
     # A run.yaml lists every setting, so only another value than the default is a sign of a slip.
@@ -192,8 +194,8 @@ def _warn_of_idle(given: Values, known: Collection[str], method: str) -> None:
 
 
 def _with_ignored(given: Values) -> Values:
-    """Read the file of words in, so that the settings hold them, and let a marking column give the groups."""
-    given = dict(given)
+    """Read the files of words and findings in, so that the settings hold them. A marking column gives the groups."""
+    given = _with_findings(dict(given))
     if name := given.pop("ignore_words_file", None):
         try:
             text = existing_path(name)[0].read_text(encoding="utf-8-sig")
@@ -202,11 +204,29 @@ def _with_ignored(given: Values) -> Values:
         if not (words := [word.strip(' "') for word in re.split(r"[\n,;\t]", text) if word.strip(' "')]):
             raise UserError(f"{name} holds no word to ignore.")
         given["ignore_words"] = list(dict.fromkeys([*given.get("ignore_words", []), *words]))
-    if given.get("ignore_words") or given.get("ignore_column"):
+    if any(given.get(name) for name in IGNORING):
         given |= _with_earlier_cue(given)
     if given.get("ignore_column") and not given.get("group_column"):
         given["group_column"] = given["ignore_column"]
     return given
+
+
+def _with_findings(given: Values) -> Values:
+    """Turn findings into words and cues. A later audit may give their numbers to others."""
+    numbers, path = given.pop("ignore_findings", None), given.pop("audit_file", None)
+    if numbers and not path:
+        raise UserError("ignore_findings needs the audit that numbered them. Give its audit.json as --audit_file.")
+    if path and not numbers:
+        raise UserError("audit_file is given, but no finding of it. Name their numbers, as in --ignore_findings 1 3.")
+    for found in read_findings(existing_path(path)[0], numbers) if numbers else ():
+        name, new = ("ignore_words", found.words) if found.words else ("ignore_cues", [found.definition])
+        given[name] = _union(given.get(name), new)
+    return given
+
+
+def _union(first: list | None, second: list | None) -> list:
+    both = [*(first or []), *(second or [])]
+    return [one for index, one in enumerate(both) if one not in both[:index]]
 
 
 def _with_earlier_cue(given: Values) -> Values:
@@ -215,8 +235,8 @@ def _with_earlier_cue(given: Values) -> Values:
     if model.name != "model" or not (recipe := model.with_name("run.yaml")).is_file():
         return {}
     earlier = read_recipe(recipe)
-    words = list(dict.fromkeys([*(earlier.get("ignore_words") or []), *given.get("ignore_words", [])]))
-    return {"ignore_words": words, "ignore_column": given.get("ignore_column") or earlier.get("ignore_column")}
+    lists = {name: _union(earlier.get(name), given.get(name)) for name in ("ignore_words", "ignore_cues")}
+    return lists | {"ignore_column": given.get("ignore_column") or earlier.get("ignore_column")}
 
 
 def _check_source(given: Values, splits: Collection[str]) -> None:
@@ -242,7 +262,7 @@ def _check_without_training_rows(given: Values, method: str) -> None:
     wanted = {
         f"The method {method}": method != "adapt",
         f"--backbone_training {given.get('backbone_training')}": given.get("backbone_training", "frozen") != "frozen",
-        "Ignoring a cue": given.get("ignore_words") or given.get("ignore_column"),
+        "Ignoring a cue": any(given.get(name) for name in IGNORING),
         "--environment_column auto": asks_to_infer(given.get("environment_column")),
     }
     for what in (what for what, holds in wanted.items() if holds):

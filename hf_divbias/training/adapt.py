@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ from datasets import Dataset
 from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
+from hf_divbias.auditing.sample import Sample
 from hf_divbias.data.columns import column_names, read_categories, require_column
-from hf_divbias.data.rows import RawRows, stored_rows
+from hf_divbias.data.rows import RawRows, as_dataset, stored_rows
 from hf_divbias.errors import UserError
 from hf_divbias.heads.blind import check_cue
 from hf_divbias.heads.control import fit_control
-from hf_divbias.heads.kind import FitData, LabelledRows, NamedCue, Provenance, Texts
+from hf_divbias.heads.kind import Columns, FitData, LabelledRows, NamedCue, Provenance, Texts
 from hf_divbias.heads.pool import KINDS, Pool, get_kind
 from hf_divbias.heads.trained import Plain
 from hf_divbias.hub.model_card import CardFacts
@@ -47,7 +48,7 @@ class AdaptTrainer(BaseTrainer):
         self._stand_ins = False
         self._given_control: Head | None = None
         if self.args.ignores and self.train_dataset is not None:
-            check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), bool(self._text_columns()))
+            check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), self._sampler())
 
     @classmethod
     def further_splits(cls, args: BaseConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
@@ -132,29 +133,40 @@ class AdaptTrainer(BaseTrainer):
         self.data.model.bank.set_head(0, head.layers())
         self._control_details = {"strength": strength}
 
-    def _text_columns(self) -> tuple[str, ...]:
-        """Return the training rows' columns of raw text, if they have such."""
+    def _raw_columns(self) -> tuple[str, ...]:
+        """Return the training rows' columns of raw text or images, if they have such."""
         source = self.data.rows(self.train_dataset)
-        raw = isinstance(self.train_dataset, Dataset) and self.data.model.config.modality == "text"
-        return source.preprocessor.columns if raw and isinstance(source, RawRows) else ()
+        raw = isinstance(self.train_dataset, Dataset) and isinstance(source, RawRows)
+        return source.preprocessor.columns if raw else ()
+
+    def _sampler(self) -> Callable[[np.ndarray], Sample] | None:
+        if not (columns := self._raw_columns()):
+            return None
+        rows, labels = self.train_dataset, self.data.labels(self.train_dataset, "train")
+        return lambda indices: Sample(stored_rows(rows, columns, indices), labels[indices], columns)
 
     def _cue(self) -> NamedCue:
         name, rows = self.args.ignore_column, self.train_dataset
         marks = read_categories(rows, require_column("ignore", column_names(rows), name)).codes if name else None
-        return NamedCue([word.strip() for word in self.args.ignore_words if word.strip()], marks)
+        return NamedCue([word.strip() for word in self.args.ignore_words if word.strip()], marks, self.args.ignore_cues)
 
     def _fit_data(self) -> FitData:
-        rows, columns = self.train_dataset, self._text_columns()
+        rows, columns = self.train_dataset, self._raw_columns()
 
         def texts(indices: np.ndarray) -> Texts:
             return dict(zip(columns, zip(*stored_rows(rows, columns, indices), strict=True), strict=True))
 
+        def encode(changed: Columns) -> np.ndarray:
+            cells = list(zip(*changed.values(), strict=True))
+            return self.data.values(as_dataset(cells, list(changed)), "changed training rows")
+
         return FitData(
             self._with_features(rows, "train"),
             self._target_features(),
-            texts=texts if columns else None,
+            texts=texts if columns and self.data.model.config.modality == "text" else None,
             cue=self._cue(),
-            encode=lambda changed: self.data.values(Dataset.from_dict(changed), "changed training texts"),
+            encode=encode,
+            sample=self._sampler(),
         )
 
 

@@ -18,6 +18,7 @@ class AdaptConfig(BaseConfig):
     )
     ignore_words: list[str] = setting([], "Words or phrases that the model is to be blind to.")
     ignore_column: str | None = setting(None, "A column of the training rows that marks a cue to be blind to.")
+    ignore_cues: list[dict] = setting([], "The definitions of findings to be blind to. ignore_findings fills it in.")
     target_heads: bool | None = setting(
         None, "Add heads that are independent on the target rows. Default: on, unless diversity_weight is a number."
     )
@@ -45,7 +46,7 @@ class AdaptConfig(BaseConfig):
     @property
     def ignores(self) -> bool:
         """Whether a cue is named."""
-        return bool(self.ignore_words or self.ignore_column)
+        return bool(self.ignore_words or self.ignore_column or self.ignore_cues)
 
     def selecting(self, rule: str | None = None) -> Selecting:
         """Return how a head is chosen."""

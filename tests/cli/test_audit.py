@@ -74,9 +74,9 @@ def test_the_files_name_the_shortcut_and_its_repair(command, classifier, tmp_pat
         "--train_file",
         "my train.csv",
         *["--test_file", "test.csv"],
-        "--ignore_words",
+        "--ignore_findings",
     ]
-    assert {*repair[9:11]} == {"north", "south"} and "--target_file test.csv" in page
+    assert repair[9:13] == ["1", "2", "--audit_file", "out/audit.json"] and "--target_file test.csv" in page
     assert "&lt;script&gt;" in page and not re.search(r"<script|<img|<link|https?:", page)
 
 

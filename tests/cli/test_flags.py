@@ -20,7 +20,7 @@ def listed(capsys, *words):
 
 def test_the_short_help_has_the_everyday_settings_and_the_long_one_all(capsys):
     short = listed(capsys)
-    assert len(short) == 25 and {"train_file", "ignore_words", "output_dir"} < short
+    assert len(short) == 27 and {"train_file", "ignore_words", "output_dir"} < short
     assert short < listed(capsys, "all") == all_fields().keys()
 
 

@@ -134,8 +134,9 @@ def test_an_audit_offers_commands_that_run_and_no_second_repair(planted, shown, 
 
     monkeypatch.chdir(tmp_path)
     page = audited(planted, "before")
-    assert "The model takes" in page["sections"]["verdict"] and "--ignore_words south" in page["commands"][0]
+    assert "The model takes" in page["sections"]["verdict"] and "--ignore_findings 1" in page["commands"][0]
     assert all(main(shlex.split(command)[1:]) == 0 for command in page["commands"])
+    assert "south" in RunFolder("runs/blind").stored_settings()["ignore_words"]
     after = audited("runs/blind/model", "after")
     assert "has been repaired" in after["sections"]["verdict"] and "Repair it" not in after["sections"]["verdict"]
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from hf_divbias import Run
-from hf_divbias.heads.blind import word_pattern
+from hf_divbias.auditing.named import word_pattern
 from tests.tiny import CLASSES, text_rows, weights
 
 QUICK = {"num_heads": 2, "max_steps": 5, "disable_tqdm": True, "save_strategy": "no"}

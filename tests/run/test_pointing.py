@@ -1,0 +1,143 @@
+"""An audit's findings of every kind are numbered, and a repair ignores them by their numbers."""
+
+import base64
+import io
+import json
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+from hf_divbias import Run, audit
+from hf_divbias.cli import main
+from hf_divbias.errors import UserError
+from hf_divbias.storage.folder import RunFolder
+from tests.tiny import CLASSES, FILLERS, image_rows
+
+QUIET = {"disable_tqdm": True, "save_strategy": "no", "audit": False}
+
+
+@pytest.fixture(scope="module")
+def vit(tmp_path_factory):
+    """Its tokens are little but the colours of their patches."""
+    torch.manual_seed(0)
+    config = ViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    config.update({"image_size": 16, "patch_size": 2})
+    model, folder = ViTModel(config), tmp_path_factory.mktemp("vit")
+    model.embeddings.patch_embeddings.projection.weight.data *= 20
+    model.save_pretrained(folder)
+    ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return str(folder)
+
+
+def scenes(count, seed, shifted=False):
+    """A faint square tells the class. A patch of grass or of sand, anywhere, does too unless the rows are shifted."""
+    rng, labels, images = np.random.default_rng(seed), np.arange(count) % 2, []
+    for label in labels:
+        pixels = rng.integers(-6, 7, (22, 22, 3)) + np.array([124, 116, 104])
+        left, top = 18 * rng.integers(2), 2 * rng.integers(7)
+        pixels[top : top + 10, left : left + 4] = [(30, 200, 30), (240, 140, 30)][rng.integers(2) if shifted else label]
+        pixels[8:14, 8:14, 2] += 60 * label - 30
+        images.append(Image.fromarray(pixels.astype(np.uint8)))
+    return Dataset.from_dict({"image": images, "label": [CLASSES[label] for label in labels]})
+
+
+@pytest.fixture(scope="module")
+def audited(vit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    rows = {"train": scenes(120, 0), "test": scenes(120, 1, shifted=True)}
+    for split, own in rows.items():
+        own.to_parquet(folder / f"{split}.parquet")
+    files = {split: folder / f"{split}.parquet" for split in rows}
+    plain = Run.train(train=files["train"], model_name_or_path=vit, pooling="mean", output_dir=folder / "run", **QUIET)
+    return audit(plain, **files, region_model=vit, output_dir=folder / "audit"), folder
+
+
+def test_a_region_that_moves_is_shown_and_highlighted(audited):
+    found, folder = audited
+    regions = {one.class_name: one for one in reversed(found.shown) if one.kind == "region"}
+    assert "green background" in regions["bad"].cue and "good" in regions
+    stored = json.loads((folder / "audit/audit.json").read_text())
+    numbers = [one["number"] for one in stored["shortcuts"] + stored["cleared"]]
+    assert numbers == list(range(1, len(numbers) + 1))
+    assert f"<h3>{regions['bad'].number}. region" in (folder / "audit/report.html").read_text()
+    picture = Image.open(io.BytesIO(base64.b64decode(regions["bad"].examples[0].picture.partition(",")[2])))
+    assert np.median(picture) < 45 and np.asarray(picture)[..., 1].max() > 150
+
+
+def test_the_printed_command_repairs_regions(audited, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = shlex.split(audited[0].next_steps[0].line)
+    assert "--ignore_findings" in command and main([*command[1:], "--audit", "false"]) == 0
+    results = Run.open("runs/blind").results
+    test = results.splits["test"]
+    assert results.head == "blind" and test.control.accuracy < 0.65 and test.accuracy > 0.85
+    card = (tmp_path / "runs/blind/model/README.md").read_text()
+    assert "YOUR_FINDINGS" in card and "centres" not in card
+
+
+def marked(kind, count, seed, shifted=False):
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 2
+    cues = rng.integers(2, size=count) if shifted else labels
+    names = [CLASSES[label] for label in labels]
+    if kind == "length":
+        words = [[*rng.choice(FILLERS, 2), ("awful", "great")[label]] for label in labels]
+        return pd.DataFrame(
+            {"text": [" ".join(w * (1 + 3 * c)) for w, c in zip(words, cues, strict=True)], "label": names}
+        )
+    pixels, side = rng.integers(110, 130, (count, 16, 16, 3)), 4 if kind == "tint" else 2
+    for image, label, (top, left) in zip(pixels, labels, 2 * rng.integers((3, 0), 7, (count, 2)), strict=True):
+        image[top : top + side, left : left + side] = 30 + 180 * label
+    if kind == "tint":
+        pixels[cues == 1] += (40, -20, -20)
+    else:
+        pixels[cues == 1, :4, :4] = (0, 0, 255)
+    return Dataset.from_dict({"image": [Image.fromarray(one.astype(np.uint8)) for one in pixels], "label": names})
+
+
+@pytest.mark.parametrize("kind", ["mark", "tint", "length"])
+def test_a_finding_of_another_kind_is_ignored_by_its_number(kind, vit, models, tmp_path):
+    usual = {"train": marked(kind, 120, 0), "test": marked(kind, 120, 1, shifted=True)}
+    model = {"model_name_or_path": models("sentence") if kind == "length" else vit, "pooling": "mean", **QUIET}
+    plain = Run.train(train=usual["train"], output_dir=tmp_path / "plain", **model)
+    numbers = [one.number for one in audit(plain, **usual, output_dir=tmp_path / "audit").shown if one.kind == kind]
+    run = Run.train(**usual, ignore_findings=numbers, audit_file=tmp_path / "audit", output_dir=tmp_path / "a", **model)
+    effect, test = run.results.candidates["blind"].details, run.results.splits["test"]
+    assert effect["after"] < effect["before"] / 2 and test.accuracy > test.control.accuracy + 0.1
+    settings = RunFolder(run.path).stored_settings()
+    assert {one["kind"] for one in settings["ignore_cues"]} == {kind} and not settings["audit_file"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"ignore_findings": [1], "audit_file": None}, "Give its audit.json as --audit_file"),
+        ({}, "no finding of it"),
+        ({"ignore_findings": [99]}, "has no finding 99. Its findings are numbered from 1"),
+        ({"ignore_findings": [1], "audit_file": "report.html"}, "is no audit.json"),
+        ({"ignore_findings": [1], "method": "erm"}, "cannot ignore"),
+        ({"ignore_findings": [1]}, "does not fit training rows of the form text"),
+    ],
+)
+def test_findings_that_cannot_be_used_are_refused(audited, models, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(audited[1] / "audit")
+    usual = {"train": marked("length", 30, 0), "model_name_or_path": models("bert"), "audit_file": "audit.json"}
+    with pytest.raises(UserError, match=message):
+        Run.train(output_dir=tmp_path / "run", **usual | flags)
+    assert not any(tmp_path.glob("run/*"))
+
+
+def test_an_audit_says_when_regions_were_not_checked(audited, tmp_path, monkeypatch):
+    run, large = audited[1] / "run", scenes(20, 0).map(lambda row: {"image": row["image"].resize((64, 64))})
+    monkeypatch.setattr("hf_divbias.prediction.audit.REGION_MODEL", str(tmp_path))
+    for rows, reason in ((large, "--region_model"), (image_rows(20), "under 64 pixels")):
+        found = audit(run, rows)
+        assert "were not checked" in found.notes[0] and reason in found.notes[0]
+        assert "backgrounds and objects" not in found.kinds
+    with pytest.raises(UserError, match="Cannot load"):
+        audit(run, large, region_model=tmp_path)
