@@ -54,6 +54,9 @@ class Screen:
             "queue": [self._row(row, []) for row in queue[:_MOST_QUEUED]],
             "exhausted": labelling.exhausted and len(queue) <= _MOST_QUEUED,
             "given": [self._given(entry) for entry in labelling.undoable()[-_MOST_UNDOABLE:]],
+            "asks_cues": bool(labelling.cues.asked),
+            "repairing": not all(labelling.cues.pending.values()),
+            "cue_problem": labelling.cues.problem,
             "verdict": self._verdict(),
         }
 

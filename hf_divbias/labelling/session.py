@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import StrEnum
 from itertools import takewhile
 
@@ -13,6 +13,7 @@ from hf_divbias.data.new_classes import class_called
 from hf_divbias.errors import UserError, first_line
 from hf_divbias.labelling.answers import inputs_of, target_entry
 from hf_divbias.labelling.classes import classes_in_use
+from hf_divbias.labelling.cues import CueQuestions
 from hf_divbias.progress import Progress
 from hf_divbias.storage.folder import RunFolder
 from hf_divbias.storage.ledger import Answers, Entry, Event
@@ -51,6 +52,7 @@ class Labelling:
         finish: Fits the run to the ledger for the last time, with any fine-tuning.
         rows: Labels are asked until their number for this target reaches a multiple of this.
         round_size: The model is refitted whenever their number reaches a multiple of this.
+        cues: What is asked before the first row.
 
     Attributes:
         goal: The number of labels at which the page pauses.
@@ -69,7 +71,9 @@ class Labelling:
         finish: Callable[[Progress], Results],
         rows: int,
         round_size: int,
+        cues: CueQuestions | None = None,
     ) -> None:
+        self.cues = cues or CueQuestions((), lambda matters: None)
         self.folder, self.target, self.rows, self.round_size = folder, target, rows, round_size
         self._next_round, self._finish = next_round, finish
         self.phase, self.refitting, self.held, self._abandoned = Phase.OPEN, False, False, False
@@ -124,7 +128,7 @@ class Labelling:
     @property
     def fitted(self) -> bool:
         """Whether `results` has all the labels."""
-        return _labels(self.answers) == _labels(self._fitted_to)
+        return _labels(self.answers) == _labels(self._fitted_to) and not self.cues.pending
 
     def inputs(self, row: int | None = None) -> list[str | Stored]:
         """Return the texts or the image of a row, by default of the current one. An unknown row has none."""
@@ -161,6 +165,13 @@ class Labelling:
                 self._undone[row] = entries[-1]
                 self._queue = [row, *(other for other in self._queue if other != row)]
 
+    def ignore(self, numbers: Collection[int]) -> None:
+        """Say which of the audit's findings should not matter. The next fit makes the model blind to them."""
+        with self.lock:
+            if self.phase != Phase.OPEN or not self.cues.asked:
+                raise RefusedError("The question about the cues had been closed, so your answer was not stored.")
+            self.cues.answer(numbers)
+
     def go_on(self) -> None:
         """Ask for more labels."""
         self.goal = (self.count // self.rows + 1) * self.rows
@@ -194,6 +205,7 @@ class Labelling:
                 return
             try:
                 self.held, answers = self._is_held(), self.answers
+                self.cues.apply()
                 self.results, self._fitted_to = self._finish(self._report), answers
                 self.phase, self.problem = Phase.FINISHED, None
             except Exception as error:
@@ -239,6 +251,8 @@ class Labelling:
 
     def _is_due(self) -> bool:
         count, left, size = self.count, len(self.queue), self.round_size
+        if self.cues.pending:
+            return True
         if count // size > self._count(self._fitted_to) // size or (left < _SPARE_ROWS // 2 and not self.exhausted):
             return True
         return self.answers.history != self._fitted_to.history and (count >= self.goal or not left)
@@ -253,6 +267,7 @@ class Labelling:
     def _refit(self) -> None:
         answers, wanted, self.refitting = self.answers, self.round_size + _SPARE_ROWS, True
         try:
+            self.cues.apply()
             results, indices = self._next_round(wanted)
         finally:
             self.refitting = False

@@ -18,7 +18,7 @@ from hf_divbias.labelling.session import SKIP, Labelling, Phase, RefusedError
 _FILES = {
     "": ("page.html", "text/html"),
     "page.css": ("page.css", "text/css"),
-    **{name: (name, "text/javascript") for name in ("page.js", "link.js", "search.js", "naming.js")},
+    **{name: (name, "text/javascript") for name in ("page.js", "link.js", "search.js", "naming.js", "cues.js")},
 }
 _PICTURE_SIDES = {"picture": 1024, "thumbnail": 128}
 _SMALL_SIDE = 256  # Smaller pictures are enlarged, which would show a JPEG's artefacts.
@@ -27,9 +27,10 @@ _FAREWELL = 2.0  # Seconds to wait for an open page to fetch its last screen.
 
 class _Action(BaseModel):
     number: int  # It rises within a tab, so that an action which is sent again is done once.
-    kind: Literal["answer", "undo", "more", "finish"]
+    kind: Literal["answer", "undo", "more", "finish", "ignore"]
     row: int = 0
     label: int | str = SKIP
+    findings: list[int] = []
 
 
 class _Exchange(BaseModel):
@@ -58,6 +59,9 @@ class LabelSite:
         if path == "answers":
             with self._labelling.lock:
                 return Reply.json(self._screen.answers())
+        if path == "cues":
+            with self._labelling.lock:
+                return Reply.json({"cues": self._labelling.cues.shown()})
         found = re.fullmatch(r"(picture|thumbnail)/(-?[0-9]{1,20})", path)
         picture = found and self._picture(int(found[2]), _PICTURE_SIDES[found[1]])
         return picture or Reply.refusal(HTTPStatus.NOT_FOUND, "There is no such page.")
@@ -90,6 +94,7 @@ class LabelSite:
         deeds = {
             "answer": lambda: labelling.answer(action.row, action.label),
             "undo": lambda: labelling.undo(action.row),
+            "ignore": lambda: labelling.ignore(action.findings),
             "more": labelling.go_on,
             "finish": self._on_finish,
         }

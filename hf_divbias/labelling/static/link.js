@@ -23,6 +23,9 @@ const EFFECTS = {
     state.given = state.given.slice(0, -1);
     if (row.answer === null) state.queue = [row, ...state.queue.filter(other => other.id !== row.id)];
   },
+  ignore(state) {
+    state.asks_cues = false;
+  },
   more(state) {
     state.goal = (Math.floor(state.count / state.rows) + 1) * state.rows;
   },
@@ -62,6 +65,10 @@ export class Link {
   async answers() {
     while (this.#unsent.length && !this.failure) await new Promise(resolve => this.#waiting.push(resolve));
     return request("answers");
+  }
+
+  async cues() {
+    return (await request("cues")).cues;
   }
 
   // One exchange at a time, so that each reply has just the actions that were sent before it.

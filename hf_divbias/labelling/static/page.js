@@ -1,5 +1,6 @@
 // Draws the state, and turns keys and clicks into actions. Users' text only ever becomes text nodes.
 
+import {Cues} from "./cues.js";
 import {Link, SKIP} from "./link.js";
 import {Naming} from "./naming.js";
 import {Search} from "./search.js";
@@ -12,6 +13,7 @@ const $ = id => document.getElementById(id);
 const link = new Link();
 const search = new Search($("search"), $("options"), answer);
 const naming = new Naming($("naming"), $("name"), $("name-note"), $("add"), answer);
+const cues = new Cues($("cues"), $("cue-list"), $("answer-cues"), make, findings => send("ignore", {findings}));
 const pictures = new Map();
 const drawn = new Map();
 
@@ -45,8 +47,8 @@ function undo(event) {
   draw();
 }
 
-function send(kind) {
-  link.send({kind});
+function send(kind, more = {}) {
+  link.send({kind, ...more});
   draw();
 }
 
@@ -148,6 +150,7 @@ function draw() {
   if (!open && shown) show(null);
   if (!shown || link.failure) $("naming").close();
   if (open && !shown && state.count < state.goal && state.queue.length) show(state.queue[0]);
+  if (open && state.asks_cues) cues.open(() => link.cues());
   if (state.pictures && !link.failure) loadAhead();
   const resting = !shown && (!open || state.count >= state.goal || state.exhausted);
   document.body.classList.toggle("resting", resting);
@@ -167,7 +170,7 @@ function drawNotice() {
   const unsaved = link.unsaved ? ` ${counted(link.unsaved, "answer")} could not be stored yet.` : "";
   const held = "Another command is using this run. Your answers are stored, and the refit waits for it.";
   const problem = state?.problem && `The model could not be refitted. Your answers are stored. ${state.problem}`;
-  const notice = link.failure ? link.failure + unsaved : link.refusal || (state?.held && held) || problem;
+  const notice = link.failure ? link.failure + unsaved : link.refusal || (state?.held && held) || problem || state?.cue_problem;
   $("notice").hidden = !notice;
   write("notice", notice || "");
 }
@@ -178,7 +181,7 @@ function drawFrame(open, resting) {
   write("progress", open && state.count <= state.goal ? `${state.count} of ${state.goal} labelled` : `${state.count} labelled`);
   Object.assign($("meter"), {max: state.goal, value: open ? state.count : state.goal});
   once("status", [state.verdict, resting], () => drawStatus(resting));
-  write("activity", state.refitting && !link.failure ? "Refitting" : "");
+  write("activity", link.failure ? "" : state.repairing ? "Repairing" : state.refitting ? "Refitting" : "");
   $("open-list").hidden = $("finish").hidden = !open;
   $("finish").classList.toggle("strong", resting && ranOut());
   $("undo").disabled = !state.given.length || Boolean(link.failure);
@@ -332,7 +335,7 @@ function counted(count, noun) {
 function onKey(event) {
   if (event.repeat && event.key === "Enter") event.preventDefault(); // It would press a button again and again.
   if (!state || event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  if ($("naming").open) return;
+  if ($("naming").open || $("cues").open) return;
   const action = $("list").open ? listKey(event) : pageKey(event);
   if (action) {
     event.preventDefault();
@@ -372,13 +375,14 @@ const CLICKS = {
   finish: () => send("finish"),
   "new-class": nameClass,
   "close-naming": () => $("naming").close(),
+  "close-cues": () => $("cues").close(),
   "open-list": openList,
   "close-list": () => $("list").close(),
 };
 for (const [id, action] of Object.entries(CLICKS)) $(id).addEventListener("click", event => state && action(event));
 document.addEventListener("keydown", onKey);
 document.addEventListener("keyup", event => $("row").classList.toggle("tabbed", event.key === "Tab"));
-for (const id of ["list", "naming"]) $(id).addEventListener("close", () => inDialog() || focusOnWork());
+for (const id of ["list", "naming", "cues"]) $(id).addEventListener("close", () => inDialog() || focusOnWork());
 // A clicked button must not keep the focus, or Space and Enter would press it again.
 for (const id of ["buttons", "options", "tools"]) {
   $(id).addEventListener("mousedown", event => event.target.closest("button, li") && event.preventDefault());
