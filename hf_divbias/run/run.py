@@ -17,6 +17,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.hub.upload import Destination
 from hf_divbias.labelling.answers import target_entry
 from hf_divbias.labelling.classes import classes_in_use
+from hf_divbias.labelling.cues import CueQuestions
 from hf_divbias.labelling.export import label_table
 from hf_divbias.labelling.page import LabelPage
 from hf_divbias.labelling.questions import check_output, question_sheet
@@ -28,7 +29,7 @@ from hf_divbias.prediction.evaluation import evaluate
 from hf_divbias.prediction.table import Rule, predictions
 from hf_divbias.progress import Progress, library_bars
 from hf_divbias.reporting.verdict import verdict
-from hf_divbias.run import rounds
+from hf_divbias.run import pointing, rounds
 from hf_divbias.run.history import history, restore
 from hf_divbias.run.state import RunState
 from hf_divbias.run.targets import make_current, read_target
@@ -341,6 +342,11 @@ class Run:
     ) -> Labelling:
         with self._working() as state:
             make_current(state, source := read_target(state, target, reading or Reading()))
+            cues = pointing.open_cues(state)
+
+        def answer_cues(matters: Mapping[int, bool]) -> None:
+            with self._working() as state, library_bars(hidden=True):
+                pointing.answer_cues(state, matters)
 
         def next_round(count: int) -> tuple[Results, list[int]]:
             with self._working() as state, library_bars(hidden=True):  # They would land under any cell of a notebook.
@@ -351,7 +357,7 @@ class Run:
             with self._working() as state:
                 return rounds.finish(state, fine_tune, progress).model_copy(deep=True)
 
-        return Labelling(self._folder, source, next_round, finish, rows, round_size)
+        return Labelling(self._folder, source, next_round, finish, rows, round_size, CueQuestions(cues, answer_cues))
 
     @contextmanager
     def _working(self, changes: bool = True) -> Iterator[RunState]:

@@ -109,8 +109,11 @@ class RunState:
 
     @cached_property
     def teacher(self) -> "RunState | None":
-        """If the control is the user's own classifier, the same run on a pretrained backbone."""
-        if not (stored := RunFolder(self.folder.teacher)).heads.is_dir():
+        """If the control is the user's own classifier, the same run on a pretrained backbone.
+
+        There is none once a cue is ignored, since fine-tuning would bring that back.
+        """
+        if not (stored := RunFolder(self.folder.teacher)).heads.is_dir() or self.pool.base != CONTROL:
             return None
         model, processor = load_trained(str(stored.heads), self.pool.model.device.type == "cpu")
         pool = Pool(model, {CONTROL: Plain.provenance()})
