@@ -9,7 +9,9 @@ import torch
 from sklearn.feature_selection import f_classif
 from torch import Tensor, nn
 
+from hf_divbias.data.rows import sample_indices
 from hf_divbias.heads.control import MOST_VALIDATED, fit_control, rare_classes_first
+from hf_divbias.heads.linear import MOST_RANK, Spectrum
 from hf_divbias.objectives.irm import two_sided
 from hf_divbias.training.layer_fit import LayerFit
 
@@ -17,6 +19,7 @@ _SIGNIFICANCE = 0.01  # For each of three tests of two layers.
 _L2_DIVISORS = (1, 10, 100, 1000)
 _PENALTY_PATH = [digit * 10.0**power for power in range(6) for digit in (1, 3)]
 _PATH_TOLERANCE = 1e-4
+_MIN_COMPONENTS_PER_CLASS = 4
 _MIN_SKILL, _MIN_SHARE = 0.05, 0.5  # Of the unpenalised layer's lead over a constant, and of each class's predictions.
 
 
@@ -73,6 +76,33 @@ def fit_invariant(
     return found
 
 
+def fit_on_main_components(
+    features: np.ndarray,
+    labels: np.ndarray,
+    environments: np.ndarray,
+    plain: Mapping[str, Tensor],
+    weight: float,
+    form: str,
+    balance_classes: bool = False,
+) -> tuple[Mapping[str, Tensor], float]:
+    """Like `fit_invariant`, on the plain layer's directions and the main components of a fine-tuned model's features.
+
+    Each component differs between the environments by chance, by about 1 in units of χ². With more components than
+    the χ² of the true difference, the layer could satisfy the penalty with that noise, and keep the shortcut.
+    """
+    rows, own = torch.tensor(features), plain["weight"]
+    logits = two_sided(nn.functional.linear(rows, own, plain.get("bias")))
+    chi_squared = _f_tests(logits, torch.tensor(labels), environments)[0].max() * (len(np.unique(environments)) - 1)
+    count = max(int(chi_squared), _MIN_COMPONENTS_PER_CLASS * logits.shape[1])
+    if count + len(own) >= features.shape[1]:
+        return fit_invariant(features, labels, environments, plain, weight, form, balance_classes)
+    main = Spectrum.of(rows[sample_indices(len(rows), MOST_RANK)] - rows.mean(0)).vectors[:, -count:]
+    basis = torch.linalg.qr(torch.hstack([(own[1:] - own[0] if len(own) > 1 else own).T, main]))[0]
+    start = {**plain, "weight": own @ basis}
+    layer, reached = fit_invariant((rows @ basis).numpy(), labels, environments, start, weight, form, balance_classes)
+    return ({**layer, "weight": layer["weight"] @ basis.T} if reached else plain), reached
+
+
 def penalised_risk(labels: Tensor, averaging: Tensor, form: str, weight: float, logits: Tensor) -> Tensor:
     """Return the mean over environments of risk + `weight` × penalty, in the precision of the logits.
 
@@ -109,8 +139,14 @@ def _l2_strength(features: np.ndarray, labels: np.ndarray, classes: int) -> floa
 
 def _environments_differ(logits: Tensor, labels: Tensor, environments: np.ndarray) -> bool:
     """Test whether the rows' risks, or their slopes, differ between the environments by more than chance."""
+    p_values = _f_tests(logits, labels, environments)[1]
+    return bool(min(p_values[:2].min(), p_values[2:].min() * logits.shape[1]) < _SIGNIFICANCE)
+
+
+def _f_tests(logits: Tensor, labels: Tensor, environments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the F statistics and the p-values of the risk, the summed slope and each class's slope."""
     risks, slopes = _risks_and_slopes(logits, labels)
     values = torch.column_stack([risks, slopes.sum(1), slopes]).numpy()
     with warnings.catch_warnings(action="ignore"):  # Constant columns give NaN.
-        p_values = np.nan_to_num(f_classif(values, environments)[1], nan=1.0)
-    return bool(min(p_values[:2].min(), p_values[2:].min() * logits.shape[1]) < _SIGNIFICANCE)
+        statistics, p_values = f_classif(values, environments)
+    return np.nan_to_num(statistics, posinf=1e9), np.nan_to_num(p_values, nan=1.0)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from hf_divbias import processes
 from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.training.base import BaseTrainer
-from hf_divbias.training.irm_solver import fit_invariant
+from hf_divbias.training.irm_solver import fit_invariant, fit_on_main_components
 from hf_divbias.training.last_layer import LastLayer, Weights
 from hf_divbias.training.saving import StatefulCallback
 
@@ -59,7 +59,8 @@ class PenalisedLayer(StatefulCallback):
         usable = np.arange(len(strata)) if trainer.held_out is None else np.flatnonzero(trainer.held_out)
         indices = np.sort(usable[rare_classes_first(strata[usable])[:max_rows]])
         given = self.layer.features(rows, indices), trainer.data.labels(rows, "train")[indices], environments[indices]
-        return processes.on_main(lambda: fit_invariant(*given, plain, args.penalty_weight, args.penalty_form, inferred))
+        fit = fit_invariant if trainer.held_out is None else fit_on_main_components
+        return processes.on_main(lambda: fit(*given, plain, args.penalty_weight, args.penalty_form, inferred))
 
     def undo(self) -> None:
         """Put the plain layer back."""

@@ -283,6 +283,7 @@ def test_held_out_rows_are_in_no_batch_and_are_all_that_the_layer_is_fitted_to(m
     monkeypatch.setattr(
         penalised_layer, "fit_invariant", lambda rows, _, __, plain, *rest: (fitted.append(rows), (plain, 1.0))[1]
     )
+    monkeypatch.setattr(penalised_layer, "fit_on_main_components", penalised_layer.fit_invariant)
     settings = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 0.01}
     trainer = make(text_rows(40), penalty_held_out=0.25, **settings)
     trainer.train()
