@@ -1,54 +1,78 @@
-"""IRM with inferred environments on a natural shortcut: the style of PACS's pictures, with a rare class.
+"""Inferred environments beside the true groups, on natural shortcuts with a rare class, and on two planted ones.
 
-python benchmarks/natural_cues.py --data_root DATA --output_dir runs/natural --seeds 1 2
+python benchmarks/natural_cues.py --data_root DATA --output_dir runs/natural
+
+The backbone is frozen. The figures are the worst group's accuracy; a group is a class and whether the shortcut holds.
 """
 
-import datasets
-import numpy as np
-from runs import RESNET, finished, flags, print_table
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-from hf_divbias import Run
+import baselines
+from datasets import DatasetDict
+from natural_tasks import DEVELOPMENT, TESTS
+from runs import flags, print_table, spread
 
-# The common class, its usual styles, those of the rare class `dog`, and the training rows of the four groups.
-TASKS = {
-    "photo": ("person", ("photo",), ("art_painting",), (300, 20, 52, 6)),
-    "sketch": ("horse", ("sketch",), ("photo", "art_painting"), (680, 40, 110, 9)),
-}
-TEST_ROWS = 80  # Of each group, at most.
-SETTINGS = RESNET | {"method": "irm", "environment_column": "auto", "backbone_training": "frozen"}
+from hf_divbias.run.assembly import make_trainer, modality_wanted
+from hf_divbias.settings.loading import load_task
+from hf_divbias.settings.resolve import resolve
+
+NATURAL = DEVELOPMENT | TESTS
+METHODS = {"balanced classes": {"method": "erm", "sampling": "groups"}} | baselines.METHODS
+COMPARED = ["erm", "true groups, group_dro", "inferred, group_dro", "true groups, irm", "inferred, irm"]
 
 
-def splits(pictures: datasets.Dataset, task: str, rng: np.random.Generator) -> datasets.DatasetDict:
-    """Return `train`, and `test` with the style as its group."""
-    labels = np.array(pictures.features["label"].names)[np.array(pictures["label"])]
-    styles, (common, usual, other, sizes) = np.array(pictures["domain"]), TASKS[task]
-    chosen: dict[str, list[int]] = {"train": [], "test": []}
-    for (name, own), size in zip(
-        [(common, usual), (common, other), ("dog", other), ("dog", usual)], sizes, strict=True
-    ):
-        order = rng.permutation(np.flatnonzero((labels == name) & np.isin(styles, own))).tolist()
-        chosen["train"] += order[:size]
-        chosen["test"] += order[size : size + TEST_ROWS]
-    images = pictures.select_columns("image")
-    found = {name: images.select(rows).add_column("label", labels[rows].tolist()) for name, rows in chosen.items()}
-    found["test"] = found["test"].add_column("group", np.isin(styles[chosen["test"]], usual).astype(str).tolist())
-    return datasets.DatasetDict(found)
+@cache
+def splits(task: str, root: Path, seed: int, told: bool) -> DatasetDict:
+    """Return `train` and `test`. A natural task draws its rows anew for each seed."""
+    return NATURAL[task].splits(root, seed, told) if task in NATURAL else baselines.splits(task, root, told)
+
+
+def measure(task: str, method: str, root: Path, seed: int) -> dict[str, Any]:
+    """Train with the method's trainer alone, since a whole run would spend most of its time on the export."""
+    values = (NATURAL[task].backbone if task in NATURAL else baselines.TASKS[task][2]) | METHODS[method]
+    with tempfile.TemporaryDirectory() as folder:
+        values |= {"backbone_training": "frozen", "seed": seed, "output_dir": folder, "save_strategy": "no"}
+        settings = resolve(values, dict(splits(task, root, seed, method.startswith("true"))))
+        rows, _ = load_task(settings, modality_wanted(settings.run), None)
+        trainer = make_trainer(settings, rows)
+        trainer.train()
+        scores = trainer.predict(rows.splits["test"]).metrics
+    found = {"worst": scores["test_worst_group_accuracy"], "accuracy": scores["test_accuracy"]}
+    return found | {"rejected": bool(trainer.inference_problem)}
 
 
 def main() -> None:
-    """Run what is missing, and print the worst group's accuracy for each seed."""
-    given, rng, rows = flags(__doc__).parse_args(), np.random.default_rng(0), []
-    pictures = datasets.load_dataset(str(given.data_root / "pacs"))["train"]
-    for task in TASKS:
-        data = splits(pictures, task, rng)
-        for seed in given.seeds:
-            folder = finished(given.output_dir / f"{task}-{seed}", lambda data=data: data, seed=seed, **SETTINGS)
-            results = Run.open(folder).results
-            test = results.splits["test"]
-            scores = {"Control": test.control or test, "IRM": test}
-            cells = {title: f"{100 * own.worst_group_accuracy:.1f}" for title, own in scores.items()}
-            rows.append({"Task": task, "Seed": str(seed), **cells, "Rejected": str(bool(results.inference_problem))})
-    print_table(rows)
+    """Run what is missing, and print a table for each task."""
+    parser = flags(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=[*NATURAL, *baselines.TASKS], default=[*TESTS, "thin-frame"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=COMPARED)
+    given = parser.parse_args()
+    given.output_dir.mkdir(parents=True, exist_ok=True)
+    for task in given.tasks:
+        rows, worst = [], {}
+        for method in given.methods:
+            paths = {seed: given.output_dir / f"{task}-{method}-{seed}.json" for seed in given.seeds}
+            for seed in (seed for seed, path in paths.items() if not path.exists()):
+                paths[seed].write_text(json.dumps(measure(task, method, given.data_root, seed)))
+            runs = [json.loads(path.read_text()) for path in paths.values()]
+            worst[method] = fmean(run["worst"] for run in runs)
+            told = method.replace("inferred", "true groups")
+            possible = worst[told] - worst["erm"] if told != method and {told, "erm"} <= worst.keys() else 0
+            rows.append(
+                {task: method, **{key: spread(run[key] for run in runs) for key in ("worst", "accuracy")}}
+                | {
+                    "of the true groups' gain": f"{(worst[method] - worst['erm']) / possible:.0%}"
+                    if possible > 0
+                    else ""
+                }
+                | {"rejected": str(sum(run["rejected"] for run in runs))}
+            )
+        print_table(rows)
 
 
 if __name__ == "__main__":

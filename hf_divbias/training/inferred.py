@@ -10,6 +10,7 @@ from sklearn.linear_model import Ridge
 from hf_divbias import processes
 from hf_divbias.data.columns import Categories
 from hf_divbias.heads.control import rare_classes_first
+from hf_divbias.training.clusters import Clusters
 from hf_divbias.training.data import TrainerData
 from hf_divbias.training.last_layer import LastLayer
 from hf_divbias.training.xrm import Twins
@@ -18,14 +19,14 @@ logger = logging.getLogger(__name__)
 
 NAMES = ("shortcut holds", "shortcut fails")
 
-_MAX_ROWS = 20_000  # That the twins learn from, and that are in memory at once.
+_MAX_ROWS = 20_000  # That the cue is learnt from, and that are in memory at once.
 _MIN_GROUP_ROWS = 4
 _FOLDS, _DRAWS, _RIDGE, _MAX_PROBED_ROWS = 5, 5, 0.01, 4000
 _MAX_ACCURACY_GAP = 0.2
 
 
 def infer_environments(data: TrainerData, rows: Dataset, seed: int) -> Categories | str:
-    """Divide the training rows by XRM, on the features of the untrained model. Every process must call this.
+    """Divide the training rows by a cue, on the features of the untrained model. Every process must call this.
 
     Returns:
         The environments, or a sentence on why there are no usable ones.
@@ -34,15 +35,28 @@ def infer_environments(data: TrainerData, rows: Dataset, seed: int) -> Categorie
     order, failed = rare_classes_first(labels), np.zeros(len(labels), dtype=bool)
     first, *others = (np.sort(order[start : start + _MAX_ROWS]) for start in range(0, len(order), _MAX_ROWS))
     features = layer.features(rows, first, whole_head=True)
-    twins = processes.on_main(partial(Twins.fit, features, labels[first], len(data.classes), seed))
-    failed[first] = twins.errors(features, labels[first])
+    cue = processes.on_main(partial(find_cue, features, labels[first], data.classes, seed))
+    if isinstance(cue, str):
+        return f"No usable environments could be inferred: {cue}."
+    failed[first] = cue.errors(features, labels[first])
     for part in others:
-        failed[part] = twins.errors(layer.features(rows, part, whole_head=True), labels[part])
+        failed[part] = cue.errors(layer.features(rows, part, whole_head=True), labels[part])
     failed = processes.on_main(lambda: failed)
-    if problem := processes.on_main(partial(find_problem, features, labels[first], failed[first], data.classes)):
-        return f"No usable environments could be inferred: {problem}."
     logger.info(f"Inferred two environments: the simplest cue fails in {failed.sum():,} of {len(labels):,} rows.")
     return Categories(failed.astype(np.int64), NAMES)
+
+
+def find_cue(features: np.ndarray, labels: np.ndarray, classes: list[str], seed: int) -> Clusters | Twins | str:
+    """Return what tells the rows in which a cue fails, or else the reason why there is no usable cue.
+
+    Clusters come first: they find a loud cue more exactly. XRM's twins also find a faint one that divides the rows
+    cleanly.
+    """
+    twins = Twins.fit(features, labels, len(classes), seed)
+    clusters = Clusters.find(features, labels, twins.answers(features), _MIN_GROUP_ROWS)
+    if clusters and not find_problem(features, labels, clusters.errors(features, labels), classes):
+        return clusters
+    return find_problem(features, labels, twins.errors(features, labels), classes) or twins
 
 
 def find_problem(features: np.ndarray, labels: np.ndarray, failed: np.ndarray, classes: list[str]) -> str | None:

@@ -40,7 +40,8 @@ class Twins:
         weights = 1 / targets.bincount()[targets]
         rows = torch.tensor(features)
         centre = weights @ rows / weights.sum()
-        whitening = _whitening(rows - centre, labels)
+        main = main_components(rows - centre, labels, _MAX_COMPONENTS)
+        whitening = main.vectors * (main.values * len(main.values)).rsqrt()
         rows = (rows - centre) @ whitening
         shuffled = torch.randperm(len(labels), generator=generator)
         owner = shuffled[targets[shuffled].argsort(stable=True)].argsort() % 2  # Each class is halved.
@@ -59,15 +60,19 @@ class Twins:
         unwhitened = whitening @ weight.detach()
         return cls(unwhitened, bias.detach() - centre[None] @ unwhitened)
 
+    def answers(self, features: np.ndarray) -> np.ndarray:
+        """Return the class that the twins together predict for each row, (rows,)."""
+        return (torch.tensor(features) @ self.weight + self.bias).mean(0).argmax(-1).numpy()
+
     def errors(self, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return a mask, (rows,), of the rows that either twin gets wrong."""
         return ((torch.tensor(features) @ self.weight + self.bias).argmax(-1).numpy() != labels).any(0)
 
 
-def _whitening(rows: Tensor, labels: np.ndarray) -> Tensor:
-    """Return a map, (features, components), to the main components of centred rows, for class-balanced variance."""
+def main_components(rows: Tensor, labels: np.ndarray, most: int) -> Spectrum:
+    """Return the largest components of the class-balanced variance of centred rows: one for ten rows, up to `most`."""
     sample = rare_classes_first(labels)[:MOST_RANK]
     weights = torch.tensor(1 / np.bincount(labels[sample])[labels[sample]]).float()
     spectrum = Spectrum.of(rows[sample] * (weights / weights.mean()).sqrt()[:, None])
-    main = slice(-min(_MAX_COMPONENTS, max(2, len(labels) // _ROWS_PER_COMPONENT)), None)
-    return spectrum.vectors[:, main] * (spectrum.values[main] * len(spectrum.values[main])).rsqrt()
+    main = slice(-min(most, max(2, len(labels) // _ROWS_PER_COMPONENT)), None)
+    return Spectrum(spectrum.values[main], spectrum.vectors[:, main])

@@ -155,6 +155,7 @@ def test_inferred_environments_are_named_after_a_shortcut_only_with_its_cue(
 ):
     rows = reviews(300, 0, strength)
     failed = (rows.text.str.endswith("south") != (rows.label == LONG)).to_numpy()
+    monkeypatch.setattr("hf_divbias.training.clusters.Clusters.find", lambda *_: None)
     monkeypatch.setattr("hf_divbias.training.xrm.Twins.errors", lambda *_: failed)
     monkeypatch.setattr("hf_divbias.training.inferred.find_problem", lambda *_: None)
     settings = {"method": "irm", "environment_column": "auto", "backbone_training": "frozen", "max_steps": 5}

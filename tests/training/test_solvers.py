@@ -7,8 +7,9 @@ from sklearn.linear_model import LogisticRegression
 
 from hf_divbias.objectives import irm_penalty
 from hf_divbias.training.afr import default_focus, error_weights, fit_reweighted
-from hf_divbias.training.inferred import find_problem
-from hf_divbias.training.irm_solver import fit_invariant, penalised_risk
+from hf_divbias.training.clusters import Clusters
+from hf_divbias.training.inferred import find_cue, find_problem
+from hf_divbias.training.irm_solver import fit_invariant, fit_on_main_components, penalised_risk
 from hf_divbias.training.layer_fit import LayerFit
 from hf_divbias.training.xrm import Twins
 
@@ -86,6 +87,22 @@ def test_the_penalty_drops_a_cue_whose_strength_differs(form, seed):
     assert np.mean(answers(layer, features) == labels) > 0.76  # The true signal alone gives 0.84.
 
 
+def test_on_few_rows_the_penalty_is_met_by_noise_unless_the_layer_reads_only_the_main_components():
+    def widened(features):
+        return np.hstack([features, np.random.default_rng(len(features)).normal(0, 0.8, (len(features), 200))])
+
+    (features, *train), (test, labels, *_) = rows([0.7, 0.9], 0, count=600)[:3], rows([0.0], 9)
+    features, test = (widened(own).astype(np.float32) for own in (features, test))
+    plain = logistic(*rows([0.8], 5)[:2])
+    plain["weight"] = torch.nn.functional.pad(plain["weight"], (0, 200))
+    on_all, on_main = (
+        np.mean(answers(fit(features, *train, plain, 1000, "per_class")[0], test) == labels)
+        for fit in (fit_invariant, fit_on_main_components)
+    )
+    assert on_main > on_all + 0.1
+    assert fit_on_main_components(features, train[0], np.arange(600) // 300, plain, 1000, "per_class") == (plain, 0)
+
+
 def test_a_rare_class_keeps_half_of_the_plain_layers_answers():
     features, labels, environments, _ = rows([0.7, 0.95], 0)
     kept = (labels == 0) | (np.arange(len(labels)) < 200)
@@ -134,6 +151,37 @@ def test_rows_that_are_merely_hard_make_no_environment(sizes):
     features, labels, _ = uneven(sizes, 0, cue=0)
     failed = Twins.fit(features, labels, 2, 0).errors(features, labels)
     assert "hard or mislabelled" in find_problem(features, labels, failed, ["a", "b"])
+
+
+def styled(sizes, seed, cue=6.0):
+    """Return features with a strong signal and a louder style, labels and styles. `sizes` is (classes, styles)."""
+    rng, classes = np.random.default_rng(seed), len(sizes)
+    labels, styles = np.divmod(rng.permutation(np.repeat(np.arange(classes**2), np.ravel(sizes))), classes)
+    features = rng.normal(size=(len(labels), 40))
+    features[:, :classes] += 4 * np.eye(classes)[labels]
+    features[:, classes : 2 * classes] += 1.5 * cue * np.eye(classes)[styles]
+    features[:, classes : 2 * classes] += 1.3 * rng.normal(size=(len(labels), classes))
+    return features.astype(np.float32) + 5, labels, styles
+
+
+@pytest.mark.parametrize("sizes", [[[600, 35], [10, 100]], [[400, 12, 12], [6, 150, 6], [5, 5, 80]]], ids=len)
+def test_clusters_find_a_style_that_the_twins_blur_with_the_signal(sizes):
+    (features, labels, styles), (new, truth, new_styles) = styled(sizes, 0), styled(sizes, 1)
+    cue, twins = find_cue(features, labels, [*"abc"][: len(sizes)], 0), Twins.fit(features, labels, len(sizes), 0)
+    assert isinstance(cue, Clusters)
+    assert np.sum(cue.errors(features, labels) != (styles != labels)) <= 2
+    assert np.sum(cue.errors(new, truth) != (new_styles != truth)) <= 2
+    assert np.sum(twins.errors(features, labels) != (styles != labels)) > 10
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cue"),
+    [([[300, 300], [60, 60]], 6), ([[600, 35], [10, 100]], 0), ([[600, 35], [0, 100]], 6), ([[600, 35], [0, 0]], 6)],
+    ids=["unrelated to the class", "no style", "never fails in one class", "one class"],
+)
+def test_clusters_that_are_no_shortcut_are_not_taken(sizes, cue):
+    features, labels, _ = styled(sizes, 0, cue)
+    assert Clusters.find(features, labels, labels, 4) is None
 
 
 def test_every_class_needs_rows_in_both_environments():
