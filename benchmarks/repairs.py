@@ -13,6 +13,7 @@ from runs import data_flags, opened, print_table
 from shift_tasks import load_task
 
 from hf_divbias import Run
+from hf_divbias.auditing.named import word_pattern
 
 GROUPS = [
     *("woman", "women", "trans", "trans people", "gay", "gays", "gay people", "black", "blacks", "black people"),
@@ -31,12 +32,17 @@ def by_name(root: Path, folder: Path) -> None:
     test, texts, table = run.rows.splits["test"], splits["test"]["text"][:], []
     hateful = run.results.classes.index(splits["test"].features["label"].names[1])
     margins = torch.cat(list(run.pool.logits(test.values))).log_softmax(-1)[:, :, hateful].numpy()
+    pattern = word_pattern(GROUPS)
+    struck = [[" ".join(pattern.sub(" ", text).split())] for text in texts]
+    values = run.features(np.zeros(len(struck), np.int64), lambda _: struck, "test rows without the names")
+    teacher = torch.cat(list(run.pool.logits_of("blind", values))).log_softmax(-1)[:, hateful].numpy()
+    margins, heads = np.c_[margins, teacher], [*run.pool.ids, "names struck"]
     caught = margins[test.labels == hateful]
     recall = (caught[:, 0] > np.log(0.5)).mean()
     for title, kind in {"All": "_nh", "Neutral or kind statements": "ident_"}.items():
         harmless = margins[np.isin(texts, named.text[named.functionality.str.contains(kind)])]
         alarms = 100 * (harmless >= np.quantile(caught, 1 - recall, axis=0)).mean(0)
-        found = {head: f"{alarms[run.pool.ids.index(head)]:.1f}" for head in ("control", "blind")}
+        found = {head: f"{alarms[heads.index(head)]:.1f}" for head in ("control", "blind", "names struck")}
         table.append({"Harmless": title, "Rows": str(len(harmless)), "Recall": f"{100 * recall:.1f}", **found})
     print_table(table)
     print_table([{f"Effect {n}": f"{100 * value:.1f}" for n, value in run.results.candidates["blind"].details.items()}])

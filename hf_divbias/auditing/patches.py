@@ -18,10 +18,10 @@ from hf_divbias.models.checkpoints import loading
 
 REGION_MODEL = "facebook/dinov2-small"
 SMALLEST_SIDE = 64  # In smaller images, a patch would have too few pixels to show anything.
-CELLS = 11  # Patches along each side. Half as many in all as DINOv2 usually reads, at half the time.
+CELLS = 11  # Patches along each side: half as many in all as DINOv2 usually reads.
 
 _BATCH_SIZE, _KEPT_IN_MEMORY = 16, 4000
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class PatchReader:

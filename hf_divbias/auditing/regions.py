@@ -37,6 +37,7 @@ class Region(Cue):
         centres: Those of all clusters, in 8 bits, (clusters, width). A patch belongs to the nearest.
         members: The clusters that make up this region.
         is_background: Whether it reaches out to the images' edges.
+        peers: The clusters of all backgrounds if it is one, and else those of all objects.
     """
 
     kind, checked, forms, most, hidable = "region", "backgrounds and objects", ("image",), 16, False
@@ -45,6 +46,7 @@ class Region(Cue):
     centres: np.ndarray
     members: list[int]
     is_background: bool
+    peers: list[int]
     description: str = ""
 
     @classmethod
@@ -59,15 +61,22 @@ class Region(Cue):
         count = int(np.clip(_CLUSTERS_PER_CLASS * len(sizes), _CLUSTERS, _MOST_CLUSTERS))
         centres, groups = _cluster(train.patches(reader), count)
         clusters = _nearest(train.patches(reader), centres)
-        for members in groups:
-            masks = np.isin(clusters, members)
-            if (present := masks.mean((1, 2)) >= _LEAST_AREA).sum() >= LEAST_ROWS:
-                both = np.bincount(labels[present], minlength=len(sizes))
-                label = int(phi_coefficient(both, present.sum(), sizes, len(labels)).argmax())
-                outer = bool(masks[:, _RIM].sum() >= _LEAST_ON_RIM * masks.sum())
-                region = cls(label=label, reader=reader, centres=centres, members=members, is_background=outer)
-                description = _description(len(cues), outer, masks[present], train.grids[present])
-                cues.append(replace(region, description=description))
+        masks = [np.isin(clusters, members) for members in groups]
+        outer = [bool(own[:, _RIM].sum() >= _LEAST_ON_RIM * own.sum()) for own in masks]
+        for members, own, is_background in zip(groups, masks, outer, strict=True):
+            if (present := own.mean((1, 2)) >= _LEAST_AREA).sum() < LEAST_ROWS:
+                continue
+            both = np.bincount(labels[present], minlength=len(sizes))
+            cue = cls(
+                label=int(phi_coefficient(both, present.sum(), sizes, len(labels)).argmax()),
+                reader=reader,
+                centres=centres,
+                members=members,
+                is_background=is_background,
+                peers=[n for group, kind in zip(groups, outer, strict=True) if kind == is_background for n in group],
+                description=_description(len(cues), is_background, own[present], train.grids[present]),
+            )
+            cues.append(cue)
         return cues, len(groups) * len(sizes)
 
     @classmethod
@@ -85,14 +94,14 @@ class Region(Cue):
         return self._masks(sample.patches(self.reader)).mean((1, 2)) >= _LEAST_AREA
 
     def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
-        """Show the region alone, against the same part of the donor; or add the donor's, against a grey patch.
+        """Show the region alone, against its like in the donor; or add the donor's, against a grey patch.
 
         Painting it out of a training image would change little, since a model is sure of those from the rest.
         """
         image, other = image_of(row), image_of(donor)
         if has:
-            mask = self.mask(image)
-            return (_blend(~mask, _BLANK, other.resize(image.size)),), (_blend(~mask, _BLANK, image),)
+            alike = replace(self, members=self.peers)
+            return (self.alone([alike], other).resize(image.size),), (self.alone([self], image),)
         mask = self.mask(other)
         return (_blend(mask, _BLANK, image),), (_blend(mask, other, image),)
 

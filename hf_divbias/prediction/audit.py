@@ -128,7 +128,7 @@ def audit(
         if classifier.reader.modality != "image":
             classifier.check_texts({split: as_dataset(own.rows, own.columns) for split, own in samples.items()})
         with use_threads(parallel=True, limit=machine.num_threads):
-            samples, notes = _with_helpers(classifier, samples, region_model and _name_of(region_model))
+            samples, notes = _with_helpers(classifier, samples, _name_of(region_model) if region_model else None)
             found = _search(classifier, samples, seed)
         found.notes += notes
     if train is None:

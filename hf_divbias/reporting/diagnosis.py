@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from hf_divbias.auditing.records import Audit, BriefFinding, Example, Finding
 from hf_divbias.auditing.shift import LEAST_TELLING
 from hf_divbias.data.roles import Role
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.storage.results import Results
+
+Found = TypeVar("Found", bound=Finding)
 
 _NAMED, _MOST_WORDS, _STEM = 3, 12, 4
 _GIVEAWAY = 0.5  # The least gap between a cue's share of one class and its share of the others.
@@ -37,7 +40,7 @@ def names_its_class(found: Finding) -> bool:
     return found.kind == "words" and bool(words) and all(word[:_STEM] in stems for word in words)
 
 
-def ignorable(findings: Iterable[Finding]) -> list[Finding]:
+def ignorable(findings: Iterable[Found]) -> list[Found]:
     """Return the findings to offer for a repair. A class's own name comes last, and only if shown."""
     return sorted((one for one in findings if one.status == "shown" or not names_its_class(one)), key=names_its_class)
 

@@ -136,8 +136,8 @@ class AdaptTrainer(BaseTrainer):
     def _raw_columns(self) -> tuple[str, ...]:
         """Return the training rows' columns of raw text or images, if they have such."""
         source = self.data.rows(self.train_dataset)
-        raw = isinstance(self.train_dataset, Dataset) and isinstance(source, RawRows)
-        return source.preprocessor.columns if raw else ()
+        is_table = isinstance(self.train_dataset, Dataset)
+        return source.preprocessor.columns if is_table and isinstance(source, RawRows) else ()
 
     def _sampler(self) -> Callable[[np.ndarray], Sample] | None:
         if not (columns := self._raw_columns()):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,9 @@ from PIL import Image
 from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from hf_divbias import Run, audit
+from hf_divbias.auditing.patches import patch_reader
+from hf_divbias.auditing.sample import Sample
+from hf_divbias.auditing.search import find_shortcuts
 from hf_divbias.cli import main
 from hf_divbias.errors import UserError
 from hf_divbias.storage.folder import RunFolder
@@ -79,6 +83,18 @@ def test_the_printed_command_repairs_regions(audited, tmp_path, monkeypatch):
     assert results.head == "blind" and test.control.accuracy < 0.65 and test.accuracy > 0.85
     card = (tmp_path / "runs/blind/model/README.md").read_text()
     assert "YOUR_FINDINGS" in card and "centres" not in card
+
+
+def test_a_background_is_cleared_if_the_model_reads_only_the_object(vit):
+    def model(rows):
+        blue = [np.asarray(image)[9:13, 9:13, 2].mean() - 104 for (image,) in rows]
+        return np.c_[np.zeros(len(rows)), np.trunc(np.array(blue) / 10)]
+
+    rows = scenes(120, 0)
+    train = replace(Sample.of(rows, ["image"], np.arange(120) % 2), patch_reader=patch_reader(vit))
+    found = find_shortcuts(train, CLASSES, model, budget=1500)
+    assert any("green background" in one.cue and one.status == "unused" for one in found.cleared)
+    assert not any("background" in one.cue for one in found.shortcuts)
 
 
 def marked(kind, count, seed, shifted=False):
