@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from datetime import date
 
 import pandas as pd
@@ -31,10 +32,15 @@ def cells(path, separator):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, models):
+def trained(tmp_path_factory, models):
     target = frame(20, 1).assign(id=range(2**60, 2**60 + 20), day=date(2024, 3, 4)).set_index("id")
     folder = tmp_path_factory.mktemp("rows") / "run"
     return Run.train(train=frame(40, 0), target=target, output_dir=folder, model_name_or_path=models("bert"), **QUICK)
+
+
+@pytest.fixture
+def run(trained, tmp_path_factory):
+    return Run.open(shutil.copytree(trained.path, tmp_path_factory.mktemp("copy") / "run"))
 
 
 def test_a_csv_file_comes_back_with_its_cells_and_separator(run, tmp_path):

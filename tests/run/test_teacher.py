@@ -203,10 +203,27 @@ def test_a_last_layer_that_is_poor_on_its_training_rows_is_fitted_before_the_fin
     run.select(answered(run), fine_tune=False)
     with run._working() as state:
         answers, train = state.folder.ledger.read(), reviews(60, 0)
-        lesson = Lesson.of(state, state.teacher.selector.adapter, answers)
+        given = state.with_ages(state.teacher.labelled_split(answers), answers)
+        lesson = Lesson.of(state, state.teacher.selector.adapter, answers, given)
         [(weight, bias)] = state.pool.head("control")
         assert student._start(state, lesson).classifier.weight.equal(weight)
         state.pool.model.bank.set_head(0, [(0 * weight, bias)])
         inputs = state.processor(list(train.text), padding=True, return_tensors="pt")
         found = student._start(state, lesson)(**inputs).logits.argmax(1).numpy()
     assert np.mean(found == (train.label == "bad")) > 0.9 and "student" not in state.pool.ids
+
+
+def test_a_later_target_and_a_new_class_reach_the_fine_tuned_model(run, own):
+    run.select(answered(run, 16), fine_tune=False)
+    april = reviews(len(TARGET), 5)
+    april = pd.concat([april, april[:80].assign(text="fraud " * 8 + april.text[:80], label="fraud")], ignore_index=True)
+    questions = run.ask(40, target=april[["text"]])
+    run.select(questions.assign(label=april.label[questions.index]), new_classes="fraud")
+    config = transformers.AutoConfig.from_pretrained(run.path / "model")
+    assert run.results.choice.fine_tuned and config.id2label == {0: "good", 1: "bad", 2: "fraud"}
+    unasked = april.drop(questions.index)
+    assert accuracy(run.path / "model", unasked) > accuracy(own, unasked) + 0.3
+    weights_then = (run.path / "model/model.safetensors").read_bytes()
+    run.ask(4, target=TEST[["text"]])
+    assert run.select(version=1).results.classes == ["good", "bad"]
+    assert (run.select(version=3).path / "model/model.safetensors").read_bytes() == weights_then
