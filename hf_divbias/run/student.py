@@ -16,6 +16,7 @@ from hf_divbias.adaptation.estimate import LEAST_LABELS, Rival, SourceScores
 from hf_divbias.adaptation.source import source_scores
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import RawRows, as_dataset
+from hf_divbias.features.affine import TINY, Affine, centred
 from hf_divbias.features.inference import BATCH_SIZE, Inference
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import Candidate
@@ -35,6 +36,7 @@ _CLEAR_LEAD = 0.02  # Of the teacher's estimate over the last layer's.
 _LEAST_KEPT = 0.25  # The share of that lead which the student must keep.
 _ATTEMPTS, _AGREED, _FAR_BEHIND = 3, 0.92, 0.8  # The last two are shares of the taught rows.
 _WRECKED, _POOR_LAYER = 0.2, 0.05  # Gaps in the accuracy on training rows.
+_NEW_MARGIN = 1.0  # In logits.
 _START = "student"  # The id of its first last layer, which is in the pool only while it is copied.
 _FACTORS = [0.8**power for power in range(8)]
 
@@ -160,7 +162,7 @@ def _start(run: RunState, lesson: Lesson) -> PreTrainedModel:
     """Return a copy of the user's model.
 
     A few steps hardly move a last layer. So one that is poor even on the training rows, as after a short training on
-    many or uneven classes, is first fitted to the lesson. So is one that lacks a class.
+    many or uneven classes, is first fitted to the lesson.
     """
     train, new = run.labelled("train"), lesson.sample_indices[lesson.taught]
     old, known = train.features[lesson.replayed], train.labels[lesson.replayed]
@@ -174,11 +176,27 @@ def _start(run: RunState, lesson: Lesson) -> PreTrainedModel:
     lead = np.mean(head(old).argmax(1) == known) - np.mean(run.pool.answers_of(CONTROL, old) == known)
     if lead < _POOR_LAYER and not run.results.new_classes:
         return run.pool.model.single_head(CONTROL).to(run.pool.model.device)
+    if lead < _POOR_LAYER:
+        head = _opened(Affine.of(run.pool.head(CONTROL)), len(run.results.trained_classes), features, labels)
     run.pool.add("adapted", {_START: Candidate(head.layers(), {})}, _START)
     try:
         return run.pool.model.single_head(_START).to(run.pool.model.device)
     finally:
         run.pool.drop(_START)
+
+
+def _opened(control: Affine, known: int, features: np.ndarray, labels: np.ndarray) -> Affine:
+    """Give each class from `known` on weights that point to the mean of its rows, and just let it win there.
+
+    A regression on features that have lost all but the old task gets huge weights, which stall the fine-tuning.
+    """
+    weight, bias, mean = control.weight.copy(), control.bias.copy(), features[labels < known].mean(0)
+    for new in range(known, len(bias)):
+        own = features[labels == new]
+        direction, needed = own.mean(0) - mean, centred(control(own)[:, :known]).max(1).mean() + _NEW_MARGIN
+        direction *= needed / (direction @ direction + TINY)
+        weight[:, new], bias[new] = weight[:, :known].mean(1) + direction, bias[:known].mean() - mean @ direction
+    return Affine(weight, bias)
 
 
 def _calibrated(

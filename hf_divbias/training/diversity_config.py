@@ -50,7 +50,8 @@ class DiversityConfig(AdaptConfig):
         "features", "Where heads are to differ: in the pooled features, or in the tokens (words or patches) they read."
     )
     token_layer: int | None = setting(
-        None, "The layer or stage that gives the tokens. Default: the middle one for text, and the last, -1, for images."
+        None,
+        "The layer or stage that gives the tokens. Default: the middle one for text, and the last, -1, for images.",
     )
     diversity_score: str = setting("margin", "What is differentiated: margin, logit (as published) or probability.")
     diversity_similarity: str = setting("overlap", "overlap, dot (as published), absolute, squared or cosine.")

@@ -28,7 +28,7 @@ def contents(folder):
 
 def test_the_results_score_every_head_on_every_labelled_split(quick, capsys):
     found = results(quick(diversity_weight=1))
-    assert (found["format_version"], found["method"], found["seed"]) == (3, "diverse", 42)
+    assert (found["format_version"], found["method"], found["seed"]) == (4, "diverse", 42)
     assert list(found["candidates"]) == ["control", "diverse-1", "diverse-2", "diverse-3"]
     assert set(found["splits"]) == {"train", "validation", "selection", "test"}
     test, on_selection = found["splits"]["test"], found["splits"]["selection"]["heads"]["each"]

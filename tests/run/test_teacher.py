@@ -217,7 +217,7 @@ def test_a_later_target_and_a_new_class_reach_the_fine_tuned_model(run, own):
     run.select(answered(run, 16), fine_tune=False)
     april = reviews(len(TARGET), 5)
     april = pd.concat([april, april[:80].assign(text="fraud " * 8 + april.text[:80], label="fraud")], ignore_index=True)
-    questions = run.ask(40, target=april[["text"]])
+    questions = run.ask(96, target=april[["text"]])
     run.select(questions.assign(label=april.label[questions.index]), new_classes="fraud")
     config = transformers.AutoConfig.from_pretrained(run.path / "model")
     assert run.results.choice.fine_tuned and config.id2label == {0: "good", 1: "bad", 2: "fraud"}
