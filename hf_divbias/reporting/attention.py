@@ -13,13 +13,15 @@ from torch import Tensor
 
 from hf_divbias.data.rows import Preprocessor, RawRows, as_dataset, sample_indices
 from hf_divbias.heads.pool import Pool
+from hf_divbias.reporting.explain import disagreements
 from hf_divbias.reporting.pictures import heat_colours, picture_uri
 from hf_divbias.storage.rows import StoredRows
 
 _HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS = 8, 5, 3, 2000
 _SIDE, _CHARACTERS = 144, 300
 _FAINTEST = 0.15  # Of a row's largest attention. A word with less is not marked.
-_WEAKER = 0.15  # A head is not offered if its accuracy on the training rows lies further under the best one's.
+_LEAST_SKILL = 1 / 3  # Of the best head's lead over guessing, on the training rows.
+_ANSWERS_WEIGHT = 3.0
 
 Marked = list[tuple[str, float]]
 """A text in pieces, each with its attention as a share of the largest."""
@@ -86,7 +88,7 @@ def attention_of(
             float(accuracies[1 + head]),
             float(np.mean(predicted[1 + head] == predicted[0])),
         )
-        for head in _most_different(np.hstack(weights), accuracies[own], first)
+        for head in _most_different(np.hstack(weights), predicted[own], accuracies[own] - 1 / len(classes), first)
     ]
     return Attention(heads, list(map(picture_uri, images)), pool.num_diverse)
 
@@ -103,19 +105,25 @@ def _attention(model: Any, inputs: dict[str, Tensor]) -> np.ndarray:
     return heads(*model.eval()._with_tokens(inputs, heads.layer)[1:])[1][0].cpu().numpy()
 
 
-def _most_different(weights: np.ndarray, accuracies: np.ndarray, first: list[int]) -> list[int]:
-    """Take in turn the head whose attention, (heads, tokens), lies furthest from that of all taken so far."""
-    taken = first or [int(accuracies.argmax())]
-    left = [head for head in np.flatnonzero(accuracies >= accuracies.max() - _WEAKER).tolist() if head not in taken]
+def _most_different(weights: np.ndarray, answers: np.ndarray, skills: np.ndarray, first: list[int]) -> list[int]:
+    """Take in turn the head that lies furthest from all taken so far.
+
+    Args:
+        weights: The attention on the examples, (heads, tokens).
+        answers: On many rows, (heads, rows). Many heads read one cue at different places, so these count for more.
+        skills: By how much each head beats guessing on the training rows. One that avoids a shortcut does so by less.
+    """
+    taken, shares = first or [int(skills.argmax())], weights / weights.sum(1, keepdims=True)
+    distances = np.abs(shares[:, None] - shares).sum(-1) / 2 + _ANSWERS_WEIGHT * disagreements(answers)
+    left = [head for head in np.flatnonzero(skills >= _LEAST_SKILL * skills.max()).tolist() if head not in taken]
     while left and len(taken) < _HEADS:
-        distances = np.abs(weights[left, None] - weights[taken]).sum(-1).min(1)
-        taken.append(left.pop(distances.argmax()))
+        taken.append(left.pop(distances[np.ix_(left, taken)].min(1).argmax()))
     return taken
 
 
 def _as_seen(pixels: Tensor) -> np.ndarray:
     """Turn the model's input, (channels, height, width), back into a small picture. It has the processor's crop."""
-    low, high = pixels.amin((1, 2), keepdim=True), pixels.amax((1, 2), keepdim=True)
+    low, high = pixels.min(), pixels.max()
     levels = (255 * (pixels - low) / (high - low).clamp_min(1e-6)).expand(3, -1, -1)
     return np.array(Image.fromarray(levels.permute(1, 2, 0).byte().numpy()).resize((_SIDE, _SIDE)))
 
@@ -125,7 +133,8 @@ def _with_heat(image: np.ndarray, weights: np.ndarray) -> np.ndarray:
     side = isqrt(len(weights))
     grid = np.sqrt(weights[-(side**2) :] / weights.max()).reshape(side, side)
     levels = np.array(Image.fromarray(grid).resize(image.shape[1::-1], Image.Resampling.BILINEAR))
-    return 0.45 * image.mean(-1, keepdims=True) + 0.55 * heat_colours(levels)
+    opacity = 0.3 + 0.5 * levels[..., None]
+    return (1 - opacity) * image.mean(-1, keepdims=True) + opacity * heat_colours(levels)
 
 
 def _marked(tokenizer: Any, texts: Sequence[str], weights: np.ndarray) -> list[Marked]:

@@ -189,6 +189,11 @@ class DiversityTrainer(AdaptTrainer):
             raise UserError("DiversityTrainer needs MultiHeadModel.from_backbone(...), with num_heads of 1 or more.")
         if self.over_tokens and self.data.model.config.head_hidden_sizes:
             raise UserError("Heads over tokens are linear. Leave out head_hidden_sizes, or diversity_space.")
+        if self.over_tokens and (self.optimizer is not None or self.model_init is not None):
+            raise UserError(
+                "Heads over tokens are added when training starts, so neither optimizers nor model_init would have "
+                "them. Pass model, and optimizer_cls_and_kwargs for an optimiser of your own."
+            )
         config = self.data.model.config
         if self.over_tokens and config.num_heads * config.num_labels > tokens.MOST_LOGITS:
             raise UserError(
@@ -206,9 +211,10 @@ class DiversityTrainer(AdaptTrainer):
         if self.train_dataset is None:
             raise UserError("Training needs a train_dataset.")
         model = self.data.model
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.args.seed)
-            model._add_token_heads(self._token_width(), self.args.token_layer)
+        if model.token_heads is None or model.token_heads.layer != self.args.token_layer:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.args.seed)
+                model._add_token_heads(self._token_width(), self.args.token_layer)
         output = super(AdaptTrainer, self).fit(checkpoint, *rest, **named)
         tokens.finish_heads(model, self._token_rows.batches.records)
         self.data.forget_token_logits()

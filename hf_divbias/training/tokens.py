@@ -102,6 +102,7 @@ def finish_heads(model: MultiHeadModel, records: np.ndarray) -> None:
     own, theirs = (feature_statistics(part)[1] * part.shape[1] for part in (rows[:, :pooled], rows[:, pooled:]))
     heads.gain = heads.gain * _JOINED_LENGTH * ((own or 1.0) / max(theirs, 1.0)) ** 0.5
     _point_bank(model)
+    model.bank.requires_grad_()
 
 
 @torch.no_grad()

@@ -92,6 +92,8 @@ def test_resuming_gives_the_same_heads(models, tmp_path):
     resumed.train(str(tmp_path / "checkpoint-10"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert len({entry["eval_loss"] for entry in whole.state.log_history if "eval_loss" in entry}) == 2
+    whole.train()  # As in any Trainer, a second call goes on from the trained weights.
+    assert whole.model.token_heads.weight.norm() > resumed.model.token_heads.weight.norm()
 
 
 def test_the_token_cache_is_bounded(models, tmp_path, cache, monkeypatch, caplog):
