@@ -1,0 +1,136 @@
+"""Diverse heads over tokens, beside the same heads with no penalty and the linear control.
+
+python benchmarks/tokens.py --data_root DATA --output_dir runs/tokens [--tasks bar-dinov2 bar-resnet50-2]
+
+The default tasks suit a CPU. The others have images of full size and 64 heads.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import planted
+from datasets import DatasetDict, load_dataset
+from runs import SENTENCES, bare_pool, finished, flags, opened, print_table, spread
+from transformers import AutoImageProcessor, AutoModel
+
+from hf_divbias.data.roles import Role
+from hf_divbias.heads.control import ranks_in_class
+from hf_divbias.heads.kind import LabelledRows
+from hf_divbias.run.state import RunState
+from hf_divbias.selection.choose import Selecting
+
+DINO, RESNET = ({"model_name_or_path": name} for name in ("facebook/dinov2-small", "timm/resnet50.tv_in1k"))
+BAR_LABELS, FEW = 10, 32  # The first is for each class.
+COMMON = {"audit": False, "fine_tune": False, "word_head": False}
+VARIANTS = {
+    "no penalty": {"diversity_space": "tokens", "diversity_weight": 0},
+    "diverse": {"diversity_space": "tokens"},
+}
+
+
+def bar(root: Path, seed: int) -> DatasetDict:
+    """Return all of BAR."""
+    return load_dataset(str(root / "bar"))
+
+
+def reviews(root: Path, seed: int) -> DatasetDict:
+    """Return reviews with a phrase that is always right in training, some labels, and no target rows."""
+    splits = planted.planted(planted.reviews(root), planted.opening)
+    return DatasetDict(train=splits["train"], selection=splits["target"].select(range(256)), test=splits["test"])
+
+
+def at_half_size(name: str, folder: Path) -> str:
+    """Return a copy of a model whose processor gives images of 112 pixels, for a quarter of the work."""
+    if not folder.exists():
+        AutoModel.from_pretrained(name).save_pretrained(folder)
+        AutoImageProcessor.from_pretrained(name, size={"shortest_edge": 128}, crop_size=112).save_pretrained(folder)
+    return str(folder)
+
+
+SMALL = {"num_heads": 32, "selection_rule": "accuracy"}
+COLLAGES = {
+    "dataset": "collages",
+    "dataset_options": {"target_size": 0, "shuffle_blocks": True, "test_size": 2048},
+    "learning_rate": 1e-2,
+    "max_steps": 1000,
+}
+TASKS: dict[str, tuple[Callable[[Path, int], DatasetDict] | None, dict[str, Any]]] = {
+    "bar-dinov2-112": (bar, DINO | SMALL),
+    "reviews": (reviews, SENTENCES | SMALL | {"max_steps": 600}),
+    "collages-shuffled": (None, SMALL | COLLAGES),
+    "bar-dinov2": (bar, DINO),
+    **{f"bar-resnet50{layer}": (bar, RESNET | {"token_layer": layer}) for layer in (-1, -2, -3)},
+}
+
+
+def measure(run: RunState, adapt: bool) -> dict[str, float]:
+    """Return accuracies, as means over the test splits. Those that need no label are on all of `test`, if it exists."""
+    splits, found = run.rows.splits, defaultdict(list)
+    tests = Role.TEST.among(splits)
+    for name in ["test"] if "test" in tests else tests:
+        predicted, labels = run.pool.predict(splits[name].values), splits[name].labels
+        each = (predicted.heads == labels).mean(1)
+        found["Control"].append(each[0])
+        if run.pool.num_diverse:
+            found["Mean head"].append(each[predicted.diverse].mean())
+            found["Ensemble"].append(np.mean(predicted.ensemble == labels))
+            found["Best head"].append(each[predicted.diverse].max())
+    if not Role.SELECTION.among(splits):  # BAR: some test rows of each class are labelled, and the others scored.
+        order = np.random.default_rng(run.results.seed).permutation(len(labels))
+        few = ranks_in_class(labels[order]) < BAR_LABELS
+        splits["selection"], splits["test"] = splits["test"].take(order[few]), splits["test"].take(order[~few])
+    ways = {"Selected": (run.selector, "accuracy", None), f"Selected, {FEW} labels": (run.selector, "accuracy", FEW)}
+    if adapt:
+        without = replace(run.selector, pool=bare_pool(run, lambda provenance: provenance.kind != "diverse"))
+        ways[f"Adapted, {FEW} labels"] = run.selector, "adapt", FEW
+        ways["The same without the heads"] = without, "adapt", FEW
+    for name, (title, (selector, rule, count)) in product(Role.SELECTION.among(splits), ways.items()):
+        rows, test = splits[name], splits[name.replace("selection", "test")]
+        rows = rows.take(np.random.default_rng(run.results.seed).permutation(len(rows.keys))[:count])
+        rows = LabelledRows(rows.values, rows.labels, len(run.results.classes), rows.groups.codes)
+        head = selector.choose(name, rows, Selecting(rule, run.results.metric)).head
+        found[title].append(np.mean(selector.pool.answers_of(head, test.values) == test.labels))
+    return {title: fmean(values) for title, values in found.items()}
+
+
+def figures(task: str, variant: str, seed: int, root: Path, output: Path) -> dict[str, float]:
+    """Train and measure, unless that is done."""
+    (make, settings), name = TASKS[task], f"{task}-{variant.replace(' ', '-')}-{seed}"
+    if not (kept := output / f"{name}.json").exists():
+        settings = COMMON | settings | VARIANTS[variant] | {"seed": seed, "data_root": str(root)}
+        if task.endswith("-112"):
+            settings["model_name_or_path"] = at_half_size(settings["model_name_or_path"], output / "backbone-112")
+        run = opened(finished(output / name, make and partial(make, root, seed), **settings))
+        kept.write_text(json.dumps(measure(run, adapt=variant == "diverse" and make is not None)))
+    return json.loads(kept.read_text())
+
+
+def main() -> None:
+    """Run what is missing, and print the table."""
+    parser = flags(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:3])
+    given = parser.parse_args()
+    found = {
+        (task, variant): [figures(task, variant, seed, given.data_root, given.output_dir) for seed in given.seeds]
+        for task, variant in product(given.tasks, VARIANTS)
+    }
+    titles = dict.fromkeys(title for seeds in found.values() for title in seeds[0])
+    print_table(
+        [
+            {"Task": task, "Heads": variant}
+            | {title: spread(one[title] for one in seeds) if title in seeds[0] else "" for title in titles}
+            for (task, variant), seeds in found.items()
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
