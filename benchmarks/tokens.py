@@ -58,7 +58,7 @@ def at_half_size(name: str, folder: Path) -> str:
 SMALL = {"num_heads": 32, "selection_rule": "accuracy"}
 COLLAGES = {
     "dataset": "collages",
-    "dataset_options": {"target_size": 0, "shuffle_blocks": True, "test_size": 2048},
+    "dataset_options": {"target_size": 0, "shuffle_blocks": True, "train_size": 12_800, "test_size": 1024},
     "learning_rate": 1e-2,
     "max_steps": 1000,
 }
