@@ -164,4 +164,4 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / (name or page.name)
         assert target.exists()
         heading = rf"(?im)^#+ {anchor.replace('-', '[ -]')}$"
-        assert not anchor or re.search(heading, re.sub("[`.]", "", target.read_text())), anchor
+        assert not anchor or re.search(heading, re.sub("[`.?]", "", target.read_text())), anchor
