@@ -119,9 +119,11 @@ class Adviser:
         shares = heads[head].details.get("of", {}) if heads[head].kind == "adapted" else {head: 1}
         blind = sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
         named = any(map(settings.get, IGNORING)) or BLIND in (head, heads[head].details.get("base"))
-        if blind or named or settings.get("backbone_training") == "joint":
+        results = self.quality.results
+        outdated = results.has_later_target or results.new_classes  # The recipe has neither.
+        if blind or named or outdated or settings.get("backbone_training") == "joint":
             return {}
-        found = ignorable(culprits(self.quality.results))
+        found = ignorable(culprits(results))
         if any(one.kind != "words" for one in found) and all(one.number for one in found):
             return {"ignore_findings": sorted(one.number for one in found), "audit_file": str(self.folder.audit)}
         return {"ignore_words": words} if (words := ignorable_words(found)) else {}
@@ -155,7 +157,7 @@ class Adviser:
         quality, flags = self.quality, self._ignorable
         labels = quality.choice.current if quality.choice else 0
         mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not self._has_enough_labels)
-        if not flags or (mending and (labels or quality.results.has_later_target)):
+        if not flags or (labels and mending):
             return None
         text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"
         words = flags.get("ignore_words", [])
