@@ -156,7 +156,8 @@ class Adviser:
         """Offer the repair by name, unless the labels have only begun or are mending the model."""
         quality, flags = self.quality, self._ignorable
         labels = quality.choice.current if quality.choice else 0
-        mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not self._has_enough_labels)
+        worth_trying = self._has_enough_labels and "ignore_words" in flags  # Blindness to other cues is less sure.
+        mending = labels < LEAST_LABELS or (quality.outcome == Outcome.BETTER and not worth_trying)
         if not flags or (labels and mending):
             return None
         text = "Train" if culprits(quality.results)[0].status == "shown" else "If the cue is a shortcut, train"

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from hf_divbias import MultiHeadModel, Run, audit
+from hf_divbias.auditing.search import find_shortcuts
 from hf_divbias.cli import main
 from hf_divbias.models import lora
 from tests.tiny import CLASSES, FILLERS, image_rows, text_rows
@@ -196,6 +197,7 @@ def test_the_audit_gets_the_answers_of_pipeline(tmp_path, monkeypatch):
 
     def search(train, classes, logits, **others):
         seen["logits"] = logits([(text,) for text in rows.text])
+        return find_shortcuts(train, classes, logits, **others)
 
     monkeypatch.setattr("hf_divbias.prediction.audit.find_shortcuts", search)
     audit(folder, rows)
