@@ -82,7 +82,7 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
         if run.pool.num_diverse:
             found["Mean head"].append(each[predicted.diverse].mean())
             found["Ensemble"].append(np.mean(predicted.ensemble == labels))
-            found["Best head"].append(each[predicted.diverse].max())
+            found["Oracle"].append(each[predicted.diverse].max())
     if not Role.SELECTION.among(splits):  # BAR: some test rows of each class are labelled, and the others scored.
         order = np.random.default_rng(run.results.seed).permutation(len(labels))
         few = ranks_in_class(labels[order]) < BAR_LABELS

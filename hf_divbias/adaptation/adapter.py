@@ -149,9 +149,8 @@ class Adapter(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         mask = np.ones(self._target_rows, bool) if allowed is None else np.asarray(allowed, bool)
         fitted, labels = self._posterior, self._labels
-        if (
-            len(labels.earlier) and len(labels.current) < LEAST_LABELS
-        ):  # They would hide where the classes have changed.
+        # At first, earlier labels would steer the questions away from where the classes have changed.
+        if len(labels.earlier) and len(labels.current) < LEAST_LABELS:
             fitted = self._fitted(labels.current)
         avoided = asked_enough(fitted, len(self._trained_classes))
         return query_by_variance(self.graph_, fitted, self._labelled[-_MOST_KNOWN:], rows, mask, avoided)

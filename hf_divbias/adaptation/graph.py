@@ -136,10 +136,10 @@ class TargetGraph:
             directions = np.linalg.solve(within + floor * np.eye(classes), means.T)
             bias = -(means * directions.T).sum(1) / 2
             logits = scores @ directions + bias
-        return self.scaling.head(weight @ directions, bias).times(_spread(start) / _spread(logits))
+        return self.scaling.head(weight @ directions, bias).times(logit_spread(start) / logit_spread(logits))
 
 
-def _spread(logits: np.ndarray) -> float:
+def logit_spread(logits: np.ndarray) -> float:
     """Return how far logits, (rows, classes), differ from row to row."""
     return float(centred(logits - logits.mean(0)).std()) + TINY
 

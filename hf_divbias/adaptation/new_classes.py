@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
-from hf_divbias.adaptation.graph import TargetGraph
+from hf_divbias.adaptation.graph import TargetGraph, logit_spread
 from hf_divbias.adaptation.hypotheses import Posterior
 from hf_divbias.adaptation.labels import Labels
 from hf_divbias.adaptation.shares import log_shares
@@ -55,9 +55,7 @@ def with_refit(fitted: Posterior, source: Labels, labels: Labels, target: np.nda
         return fit_logistic(rows.rows, rows.classes, classes, _STRENGTH, balanced=True)
 
     head = refit(known + current)
-    factor = centred(fitted.logits - fitted.logits.mean(0)).std() / (
-        centred(head(target) - head(target).mean(0)).std() + TINY
-    )
+    factor = logit_spread(fitted.logits) / logit_spread(head(target))
     head, held_out = head.times(factor).plus(-fitted.to_uniform), np.empty_like(fitted.held_out)
     folds = np.argsort(np.argsort(current.classes, kind="stable")) % _FOLDS
     for fold in np.unique(folds):

@@ -8,16 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hf_divbias.cli.common import FILE, RUN, TABLE, import_run, open_run, summarise, with_reading
 from hf_divbias.cli.flags import add_flags, add_setting_flags, parse
 from hf_divbias.coercion import require_range, setting
 from hf_divbias.errors import UserError
-
-if TYPE_CHECKING:
-    pass
-
 
 _CURRENT = "New ones become the current target. Default: the current one."
 

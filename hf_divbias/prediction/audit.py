@@ -28,7 +28,7 @@ from hf_divbias.errors import UserError, first_line
 from hf_divbias.models.checkpoints import config_of, example_inputs
 from hf_divbias.models.last_layer import find_last_layer, last_layer_input
 from hf_divbias.objectives.irm import two_sided
-from hf_divbias.prediction.classifier import Classifier
+from hf_divbias.prediction.classifier import Classifier, check_class_names
 from hf_divbias.prediction.monitoring import Monitor
 from hf_divbias.reporting.audit import Subject, audit_page, next_steps
 from hf_divbias.reporting.quality import Quality
@@ -234,10 +234,9 @@ def _run_of(model: str) -> RunFolder | None:
 
 def _monitor(run: RunFolder, class_names: Sequence[str] | None, machine: Machine) -> Monitor | None:
     results = run.read_results()
-    own = results.classes
-    if class_names and (len(class_names) != len(own) or len(set(class_names)) < len(own)):
-        raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
-    return Monitor(run, results, machine, class_names or own) if results.pooled else None
+    if class_names:
+        check_class_names(class_names, results.classes)
+    return Monitor(run, results, machine, class_names or results.classes) if results.pooled else None
 
 
 def _name_of(model: object) -> str:

@@ -26,6 +26,12 @@ from hf_divbias.storage.migration import open_folder, reads_images_on_white
 _ADVICE = "Its answers there cannot be trusted."
 
 
+def check_class_names(names: Sequence[str], own: Sequence[str]) -> None:
+    """Refuse names that cannot stand for a model's own classes, one for each."""
+    if len(names) != len(own) or len(set(names)) < len(own):
+        raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
+
+
 class Classifier:
     """A model from the Hub, a folder or a run, with the reader for its files.
 
@@ -65,9 +71,7 @@ class Classifier:
 
     def rename(self, names: Sequence[str]) -> None:
         """Give the classes the user's names, in the order of the model's outputs."""
-        own = self.classes
-        if len(names) != len(own) or len(set(names)) < len(own):
-            raise UserError(f"--class_names needs {len(own)} different names, in place of: {', '.join(own[:20])}.")
+        check_class_names(names, self.classes)
         self.classes = self.reader.classes = list(names)
 
     def positive_index(self, name: str | None, wanted: Mapping[str, float]) -> int:

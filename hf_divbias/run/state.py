@@ -21,6 +21,7 @@ from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.trained import Plain
 from hf_divbias.labelling.answers import inputs_of
+from hf_divbias.labelling.classes import classes_in_use
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.models.saved import load_trained
 from hf_divbias.reporting.views import ShownEnvironment
@@ -172,9 +173,9 @@ class RunState:
 
     def classes_for(self, answers: Answers) -> list[str]:
         """Return the training rows' classes, and then the new ones that have a label, those of the model first."""
-        results, used = self.results, {str(entry.label): None for entry in answers.labels.values()}
-        added = (name for name in (*results.new_classes, *answers.new_classes, *used) if name in used)
-        return list(dict.fromkeys([*results.trained_classes, *added]))
+        results, used = self.results, {entry.label for entry in answers.labels.values()}
+        kept = [name for name in results.new_classes if name in used]
+        return classes_in_use([*results.trained_classes, *kept], answers)
 
     def take_classes(self, answers: Answers) -> None:
         """Give the heads the classes that the labels have."""

@@ -225,14 +225,16 @@ def _finish(run: RunState, task: Task, settings: Settings, began: float) -> None
             if audited and (found := audit_control(run.pool.model, run.preprocessor, task, run.results.seed)):
                 run.audit, run.results.audit = found, found.summary()
         entries = first_labels(run.folder, task, run.rows.ignore_case)
-        run.take_labels(run.folder.ledger.read().apply(entries), task.left_out.get("selection", 0))
+    answers = run.folder.ledger.read().apply(entries)
+    if run.results.pooled:
+        run.take_labels(answers, task.left_out.get("selection", 0))
     selections = selections_among(run.rows.splits) if run.results.pooled else []
     if run.results.selecting:
-        run.choose(selections, run.results.selecting, run.folder.ledger.read().apply(entries))
+        run.choose(selections, run.results.selecting, answers)
         if not selections:
             run.choose_unaided(run.results.selecting)
     alone = processes.world_size() == 1  # The others would not join in the fine-tuning. `select` does it later.
-    student = teach(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
-    student = student or stock_student(run, run.folder.ledger.read().apply(entries), alone and settings.run.fine_tune)
+    student = teach(run, answers, alone and settings.run.fine_tune)
+    student = student or stock_student(run, answers, alone and settings.run.fine_tune)
     conclude(run, selections, run.rows.splits, entries, began, student)
     shutil.rmtree(run.folder.control, ignore_errors=True)

@@ -8,10 +8,8 @@ from hf_divbias.training.base import BaseTrainer
 
 _DEFAULT_SHARE = 0.2
 _MEMORISING_PASSES = 2
-_MIN_ROWS, _MIN_CLASS_ROWS = (
-    200,
-    10,
-)  # That the default must hold out, or the layer would have too little to learn from.
+# The default holds out at least so many rows, in all and of each class, or none: the layer would learn too little.
+_MIN_ROWS, _MIN_CLASS_ROWS = 200, 10
 
 
 def choose_held_out(trainer: BaseTrainer) -> np.ndarray | None:
