@@ -1,4 +1,4 @@
-"""Tasks with a natural shortcut and a rare class: a style or a genre that goes with the label.
+"""Tasks with a natural shortcut and a rare class: a style, a genre or a language that goes with the label.
 
 About 15% of the training rows are of the rare class, and 1 to 2% are of that class in the common class's style.
 The settings of inferred environments were chosen on `DEVELOPMENT`, and `TESTS` were then run once.
@@ -84,4 +84,5 @@ DEVELOPMENT = {
 TESTS = {
     "photo": Task(_PACS, RESNET, ("person", "photo"), ("dog", "art_painting"), (300, 20, 52, 6)),
     "sketch": Task(_PACS, RESNET, ("horse", "sketch"), ("dog", "photo", "art_painting"), (680, 40, 110, 9)),
+    "language": Task(_TWEETS, SENTENCES, ("positive", "english"), ("negative", "french"), (700, 40, 120, 12)),
 }

@@ -1,6 +1,6 @@
 """Whether the audit finds backgrounds, on BAR and where they are planted, and what ignoring its findings gains.
 
-python benchmarks/regions.py --data_root DATA --output_dir runs/regions [--parts bar planted]
+python benchmarks/regions.py --data_root DATA --output_dir runs/regions [--parts bar alone planted]
 
 BAR's test images are halved. The audit reads one half with its labels, and the models are scored on the other.
 """
@@ -18,7 +18,6 @@ from datasets import Dataset, load_dataset
 from PIL import Image
 from runs import flags, print_table, spread
 from scipy.ndimage import binary_fill_holes
-from transformers import AutoImageProcessor, AutoModel
 
 from hf_divbias import Run, audit
 from hf_divbias.auditing.definitions import restore_cue
@@ -33,43 +32,34 @@ OBJECTS, SCENES = ("dog", "guitar", "house"), ("climbing", "diving", "racing")
 SIDE, OBJECT_SIDE, EACH = 128, 72, 60  # EACH images are made of every object with every scene.
 
 
-def backbone(out: Path, side: int) -> str:
-    """Return the default backbone, or a copy of it that reads smaller images."""
-    if side == 224:
-        return REGION_MODEL
-    if not (folder := out / f"dinov2-{side}").exists():
-        sizes = {"size": {"shortest_edge": side * 8 // 7}, "crop_size": {"height": side, "width": side}}
-        AutoModel.from_pretrained(REGION_MODEL).save_pretrained(folder)
-        AutoImageProcessor.from_pretrained(REGION_MODEL, **sizes).save_pretrained(folder)
-    return str(folder)
-
-
-def audited(model: Run, folder: Path, **rows: Dataset) -> Audit:
-    """Return an audit, which is made unless it is stored."""
+def audited(model: Run, folder: Path, seed: int, **rows: Dataset) -> Audit:
+    """Return an audit, which is made unless it is stored, and print its first findings."""
     if not (folder / "audit.json").exists():
-        audit(model, **rows, output_dir=folder)
-    return Audit.model_validate_json((folder / "audit.json").read_bytes())
+        audit(model, **rows, output_dir=folder, seed=seed)
+    found = Audit.model_validate_json((folder / "audit.json").read_bytes())
+    print_table([{folder.name: one.cue, "Class": one.class_name, "Is": one.status} for one in found.shortcuts[:5]])
+    return found
 
 
-def bar(root: Path, out: Path, seeds: list[int], size: int, side: int) -> None:
-    """Print the scores before and after the repair that the audit offers, and the first findings."""
+def alone(root: Path, out: Path, seeds: list[int]) -> None:
+    """Print the first findings on BAR's training rows, with no other rows."""
+    train = load_dataset(str(root / "bar"))["train"]
+    for seed in seeds:
+        audited(Run.train(train=train, output_dir=out / "plain", **QUIET), out / f"alone-{seed}", seed, train=train)
+
+
+def bar(root: Path, out: Path, seeds: list[int]) -> None:
+    """Print the scores before and after the repair that the audit offers."""
     data, scores = load_dataset(str(root / "bar")), []
     read, scored = map(data["test"].select, np.array_split(np.random.default_rng(0).permutation(len(data["test"])), 2))
+    plain = Run.train(train=data["train"], output_dir=out / "plain", **QUIET)
     for seed in seeds:
-        train = data["train"].select(np.random.default_rng(seed).permutation(len(data["train"]))[:size])
-        usual, folder = (
-            {"train": train, "model_name_or_path": backbone(out, side), **QUIET},
-            out / f"bar-{size}-{side}-{seed}",
-        )
-        plain = Run.train(output_dir=folder / "plain", **usual)
-        found = audited(plain, folder / "audit", train=train, test=read)
+        found = audited(plain, folder := out / f"audit-{seed}", seed, train=data["train"], test=read)
         numbers = json.loads(re.search(r"ignore_findings=(\[.*?\])", found.next_steps[0].line)[1])
-        ignored = {"ignore_findings": numbers, "audit_file": folder / "audit"}
-        test = Run.train(test=scored, output_dir=folder / "blind", **ignored, **usual).results.splits["test"]
+        ignored = {"ignore_findings": numbers, "audit_file": folder, "output_dir": out / f"blind-{seed}"}
+        test = Run.train(train=data["train"], test=scored, **ignored, **QUIET).results.splits["test"]
         scores.append([[own.accuracy, own.balanced_accuracy] for own in (test.control, test)])
         print(f"Seed {seed}, control and blind:", np.round(scores[-1], 3).tolist(), flush=True)
-        for title, own in (("With a test", found), ("Alone", audited(plain, folder / "alone", train=train))):
-            print_table([{title: one.cue, "Class": one.class_name, "Is": one.status} for one in own.shortcuts[:5]])
     metrics = zip(("Accuracy", "Balanced accuracy"), np.transpose(scores), strict=True)
     print_table(
         [{"Metric": n, "Control": spread(a), "Blind": spread(b), "Gain": spread(b - a)} for n, (a, b) in metrics]
@@ -132,8 +122,9 @@ def audited_set(root: Path, out: Path, seed: int, planted: bool) -> tuple[Audit,
     return found, [one for one in found.shortcuts if one.kind == "region" and is_background(one)]
 
 
-def plants(root: Path, out: Path, first: int) -> None:
+def plants(root: Path, out: Path, seeds: list[int]) -> None:
     """Count the planted backgrounds that are found in 10 sets, and the shortcuts that are shown in 20 clean ones."""
+    first = seeds[0]
     planted = [audited_set(root, out, seed, True) for seed in range(first, first + 10)]
     tests = {
         "Found": lambda _: True,
@@ -152,19 +143,18 @@ def plants(root: Path, out: Path, first: int) -> None:
     print_table([{name: f"{count} of 20" for name, count in cells.items()}])
 
 
+PARTS = {"bar": bar, "alone": alone, "planted": plants}
+
+
 def main() -> None:
     """Print the tables."""
     parser = flags(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=["bar", "planted"], default=["bar", "planted"])
-    parser.add_argument("--train_rows", type=int, default=300, help="Of BAR's 1,941.")
-    parser.add_argument("--side", type=int, default=112, help="Of the images that BAR's model reads. Usually 224.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     given = parser.parse_args()
     logging.getLogger("hf_divbias").setLevel(logging.ERROR)
     given.output_dir.mkdir(parents=True, exist_ok=True)
-    if "bar" in given.parts:
-        bar(given.data_root, given.output_dir, given.seeds, given.train_rows, given.side)
-    if "planted" in given.parts:
-        plants(given.data_root, given.output_dir, given.seeds[0])
+    for part in given.parts:
+        PARTS[part](given.data_root, given.output_dir, given.seeds)
 
 
 if __name__ == "__main__":

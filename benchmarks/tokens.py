@@ -21,13 +21,18 @@ from datasets import DatasetDict, load_dataset
 from runs import SENTENCES, bare_pool, finished, flags, opened, print_table, spread
 from transformers import AutoImageProcessor, AutoModel
 
+from hf_divbias.builders.build import build_dataset
+from hf_divbias.builders.pacs import STYLES
 from hf_divbias.data.roles import Role
 from hf_divbias.heads.control import ranks_in_class
 from hf_divbias.heads.kind import LabelledRows
 from hf_divbias.run.state import RunState
 from hf_divbias.selection.choose import Selecting
+from hf_divbias.settings.resolve import read_recipe
 
 DINO, RESNET = ({"model_name_or_path": name} for name in ("facebook/dinov2-small", "timm/resnet50.tv_in1k"))
+PACS = read_recipe(Path(__file__).parents[1] / "trainers/recipes/pacs.yaml")
+_, PACS_OPTIONS = PACS.pop("dataset"), PACS.pop("dataset_options")
 BAR_LABELS, FEW = 10, 32  # The first is for each class.
 COMMON = {"audit": False, "fine_tune": False, "word_head": False}
 VARIANTS = {
@@ -39,6 +44,12 @@ VARIANTS = {
 def bar(root: Path, seed: int) -> DatasetDict:
     """Return all of BAR."""
     return load_dataset(str(root / "bar"))
+
+
+def pacs(style: str, root: Path, seed: int) -> DatasetDict:
+    """Return the splits of the recipe, with one style left out. They are the same for all seeds."""
+    splits = build_dataset("pacs", PACS_OPTIONS | {"test_domain": style}, root, 0).splits
+    return DatasetDict(train=splits["train"], target=splits["target"], test=splits["test_shifted"])
 
 
 def reviews(root: Path, seed: int) -> DatasetDict:
@@ -67,7 +78,8 @@ TASKS: dict[str, tuple[Callable[[Path, int], DatasetDict] | None, dict[str, Any]
     "reviews": (reviews, SENTENCES | SMALL | {"max_steps": 600}),
     "collages-shuffled": (None, SMALL | COLLAGES),
     "bar-dinov2": (bar, DINO),
-    **{f"bar-resnet50{layer}": (bar, RESNET | {"token_layer": layer}) for layer in (-1, -2, -3)},
+    **{f"bar-resnet50{layer}": (bar, RESNET | SMALL | {"token_layer": layer}) for layer in (-1, -2, -3)},
+    **{f"pacs-{style}": (partial(pacs, style), PACS | SMALL | {"max_steps": 1000}) for style in STYLES},
 }
 
 

@@ -100,8 +100,7 @@ class Region(Cue):
         """
         image, other = image_of(row), image_of(donor)
         if has:
-            alike = replace(self, members=self.peers)
-            return (self.alone([alike], other).resize(image.size),), (self.alone([self], image),)
+            return (replace(self, members=self.peers)._alone(other).resize(image.size),), (self._alone(image),)
         mask = self.mask(other)
         return (_blend(mask, _BLANK, image),), (_blend(mask, other, image),)
 
@@ -115,10 +114,9 @@ class Region(Cue):
         """Return the patches of an image that belong to it, (CELLS, CELLS)."""
         return self._masks(self.reader([image]))[0]
 
-    @staticmethod
-    def alone(regions: Sequence["Region"], image: Image.Image) -> Image.Image:
-        """Return an image in which all but these regions is painted grey."""
-        return _blend(~np.any([region.mask(image) for region in regions], axis=0), _BLANK, image)
+    def _alone(self, image: Image.Image) -> Image.Image:
+        """Return an image in which all but the region is painted grey."""
+        return _blend(~self.mask(image), _BLANK, image)
 
     def _masks(self, patches: np.ndarray) -> np.ndarray:
         return np.isin(_nearest(patches, self.centres), self.members)

@@ -30,7 +30,7 @@ BLIND = "blind"  # The head's id.
 _MOST_TEXTS, _MOST_IMAGES, _CHECKED_ROWS, _MOST_MARKS = 50_000, 4000, 100, 100
 _KEPT_BACK = 5  # One in so many.
 _FIRMNESS = 1.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
-_STEPS, _LEFT_OVER = (1.0, 1.5, 2.0, 2.5), 0.1
+_FIRMNESS_FOR_REGIONS = 0.1  # A backbone mixes a scene with its subject, so these directions hold the class too.
 
 
 class Blind(HeadKind):
@@ -57,11 +57,11 @@ class Blind(HeadKind):
                 indices = rare_classes_first(train.labels)[:_MOST_IMAGES]
             sample = data.sample(indices)
             editor = Editor(sample, train.features[indices], _cues(data.cue, sample, pool.model.device), data.encode)
-            head = _fit_edited(editor, train.classes, None if marks is None else marks[indices], penalised, control)
+            head = _fit_edited(editor, train.classes, None if marks is None else marks[indices], penalised)
             checked += [_part(pairs, kept_back=True) for pairs in editor.contrasts.values()]
         else:
             rows = train.features[indices], train.labels[indices], train.classes
-            head = fit_control(*rows, None if marks is None else marks[indices], _cost(penalised))[0]
+            head = fit_control(*rows, None if marks is None else marks[indices], _sum(_costs(penalised, _FIRMNESS)))[0]
         sides = [np.vstack(side) for side in zip(*checked, strict=True)]
         return {BLIND: Candidate(head.layers(), {"before": _effect(control, sides), "after": _effect(head, sides)})}
 
@@ -98,35 +98,17 @@ def _cues(named: NamedCue, sample: Sample, device: torch.device | None) -> list[
     return [*regions, *words, *(cue for cue in cues if not isinstance(cue, Region))]
 
 
-def _fit_edited(
-    editor: Editor, classes: int, marks: np.ndarray | None, penalised: Sequence[Pairs], control: Affine
-) -> Affine:
-    """Fit on the rows with the cues removed, with a penalty on their directions, or with weights that undo them.
-
-    A region's directions are not penalised: a backbone mixes a scene with its subject, so they hold the class too. For
-    the same reason, painting a region out leaves some of it. So the rows are moved on in that direction, until the
-    regions alone tell the head hardly anything of the class.
-    """
+def _fit_edited(editor: Editor, classes: int, marks: np.ndarray | None, penalised: Sequence[Pairs]) -> Affine:
+    """Fit on the rows with the cues removed, with a penalty on their directions, or with weights that undo them."""
     weighted = [present for cue, present in editor.present.items() if cue.repair == "weights"]
     if codes := [*weighted, *([] if marks is None else [marks])]:
         marks = np.unique(np.stack(codes), axis=1, return_inverse=True)[1].ravel()
     edited = (one for cue, one in editor.contrasts.items() if cue.repair != "weights" and not isinstance(cue, Region))
-    cost = _cost([*penalised, *(_part(pairs, kept_back=False) for pairs in edited)])
+    costs = _costs([*penalised, *(_part(pairs, kept_back=False) for pairs in edited)], _FIRMNESS)
     kept, removed = editor.without_cues()
-    original, scenes = editor.features[kept], editor.regions_alone()
-    for step in _STEPS:
-        features = removed + (step - 1) * (removed - original)
-        head = fit_control(features, editor.labels[kept], classes, None if marks is None else marks[kept], cost)[0]
-        if scenes is None or _class_margin(head, *scenes) <= _LEFT_OVER * abs(_class_margin(control, *scenes)):
-            break
-    return head
-
-
-def _class_margin(head: Affine, features: np.ndarray, labels: np.ndarray) -> float:
-    """Return how far the logit of a row's own class stands out, on average, from the other rows' and classes'."""
-    logits = head(features)
-    logits = logits - logits.mean(0)
-    return float((logits[np.arange(len(labels)), labels] - logits.mean(1)).mean())
+    painted = (present[kept] for cue, present in editor.present.items() if isinstance(cue, Region))
+    costs += _costs([(removed[rows], editor.features[kept[rows]]) for rows in painted], _FIRMNESS_FOR_REGIONS)
+    return fit_control(removed, editor.labels[kept], classes, None if marks is None else marks[kept], _sum(costs))[0]
 
 
 def _part(pairs: Pairs, kept_back: bool) -> Pairs:
@@ -134,10 +116,14 @@ def _part(pairs: Pairs, kept_back: bool) -> Pairs:
     return pairs[0][own], pairs[1][own]
 
 
-def _cost(pairs: Sequence[Pairs]) -> np.ndarray | None:
-    """Return the penalty, (features, features), under which the logits are the same within each pair."""
+def _costs(pairs: Sequence[Pairs], firmness: float) -> list[np.ndarray]:
+    """Return penalties, (features, features) each, under which the logits are the same within each pair."""
     changes = [after - before for before, after in pairs if len(before)]
-    return _FIRMNESS * np.sum([one.T @ one / len(one) for one in changes], axis=0) if changes else None
+    return [firmness * one.T @ one / len(one) for one in changes]
+
+
+def _sum(costs: Sequence[np.ndarray]) -> np.ndarray | None:
+    return np.sum(costs, axis=0) if costs else None
 
 
 def _marked_pairs(train: LabelledRows, marks: np.ndarray, used: np.ndarray) -> Pairs:

@@ -18,7 +18,7 @@ Pairs = tuple[np.ndarray, np.ndarray]
 """Features that differ in the cue alone, (pairs, features) each."""
 
 _STRUCK_ROWS, _PLANTED_TEXTS = 8000, 1000
-_CHANGED_IMAGES, _LEAST_CHANGED, _SCENES = 160, 20, 120
+_CHANGED_IMAGES, _LEAST_CHANGED = 160, 20
 _LARGEST_EXACT = 256  # A larger image is kept as a JPEG, or thousands would not fit in memory.
 
 
@@ -65,13 +65,6 @@ class Editor:
     def contrasts(self) -> dict[Cue, Pairs]:
         """For each cue, some rows without it and with it."""
         return {cue: self._contrasts(cue, present) for cue, present in self.present.items()}
-
-    def regions_alone(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return the features and the labels of images with all but the regions painted out, if there are regions."""
-        if not (regions := [cue for cue in self.present if isinstance(cue, Region)]):
-            return None
-        images = map(self.sample.image, range(count := min(len(self.sample), _SCENES)))
-        return self._features_of((Region.alone(regions, image),) for image in images), self.labels[:count]
 
     def _contrasts(self, cue: Cue, present: np.ndarray) -> Pairs:
         having, lacking = np.flatnonzero(present), np.flatnonzero(~present)
