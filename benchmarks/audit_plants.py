@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from hf_divbias.auditing.records import Shortcut
 from hf_divbias.auditing.sample import Row, Sample
+from hf_divbias.auditing.vocabulary import Vocabulary
 from hf_divbias.data.images import encoded, thumbnail
 
 TEXT_MODEL, IMAGE_MODEL = "google/bert_uncased_L-2_H-128_A-2", "resnet18.a1_in1k"
@@ -89,6 +90,11 @@ def source(root: Path, form: str) -> tuple[list, np.ndarray, list[str]]:
     return [thumbnail(image, SIDE) for image in rows.image], rows.label.to_numpy(), classes
 
 
+@cache
+def _vocabulary() -> Vocabulary | None:
+    return Vocabulary.of(AutoModel.from_pretrained(TEXT_MODEL), AutoTokenizer.from_pretrained(TEXT_MODEL))
+
+
 def draw(root: Path, form: str, seed: int, plant: Plant | None = None, share: float = 1) -> list[Sample]:
     """Return training rows and rows of use. With an odd seed one class gets a cue, and else each gets its own.
 
@@ -96,7 +102,7 @@ def draw(root: Path, form: str, seed: int, plant: Plant | None = None, share: fl
     """
     rng, (inputs, labels, classes) = np.random.default_rng(seed), source(root, form)
     marked = [seed // 2 % len(classes)] if seed % 2 else list(range(len(classes)))
-    samples = []
+    samples, vocabulary = [], _vocabulary() if form == "text" else None
     for indices in np.split(rng.permutation(len(labels))[: sum(SIZES[form])], SIZES[form][:1]):
         cues = np.where(np.isin(labels[indices], marked) & (rng.random(len(indices)) < share), labels[indices], -1)
         cues = rng.permutation(cues) if samples else cues
@@ -105,7 +111,7 @@ def draw(root: Path, form: str, seed: int, plant: Plant | None = None, share: fl
             for n, cue in zip(indices, cues, strict=True)
         ]
         stored = rows if form == "text" else [{"bytes": encoded(row, "JPEG"), "path": None} for row in rows]
-        samples.append(Sample([[row] for row in stored], labels[indices]))
+        samples.append(Sample([[row] for row in stored], labels[indices], vocabulary=vocabulary))
     return samples
 
 

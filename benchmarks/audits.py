@@ -35,7 +35,7 @@ REAL: dict[str, tuple[str, str, Callable[[Shortcut, Path], bool]]] = {
     "davidson": (
         "davidson",
         "davidson",
-        lambda one, root: one.class_name == "hateful" and one.cue.lower() in groups(root),
+        lambda one, root: one.class_name == "hateful" and bool({*map(str.lower, one.words[:1])} & groups(root)),
     ),
     "fever": ("fever_symmetric", "fever_symmetric", lambda one, _: one.class_name == "REFUTES" and negates(one)),
     "mrpc": ("mrpc_paws", "mrpc_paws", lambda one, _: one.kind == "overlap" and one.class_name == "paraphrase"),
@@ -130,7 +130,7 @@ def evidence(root: Path, out: Path, seeds: list[int]) -> Iterator[dict[str, str]
 
     runs = [kept(out / f"evidence-{seed}.json", partial(make, seed)) for seed in seeds]
     for name in runs[0]:
-        words = [one for run in runs for one in run[name].shortcuts + run[name].cleared if one.kind == "words"]
+        words = [one for run in runs for one in run[name].shortcuts + run[name].cleared if one.words]
         shown = ", ".join(one.cue for one in words if one.status == "shown") or "none"
         leaned_on = sum(one.status != "unused" for one in words)
         yield {"Rows of use": name, "Words that sway the model": str(leaned_on), "Shown": shown}

@@ -1,6 +1,6 @@
 """Failures that the user can mend, and the words for them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -22,6 +22,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the known word nearest to `word`, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listing(heading: str, lines: Sequence[str], most: int) -> str:
+    """Return a heading with the first of these lines indented below it, and the number of the others."""
+    return "\n  ".join([heading, *lines[:most], *[f"and {len(lines) - most:,} more"] * (len(lines) > most)])
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:

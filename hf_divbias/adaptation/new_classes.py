@@ -36,10 +36,9 @@ def widened(head: Affine, count: int, unlike: Affine, target: np.ndarray) -> Aff
     """Give a head `count` more classes, which win where its own largest logit is low and `unlike` is high."""
     known = len(head.bias)
     top = centred(head(target)).max(1)
-    mixing = np.hstack([np.eye(known), np.full((known, count), 1 / known)])
     new = np.arange(known + count) >= known
     extra = unlike.times(top.std()).plus(np.quantile(top, _LEAST_SURE)).mixed(1.0 * new[None])
-    return weighted_sum([head.mixed(mixing), extra], [1, 1])
+    return weighted_sum([head.with_mean_classes(count), extra], [1, 1])
 
 
 def with_refit(fitted: Posterior, source: Labels, labels: Labels, target: np.ndarray) -> Posterior:

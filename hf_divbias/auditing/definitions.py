@@ -37,7 +37,7 @@ def read_findings(path: Path, numbers: Sequence[int]) -> list[Shortcut]:
 
 def restore_cue(definition: Mapping[str, Any], train: Sample, device: torch.device | None = None) -> Cue:
     """Return the cue of a finding's `definition`, or refuse one that these training rows cannot have."""
-    values = dict(definition)
+    values = {key: value for key, value in definition.items() if key != "name"}
     kind = {one.kind: one for one in KINDS}.get(values.pop("kind", None))
     if kind is None:
         raise UserError("A cue to ignore has no known kind. Name findings with --ignore_findings and --audit_file.")

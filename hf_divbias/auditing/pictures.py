@@ -175,6 +175,12 @@ class Saturation(Measured):
         coloured = row if is_high else donor  # A grey image cannot be given its colours back.
         return (ImageEnhance.Color(image_of(coloured)).enhance(self.low / self.high),), coloured
 
+    def to_remove(self, sample: Sample) -> np.ndarray:
+        return self.measure(sample) > 0  # Were only one class faded, a head would learn what fading looks like.
+
+    def removed(self, row: Row, rng: np.random.Generator) -> Row:
+        return (ImageEnhance.Color(image_of(row)).enhance(0),)
+
 
 class Size(Measured):
     """The length of the shorter side, which a model sees as sharpness."""
@@ -192,6 +198,9 @@ class Size(Measured):
         large = image_of(row if is_high else donor)
         width, height = (max(1, round(side * self.low / min(large.size))) for side in large.size)
         return (large.resize((width, height)),), (large,)
+
+    def to_remove(self, sample: Sample) -> np.ndarray:
+        return self.measure(sample) > self.low  # Also some small images, or scaling would itself mark a class.
 
 
 def colour_name(colour: np.ndarray) -> str:

@@ -196,7 +196,7 @@ def _finding(
         effect=effect,
         in_use=in_use,
         examples=train.several(rng.permutation(np.flatnonzero(found.present & found.in_class)).tolist(), cue),
-        definition={"kind": cue.kind, **cue.stored()},
+        definition={"kind": cue.kind, "name": cue.name, **cue.stored()},
     )
 
 

@@ -75,6 +75,9 @@ class Capitals(_OfOneText):
         loud = " ".join(word.upper() if index in raised else word for index, word in enumerate(words))
         return row, with_text(row, self.column, loud)
 
+    def to_remove(self, sample: Sample) -> np.ndarray:
+        return self.measure(sample) > 0  # Otherwise one class would lack even the usual capitals.
+
 
 class Overlap(Measured):
     """The share of the second text's words that stand in the first.

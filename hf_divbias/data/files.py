@@ -48,7 +48,7 @@ from hf_divbias.data.splits import SplitRules, UnclearSplitsError
 from hf_divbias.data.spreadsheets import conversion_hint, restored_labels
 from hf_divbias.data.table import Cells, Table
 from hf_divbias.data.writing import unguarded
-from hf_divbias.errors import UserError, suggestion
+from hf_divbias.errors import UserError, listing, suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -194,9 +194,8 @@ class FileReader:
         """Refuse the bad rows among so many, which `lines` describe, or list them if they may be skipped."""
         count = f"{len(lines):,} of the {rows:,} rows of {path}"
         if lines and not self.skip_bad_rows:
-            more = [f"and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
-            listing = "\n  ".join([f"{count} cannot be used:", *lines[:_LISTED], *more])
-            raise kind(f"{listing}\nMend them, or leave them out with --skip_bad_rows.")
+            listed = listing(f"{count} cannot be used:", lines, _LISTED)
+            raise kind(f"{listed}\nMend them, or leave them out with --skip_bad_rows.")
         if lines:
             logger.warning("\n  ".join([f"Left out {count}:", *lines]))
             self.left_out += lines

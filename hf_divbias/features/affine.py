@@ -79,8 +79,12 @@ class Affine:
     def with_unused_classes(self, count: int) -> "Affine":
         """Return the head with further classes that it never answers, as `HeadBank.resize` adds them."""
         known = len(self.bias)
-        wide = self.mixed(np.hstack([np.eye(known), np.full((known, count), 1 / known)])) if count else self
-        return wide.plus(-UNUSED_MARGIN * (np.arange(known + count) >= known))
+        return self.with_mean_classes(count).plus(-UNUSED_MARGIN * (np.arange(known + count) >= known))
+
+    def with_mean_classes(self, count: int) -> "Affine":
+        """Return the head with further classes, each of which has the mean of the others' logits."""
+        known = len(self.bias)
+        return self.mixed(np.hstack([np.eye(known), np.full((known, count), 1 / known)])) if count else self
 
     def _side_by_side(self) -> list["Affine"]:
         """Join the MLPs. A shallower term passes a leaky ReLU f unchanged, as x = (f(x) - f(-x)) / (1 + slope)."""

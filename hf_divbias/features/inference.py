@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_divbias import processes
 from hf_divbias.threads import use_threads
@@ -121,3 +122,9 @@ class Inference:
     def _batch(self, inputs: dict[str, Tensor]) -> Tensor:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.function(**{name: value.to(self.device) for name, value in inputs.items()}).float()
+
+
+def classifier_logits(model: PreTrainedModel, rows: Source, description: str) -> np.ndarray:
+    """Return a classifier's logits, (rows, classes)."""
+    inference = Inference(lambda **batch: model(**batch).logits, (model.config.num_labels,), model.device, BATCH_SIZE)
+    return torch.cat(list(inference.blocks(rows, description))).nan_to_num().numpy()

@@ -6,7 +6,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,12 @@ class ExportedModel:
         model = source.single_head(head)
         model.config.name_or_path = source.config.base_model or ""  # A stock class has no other place for it.
         return cls(model, processor, facts, head, source, example, logits)
+
+    def replaced_by(self, student: PreTrainedModel) -> "ExportedModel":
+        """Return the export of a classifier that was distilled from this head."""
+        student.config.name_or_path = self.model.config.name_or_path
+        own = self.of(student, self.processor, self.facts, self._example)
+        return replace(self, model=student, _logits=own._logits)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model, processor and card, and check them by loading. Other files in `folder` are kept."""

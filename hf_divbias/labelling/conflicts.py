@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hf_divbias.data.images import Stored
-from hf_divbias.errors import UserError
+from hf_divbias.errors import UserError, listing
 from hf_divbias.storage.ledger import Entry, Event
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def refuse_conflicts(answers: Sequence[Answer]) -> None:
     """Stop if these answers give a row more than one label."""
     if conflicts := _conflicts(answers):
         raise UserError(
-            f"{_listing(f'{_rows(len(conflicts))} given different labels:', list(conflicts.values()))}\n"
+            f"{listing(f'{_rows(len(conflicts))} given different labels:', list(conflicts.values()), _LISTED)}\n"
             "Nothing was changed. Keep one label for each row, or give the file that is right afterwards, in a select "
             "of its own. --skip_bad_rows leaves these rows out."
         )
@@ -50,7 +50,7 @@ def without_conflicts(answers: Sequence[Answer]) -> list[Answer]:
     """Reject all answers for the rows that they give more than one label, and list those rows."""
     if conflicts := _conflicts(answers):
         heading = f"{_rows(len(conflicts))} given different labels, and left out:"
-        logger.warning(_listing(heading, list(conflicts.values())))
+        logger.warning(listing(heading, list(conflicts.values()), _LISTED))
     skips = {row: {"event": Event.SKIP, "label": None, "reason": line} for row, line in conflicts.items()}
     return [replace(one, entry=one.entry.model_copy(update=skips.get(one.entry.row))) for one in answers]
 
@@ -63,7 +63,7 @@ def list_corrections(answers: Sequence[Answer], stored: Mapping[int, Entry]) -> 
         if (old := stored.get(row)) and old.label != answer.entry.label
     }
     if lines:
-        logger.warning(_listing(f"{_rows(len(lines))} given a new label, which counts:", list(lines.values())))
+        logger.warning(listing(f"{_rows(len(lines))} given a new label, which counts:", list(lines.values()), _LISTED))
 
 
 def _conflicts(answers: Sequence[Answer]) -> dict[int | None, str]:
@@ -84,11 +84,6 @@ def _by_row(answers: Sequence[Answer]) -> dict[int, list[Answer]]:
         if answer.entry.event == Event.LABEL and answer.entry.row is not None:
             found[answer.entry.row].append(answer)
     return found
-
-
-def _listing(heading: str, lines: Sequence[str]) -> str:
-    more = [f"and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
-    return "\n  ".join([heading, *lines[:_LISTED], *more])
 
 
 def _rows(count: int) -> str:

@@ -1,6 +1,5 @@
 """A control head and many diverse heads on one encoder."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,16 +17,13 @@ from hf_divbias.models.bank import Head, HeadBank
 from hf_divbias.models.encoder import EncoderConfig, EncoderModel, TokenHeads
 from hf_divbias.models.labels import label_settings, name_classes
 from hf_divbias.models.no_bias import without_bias
-from hf_divbias.models.one_head import OneHeadConfig, OneHeadModel
-from hf_divbias.models.stock import fits_stock_class, stock_classifier
-from hf_divbias.models.stock_attention import attention_classifier, fits_stock_attention
+from hf_divbias.models.one_head import OneHeadModel
+from hf_divbias.models.single_head import classifier_of, one_head_config
 from hf_divbias.processes import pooled
 
 CONTROL = "control"
 NUM_HEADS = 64
 MOST_HEAD_WEIGHTS = 500_000_000
-_LEAST_SHARE = 1e-4  # Of a token head's logit in another head's. A smaller one is left out of an export.
-_NO_BIAS = 1e-4  # What rounding leaves of a bias of zero.
 
 
 class MultiHeadConfig(EncoderConfig):
@@ -325,7 +321,6 @@ class MultiHeadModel(EncoderModel):
         loss = None if labels is None else nn.functional.cross_entropy(logits, labels)
         return MultiHeadOutput(loss, logits, every.transpose(0, 1), tuple(outputs), features if self.training else None)
 
-    @torch.no_grad()
     def single_head(self, head: str | None = None) -> PreTrainedModel:
         """Return one head as a classifier with its own copy of the backbone.
 
@@ -340,67 +335,11 @@ class MultiHeadModel(EncoderModel):
             >>> model.single_head("diverse-1")(pixel_values=torch.rand(5, 3, 8, 8)).logits.shape
             torch.Size([5, 2])
         """
-        layers = self.head(head or self.config.selected_head)
-        if not (read := self._token_heads_in(layers)):
-            return self._pooled_classifier(layers)
-        assert self.token_heads is not None
-        if self.backbone is not None and self._fits_attention_layer(layers):
-            own, (weight, bias), index = self.token_heads, layers[0], read[0]
-            mix = own.gain * weight[:, self.config.pooled_features :].unflatten(1, own.bias.shape)[:, index]
-            weight, query = mix @ own.weight[index] / own.scale, own.query[index] / own.scale
-            bias = bias + mix @ own.bias[index] - weight @ own.centre
-            return attention_classifier(self.backbone, self.config, query, weight, bias).requires_grad_().eval()
-        model = OneHeadModel(self._one_head_config(head_hidden_sizes=[]), copy.deepcopy(self.backbone))
-        model.token_heads = copy.deepcopy(self.token_heads)
-        model.layers[0].weight, model.layers[0].bias = map(nn.Parameter, layers[0])
-        return model.requires_grad_().eval()
-
-    def _needs_distilling(self, head: str) -> bool:
-        """Say whether only its token heads keep a head from going into the stock class."""
-        layers, has_stock_class = self.head(head), self.config.pooling == "classifier" or fits_stock_class(self.config)
-        return has_stock_class and bool(self._token_heads_in(layers)) and not self._fits_attention_layer(layers)
-
-    def _token_heads_in(self, layers: Head) -> list[int]:
-        """Return the indices of the token heads that have a share in a head."""
-        if self.token_heads is None:
-            return []
-        shares = self.token_heads.gain * layers[0][0][:, self.config.pooled_features :].abs().amax(0)
-        return (shares.view_as(self.token_heads.bias).amax(1) > _LEAST_SHARE).nonzero().flatten().tolist()
-
-    def _fits_attention_layer(self, layers: Head) -> bool:
-        alone = len(self._token_heads_in(layers)) == 1 and not layers[0][0][:, : self.config.pooled_features].any()
-        return alone and fits_stock_attention(self.config)
-
-    @torch.no_grad()
-    def _pooled_classifier(self, layers: Head) -> PreTrainedModel:
-        """Return the classifier of a head, without its weights on any token heads."""
-        width = self.config.pooled_features
-        layers = [(layers[0][0][:, :width].contiguous(), layers[0][1]), *layers[1:]]
-        hidden = [len(bias) for _, bias in layers[:-1]]
-        config = self._one_head_config(head_hidden_sizes=hidden, token_heads=None, num_features=width)
-        if self.backbone is not None and len(layers) == 1 and fits_stock_class(config):
-            return stock_classifier(self.backbone, config, *layers[0]).eval()
-        backbone = copy.deepcopy(self.backbone)
-        slots: list[nn.Module]
-        has_bias = self.config.classifier_bias
-        fits_layer = len(layers) == 1 and (has_bias or layers[0][1].abs().max() < _NO_BIAS)
-        if backbone is not None and self.config.pooling == "classifier" and fits_layer:
-            model, slots = backbone, [nn.Linear(width, self.config.num_labels, has_bias)]
-            model.set_submodule(self.config.classifier_path, slots[0])
-        else:
-            model = OneHeadModel(config, backbone)
-            slots = list(model.layers)
-        for slot, (weight, bias) in zip(slots, layers, strict=True):
-            slot.weight, slot.bias = nn.Parameter(weight), None if slot.bias is None else nn.Parameter(bias)
-        return model.requires_grad_().eval()
+        return classifier_of(self, self.head(head or self.config.selected_head))
 
     def with_plain_head(self) -> OneHeadModel:
         """Return a classifier with a fresh linear head that shares this model's backbone."""
-        return OneHeadModel(self._one_head_config(head_hidden_sizes=[]), self.backbone)
-
-    def _one_head_config(self, **changes: object) -> OneHeadConfig:
-        names = (*EncoderConfig.__annotations__, "id2label", "label2id")
-        return OneHeadConfig(**{name: getattr(self.config, name) for name in names} | changes)
+        return OneHeadModel(one_head_config(self.config, head_hidden_sizes=[]), self.backbone)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, HeadBank):

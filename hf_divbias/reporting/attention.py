@@ -1,5 +1,6 @@
 """Where token heads look: heat maps on example images, and marked words."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,13 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hf_divbias.auditing.named import word_pattern
 from hf_divbias.data.rows import Preprocessor, RawRows, as_dataset, sample_indices
 from hf_divbias.heads.pool import Pool
 from hf_divbias.reporting.explain import disagreements
 from hf_divbias.reporting.pictures import heat_colours, picture_uri
 from hf_divbias.storage.rows import StoredRows
 
-_HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS = 8, 5, 3, 2000
+_HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS, _CUED_ROWS = 8, 5, 3, 2000, 16
 _SIDE, _CHARACTERS = 144, 300
 _FAINTEST = 0.15  # Of a row's largest attention. A word with less is not marked.
 _LEAST_SKILL = 1 / 3  # Of the best head's lead over guessing, on the training rows.
@@ -36,6 +38,8 @@ class HeadAttention:
         texts: Or else each row's texts, marked.
         answers: Its class for each row.
         accuracy: On the training rows.
+        labelled_accuracy: On the user's labels from where the model will be used, if there are any.
+        on_cue: The share of its attention that goes to the audit's words, in rows that have them.
     """
 
     head: str
@@ -44,32 +48,58 @@ class HeadAttention:
     answers: list[str]
     accuracy: float
     agreement_with_control: float
+    labelled_accuracy: float | None
+    on_cue: float | None
 
 
 @dataclass(frozen=True)
 class Attention:
-    """The heads that differ most in where they look, out of `count`. `originals` has the images as they see them."""
+    """The heads that differ most in where they look.
+
+    Attributes:
+        heads: The selected one comes first. The others go by their accuracy on any labels, and then by `on_cue`.
+        originals: The images as the heads see them.
+        count: Of all token heads.
+        words: Those of the shortcut that the audit found.
+    """
 
     heads: list[HeadAttention]
     originals: list[str]
     count: int
+    words: Sequence[str]
 
 
 def attention_of(
-    pool: Pool, stored: StoredRows, classes: Sequence[str], selected: str, preprocessor: Preprocessor
+    pool: Pool,
+    stored: StoredRows,
+    classes: Sequence[str],
+    selected: str,
+    preprocessor: Preprocessor,
+    words: Sequence[str],
 ) -> Attention | None:
-    """Show the token heads, if the model has any, on a few of the stored examples."""
+    """Show the token heads, if the model has any, on a few of the stored examples. `words` are a known shortcut."""
     if not getattr(pool.model.config, "token_heads", None):
         return None
     examples, is_text = stored.examples, preprocessor.modality == "text"
     compared, train = stored.splits[examples.split], stored.splits["train"]
     answers = pool.predict(compared.values[examples.indices]).heads
-    shown = _of_different_classes(answers[0], _TEXTS if is_text else _IMAGES)
-    rows = RawRows(as_dataset([examples.cells()[index] for index in shown], preprocessor.columns), preprocessor)
-    inputs = [rows.inputs([index]) for index in range(len(shown))]
-    weights = [_attention(pool.model, one) for one in inputs]
-    if not (preprocessor.processor.is_fast if is_text else inputs[0]["pixel_values"].ndim == 4):
+    if is_text and not preprocessor.processor.is_fast:
         return None
+    pattern = word_pattern(words) if words and is_text else None
+    cued = [n for n, row in enumerate(examples.inputs) if pattern and any(map(pattern.search, row))][:_CUED_ROWS]
+    shown = _of_different_classes(answers[0], _TEXTS if is_text else _IMAGES, cued[:1])
+    rows = RawRows(as_dataset(examples.cells(), preprocessor.columns), preprocessor)
+    inputs = [rows.inputs([index]) for index in shown]
+    if not is_text and inputs[0]["pixel_values"].ndim != 4:
+        return None
+    weights = [_attention(pool.model, one) for one in inputs]
+    on_cue = [
+        _attention(pool.model, rows.inputs([n])) @ _covered(preprocessor.processor, examples.inputs[n], pattern)
+        for n in cued
+        if pattern
+    ]
+    given = stored.splits.get("selection")
+    labelled = (pool.predict(given.values).heads == given.labels).mean(1) if given and len(given.keys) else None
     images = [] if is_text else [_as_seen(one["pixel_values"][0]) for one in inputs]
     sample = train.take(sample_indices(len(train.keys), _COMPARED_ROWS))
     accuracies = (pool.predict(sample.values).heads == sample.labels).mean(1)
@@ -87,15 +117,29 @@ def attention_of(
             [classes[answer] for answer in answers[1 + head, shown]],
             float(accuracies[1 + head]),
             float(np.mean(predicted[1 + head] == predicted[0])),
+            None if labelled is None else float(labelled[1 + head]),
+            float(np.mean(on_cue, 0)[head]) if on_cue else None,
         )
         for head in _most_different(np.hstack(weights), predicted[own], accuracies[own] - 1 / len(classes), first)
     ]
-    return Attention(heads, list(map(picture_uri, images)), pool.num_diverse)
+    heads.sort(key=lambda one: (one.head != selected, -(one.labelled_accuracy or 0), one.on_cue or 0))
+    return Attention(heads, list(map(picture_uri, images)), pool.num_diverse, words)
 
 
-def _of_different_classes(answers: np.ndarray, count: int) -> list[int]:
-    firsts = np.sort(np.unique(answers, return_index=True)[1]).tolist()
+def _of_different_classes(answers: np.ndarray, count: int, first: list[int]) -> list[int]:
+    order = np.array([*first, *range(len(answers))])
+    firsts = order[np.sort(np.unique(answers[order], return_index=True)[1])].tolist()
     return list(dict.fromkeys([*firsts, *range(len(answers))]))[:count]
+
+
+def _covered(tokenizer: Any, texts: Sequence[str], pattern: re.Pattern[str]) -> np.ndarray:
+    """Return a mask of a row's tokens that lie in a match, (tokens,)."""
+    encoded = tokenizer(*texts, truncation=True, return_offsets_mapping=True)
+    spans = [[match.span() for match in pattern.finditer(text)] for text in texts]
+    places = zip(encoded.sequence_ids(), encoded["offset_mapping"], strict=True)
+    return np.array(
+        [n is not None and any(left < end and start < right for left, right in spans[n]) for n, (start, end) in places]
+    )
 
 
 @torch.no_grad()

@@ -1,8 +1,8 @@
 """What was wrong with a run's control: its shortcut, and any distribution shift."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from hf_divbias.auditing.records import Audit, BriefFinding, Example, Finding
 from hf_divbias.auditing.shift import LEAST_TELLING
@@ -12,7 +12,7 @@ from hf_divbias.storage.results import Results
 
 Found = TypeVar("Found", bound=Finding)
 
-_NAMED, _MOST_WORDS, _STEM = 3, 12, 4
+_NAMED, _MOST_IGNORED, _MOST_WORDS, _STEM = 3, 6, 12, 4
 _GIVEAWAY = 0.5  # The least gap between a cue's share of one class and its share of the others.
 
 
@@ -79,6 +79,15 @@ def shortcut_sentences(results: Results, control: str) -> list[str]:
         doubt += ": it takes target rows to show a shortcut." * (not results.target)
         return [f"No shortcut was shown in {control}.", leanings(suspected), doubt]
     return [f"The audit of {control} found no shortcut of the kinds that it checks."]
+
+
+def ignored_sentences(settings: Mapping[str, Any]) -> list[str]:
+    """Name the cues that a run's settings ask it to ignore."""
+    names = [f"“{word}”" for word in settings.get("ignore_words") or ()]
+    names += [one.get("name", f"a finding of the kind {one['kind']}") for one in settings.get("ignore_cues") or ()]
+    names += [f"what the column {column} marks" for column in [settings.get("ignore_column")] if column]
+    more = f", and {len(names) - _MOST_IGNORED:,} more" * (len(names) > _MOST_IGNORED)
+    return [printable(f"The cue to ignore: {', '.join(names[:_MOST_IGNORED])}{more}.")] * bool(names)
 
 
 def start_sentences(results: Results) -> list[str]:

@@ -52,6 +52,11 @@ class Quality:
             self.head == CONTROL and not self.results.controlled
         )
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the model is the head that ignores a named cue, or was adapted from it."""
+        return BLIND in (self.head, self.results.candidates[self.head].details.get("base"))
+
     @cached_property
     def splits(self) -> dict[str, SplitScores]:
         """This model's scores. Another selection's test split may hold the rows that chose it, and is left out."""

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from hf_divbias.adaptation.estimate import LEAST_LABELS, LabelProblem
 from hf_divbias.data.roles import Role
-from hf_divbias.heads.blind import BLIND
 from hf_divbias.reporting.diagnosis import culprits, ignorable, ignorable_words
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.standing import Figure, Outcome
@@ -118,7 +117,7 @@ class Adviser:
         heads, head, settings = self.quality.results.candidates, self.quality.head, self._settings
         shares = heads[head].details.get("of", {}) if heads[head].kind == "adapted" else {head: 1}
         blind = sum(shares.get(name, 0) for name in heads if heads[name].kind == "words") > 0.5
-        named = any(map(settings.get, IGNORING)) or BLIND in (head, heads[head].details.get("base"))
+        named = any(map(settings.get, IGNORING)) or self.quality.is_blind
         results = self.quality.results
         outdated = results.has_later_target or results.new_classes  # The recipe has neither.
         if blind or named or outdated or settings.get("backbone_training") == "joint":
@@ -177,13 +176,21 @@ class Adviser:
 
     def _label(self) -> Step | None:
         if not self.advice or self._has_enough_labels:
-            return Step(f"{self.advice} The model is ready to use.") if self.advice else None
+            return Step(f"{self.advice} {self._readiness}") if self.advice else None
         if self.quality.results.target is None:
             text = f"{self.advice} To pick them, run hf-divbias ask with your unlabelled rows as --target_file."
             return Step(text, None, "run.select(run.ask(target=YOUR_ROWS).assign(label=YOUR_LABELS))")
         python = "run.select(run.ask().assign(label=YOUR_LABELS))"
         other = "".join(f" Or train again with --{flag}, which needs none." for flag in [*self._ignorable][:1])
         return Step(self.advice + other, command_line("ask", self.folder.path), python)
+
+    @property
+    def _readiness(self) -> str:
+        """A fine-tuned model's estimate is made on rows that it was taught on."""
+        quality = self.quality
+        if quality.choice and quality.choice.fine_tuned and not (quality.main and quality.main.split):
+            return "Before you use the model, check it on other labelled rows with hf-divbias evaluate."
+        return "The model is ready to use."
 
     def _train_plainly(self) -> Step | None:
         quality = self.quality

@@ -18,6 +18,7 @@ from hf_divbias.reporting.standing import Standing
 from hf_divbias.reporting.verdict import verdict
 from hf_divbias.selection.rules import RULES, main_selection
 from hf_divbias.storage.results import Results
+from hf_divbias.training.diversity_config import TOKENS
 
 _MOST_LINES, _MOST_COLUMNS = 30, 6
 
@@ -147,6 +148,8 @@ def print_summary(results: Results, folder: Path) -> None:
     Console().print(*filter(None, [paper_table(results), summary_table(results)]))
     print(verdict(results, folder))
     print(f"\nThe model is in {folder / 'model'}, and the report in {folder / 'report.html'}.")
+    if any(own.details.get("space") == TOKENS for own in results.candidates.values()):
+        print("The report shows where the diverse heads look, and how to choose one by eye.")
 
 
 def print_scores(splits: Mapping[str, SplitScores | Transfer]) -> None:

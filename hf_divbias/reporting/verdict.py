@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_divbias.auditing.records import Audit, Example
-from hf_divbias.reporting.diagnosis import marked_example, printable, shift_sentences, shortcut_sentences
+from hf_divbias.reporting.diagnosis import (
+    ignored_sentences,
+    marked_example,
+    printable,
+    shift_sentences,
+    shortcut_sentences,
+)
 from hf_divbias.reporting.quality import Quality
 from hf_divbias.reporting.rendering import PAGES
 from hf_divbias.reporting.standing import Outcome, Standing
@@ -74,14 +80,14 @@ def verdict(results: Results, folder: Path, audit: Audit | None = None) -> Verdi
     run, quality = RunFolder(folder), Quality(results, main_selection(results.selections))
     if audit is None and results.audit and run.audit.is_file():
         audit = Audit.model_validate_json(run.audit.read_bytes())
-    adviser = Adviser(quality, run)
+    adviser, ignored = Adviser(quality, run), ignored_sentences(run.stored_settings()) if quality.is_blind else []
     return Verdict(
         headline=quality.headline,
         outcome=quality.outcome,
         standing=quality.main,
         shortcut=" ".join([*shortcut_sentences(results, quality.control), *shift_sentences(results)]),
         example=marked_example(results, audit),
-        repair=" ".join(quality.repair),
+        repair=" ".join([*ignored, *quality.repair]),
         source_loss=quality.source_loss,
         notes=[*_place(results), *quality.notes],
         advice=adviser.advice,

@@ -86,12 +86,14 @@ def look_inside(
     head: str,
     answers: np.ndarray | None = None,
     preprocessor: Preprocessor | None = None,
+    cue: Sequence[str] = (),
 ) -> Views:
     """Explain the heads, of which `head` is selected.
 
     Args:
         answers: If the exported model is not that head, its class index for each of `stored.examples`.
         preprocessor: With it, the examples pass through the backbone to show the attention of any token heads.
+        cue: The words of a shortcut, to measure how much those heads attend to it.
     """
     model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)
@@ -123,7 +125,7 @@ def look_inside(
     predicted = pool.predict(rows.values[stored.examples.indices]).heads
     disputes = _disputes(stored, classes, predicted[0], predicted[selected] if answers is None else np.asarray(answers))
     differing = float(distances[0, selected]) if answers is None else None
-    attention = attention_of(pool, stored, classes, head, preprocessor) if preprocessor else None
+    attention = attention_of(pool, stored, classes, head, preprocessor, cue) if preprocessor else None
     return Views(stored.examples.split, head, found, originals, differing, disputes, attention)
 
 

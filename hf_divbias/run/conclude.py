@@ -18,6 +18,7 @@ from hf_divbias.metrics import scores as scoring
 from hf_divbias.metrics.scores import SplitScores, score_logits, score_model
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.cards import model_facts
+from hf_divbias.reporting.diagnosis import culprits, ignorable_words
 from hf_divbias.reporting.page import report_page
 from hf_divbias.reporting.views import look_inside
 from hf_divbias.run.state import RunState
@@ -83,7 +84,8 @@ def report_of(run: RunState, student: Student | None = None) -> str:
     results, examples, answers = run.results, run.rows.examples, student.examples if student else None
     if student is None and results.choice and results.choice.fine_tuned:
         answers = run.pool.answers_of(CONTROL, run.rows.splits[examples.split].values[examples.indices])
-    views = look_inside(run.pool, run.rows, results.classes, results.head, answers, run.preprocessor)
+    cue = ignorable_words(culprits(results))
+    views = look_inside(run.pool, run.rows, results.classes, results.head, answers, run.preprocessor, cue)
     return report_page(results, views, run.folder.path, run.audit, run.environments)
 
 

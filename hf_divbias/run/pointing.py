@@ -15,6 +15,7 @@ from hf_divbias.heads.blind import BLIND, Blind
 from hf_divbias.heads.kind import Columns, FitData, NamedCue
 from hf_divbias.models.multi_head import CONTROL
 from hf_divbias.reporting.diagnosis import ignorable
+from hf_divbias.run.conclude import report_of
 from hf_divbias.run.rounds import select
 from hf_divbias.run.state import RunState
 from hf_divbias.settings.loading import load_task
@@ -57,6 +58,7 @@ def answer_cues(run: RunState, matters: Mapping[int, bool]) -> None:
     run.results.card.command = run.results.card.command.replace("--output_dir OUT", flags, 1)
     select(run, head=None if run.folder.ledger.read().labels else BLIND)
     run.folder.write_settings(run.folder.stored_settings() | {"ignore_words": words, "ignore_cues": cue.definitions})
+    write_text(run.folder.report, report_of(run))  # It names the cues from those settings.
 
 
 def _fit_data(run: RunState, cue: NamedCue) -> FitData:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from scipy.special import log_softmax
 from transformers import PreTrainedModel
 
@@ -17,7 +16,7 @@ from hf_divbias.adaptation.source import source_scores
 from hf_divbias.data.roles import Role
 from hf_divbias.data.rows import RawRows, as_dataset
 from hf_divbias.features.affine import TINY, Affine, centred
-from hf_divbias.features.inference import BATCH_SIZE, Inference
+from hf_divbias.features.inference import classifier_logits
 from hf_divbias.heads.control import fit_control
 from hf_divbias.heads.kind import Candidate
 from hf_divbias.hub.model_card import hub_id
@@ -127,8 +126,7 @@ def _judged(choice: Choice, teacher: Adapter, control: Rival, last_layer: Rival,
 
 def logits_on(run: RunState, model: PreTrainedModel, inputs: Inputs, name: str) -> np.ndarray:
     """Return a classifier's logits, (rows, classes)."""
-    inference = Inference(lambda **batch: model(**batch).logits, (len(run.results.classes),), model.device, BATCH_SIZE)
-    return torch.cat(list(inference.blocks(as_rows(run, inputs), f"Scoring {name}"))).nan_to_num().numpy()
+    return classifier_logits(model, as_rows(run, inputs), f"Scoring {name}")
 
 
 def _fine_tuned(run: RunState, lesson: Lesson, progress: Progress | None) -> tuple[PreTrainedModel, np.ndarray]:

@@ -117,7 +117,7 @@ class Choice:
         if self.teaching and self.teaching.done:
             return (
                 f"The classifier was fine-tuned on the target rows, with the answers of a teacher that had {labels}. "
-                "An estimate on those rows flatters it, so evaluate it on others."
+                "An estimate on those rows flatters it."
             )
         if self.rule == ADAPT:
             return self._adaptation(labels)

@@ -133,14 +133,13 @@ class AdaptTrainer(BaseTrainer):
         self.data.model.bank.set_head(0, head.layers())
         self._control_details = {"strength": strength}
 
-    def _raw_columns(self) -> tuple[str, ...]:
-        """Return the training rows' columns of raw text or images, if they have such."""
-        source = self.data.rows(self.train_dataset)
-        is_table = isinstance(self.train_dataset, Dataset)
-        return source.preprocessor.columns if is_table and isinstance(source, RawRows) else ()
+    def _raw_columns(self, rows: Dataset | None) -> tuple[str, ...]:
+        """Return the columns of raw text or images, if these rows have such."""
+        source = self.data.rows(rows) if isinstance(rows, Dataset) else None
+        return source.preprocessor.columns if isinstance(source, RawRows) else ()
 
     def _sampler(self) -> Callable[[np.ndarray], Sample] | None:
-        if not (columns := self._raw_columns()):
+        if not (columns := self._raw_columns(self.train_dataset)):
             return None
         rows, labels = self.train_dataset, self.data.labels(self.train_dataset, "train")
         return lambda indices: Sample(stored_rows(rows, columns, indices), labels[indices], columns)
@@ -151,7 +150,7 @@ class AdaptTrainer(BaseTrainer):
         return NamedCue([word.strip() for word in self.args.ignore_words if word.strip()], marks, self.args.ignore_cues)
 
     def _fit_data(self) -> FitData:
-        rows, columns = self.train_dataset, self._raw_columns()
+        rows, columns = self.train_dataset, self._raw_columns(self.train_dataset)
 
         def texts(indices: np.ndarray) -> Texts:
             return dict(zip(columns, zip(*stored_rows(rows, columns, indices), strict=True), strict=True))

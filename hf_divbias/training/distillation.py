@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.utils import is_peft_available
 
-from hf_divbias.data.rows import Batch, RawRows
+from hf_divbias.data.rows import Batch, Rows
 from hf_divbias.progress import Progress, ProgressLines, can_show_bars
 from hf_divbias.threads import threads_for
 
@@ -29,7 +29,7 @@ _TIMED_STEPS = 3
 
 def distil(
     model: PreTrainedModel,
-    rows: RawRows,
+    rows: Rows,
     probabilities: np.ndarray,
     seed: int,
     boost: float = 1.0,
@@ -82,7 +82,7 @@ def learning_rate(model: PreTrainedModel) -> float:
     return _RATE if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else _VISION_TRANSFORMER_RATE
 
 
-def _batches(rows: RawRows, seed: int) -> list[list[int]]:
+def _batches(rows: Rows, seed: int) -> list[list[int]]:
     """Return the row indices of every step of every epoch."""
     rng, count, found = np.random.default_rng(seed), math.ceil(len(rows) / _BATCH_SIZE), []
     lengths = np.array(rows.lengths(range(len(rows))) or np.zeros(len(rows)))

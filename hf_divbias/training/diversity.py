@@ -10,12 +10,16 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 from transformers.trainer_utils import TrainOutput
 from transformers.utils import ModelOutput
 
 from hf_divbias import processes
+from hf_divbias.data.rows import as_dataset, sample_indices, stored_rows, subset
 from hf_divbias.errors import UserError
+from hf_divbias.heads.control import rare_classes_first
 from hf_divbias.heads.kind import FitData, Provenance, Schedule
+from hf_divbias.heads.pool import Pool
 from hf_divbias.heads.refit import BATCH
 from hf_divbias.heads.trained import Diverse
 from hf_divbias.hub.export import ExportedModel
@@ -26,7 +30,7 @@ from hf_divbias.objectives import diversity_penalty, regulariser_penalty
 from hf_divbias.selection.choose import Selector
 from hf_divbias.selection.rules import Choice
 from hf_divbias.threads import use_threads
-from hf_divbias.training import tokens
+from hf_divbias.training import stock_head, tokens
 from hf_divbias.training.adapt import AdaptTrainer
 from hf_divbias.training.config import MOST_HEAD_UPDATES, head_updates
 from hf_divbias.training.diversity_config import NONE, TOKENS, DiversityConfig
@@ -69,6 +73,7 @@ class DiversityTrainer(AdaptTrainer):
             self.args.refit = self.args.automatic and self.data.model.backbone is None and not self.over_tokens
         self.head_sets = self.args.head_sets(self.data.model.config.num_heads)
         self.choice: Choice | None = None
+        self._student: PreTrainedModel | None = None  # What was distilled from the head of `choice`.
         if self.over_tokens and self.args.token_layer is None:
             self.args.token_layer = tokens.default_layer(self.data.model.config)
         if self.over_tokens and self.train_dataset is not None:
@@ -140,7 +145,7 @@ class DiversityTrainer(AdaptTrainer):
             loss = sum((weight * penalty for (weight, _), penalty in zip(self.head_sets, penalties, strict=True)), loss)
         return loss, terms
 
-    def select(self, selection_dataset: Dataset, rule: str | None = None) -> ExportedModel:
+    def select(self, selection_dataset: Dataset, rule: str | None = None, fine_tune: bool = True) -> ExportedModel:
         """Choose a head on a few labelled rows from where the model will be used.
 
         The control is kept unless the evidence favours another head. From then on the chosen head gives the model's
@@ -149,6 +154,8 @@ class DiversityTrainer(AdaptTrainer):
         Args:
             selection_dataset: The labelled rows, in the form of the training rows.
             rule: Overrides the setting `selection_rule`.
+            fine_tune: Whether to distil a head over tokens that fits no stock class. Otherwise, and with several
+                processes, it is exported as it is, and needs `trust_remote_code=True`.
 
         Returns:
             The classifier, with `model`, `head`, `save_pretrained` and `push_to_hub`.
@@ -159,8 +166,16 @@ class DiversityTrainer(AdaptTrainer):
         self.choice = selector.choose("selection", rows, self.args.selecting(rule))
         if only_class(pool.predict(rows.features).heads[pool.ids.index(self.choice.head)], rows.labels) is not None:
             logger.warning("The selected head predicts one class for all labelled rows.")
-        pool.model.config.selected_head = self.choice.head
+        pool.model.config.selected_head, self._student = self.choice.head, None
+        if self.over_tokens:
+            self._make_stock(pool, self.choice, fine_tune and processes.world_size() == 1)
         return self.export()
+
+    def export(self) -> ExportedModel:
+        exported = super().export()
+        if self._student is None or self.choice is None or exported.head != self.choice.head:
+            return exported
+        return exported.replaced_by(self._student)
 
     def target_agreement(self) -> dict[str, float]:
         """Return, for each head, the share of `target_dataset` on which it agrees with the control."""
@@ -201,6 +216,29 @@ class DiversityTrainer(AdaptTrainer):
                 f"limit is {tokens.MOST_LOGITS:,}. Lower num_heads, or set diversity_space to features."
             )
 
+    def _make_stock(self, pool: Pool, choice: Choice, fine_tune: bool) -> None:
+        """Rid the chosen head of its token heads, or distil it. Only raw target rows can join the training rows."""
+        data, train, target = self.data, self.train_dataset, self.target_dataset
+        parts = [data.values(train, "train"), *([] if target is None else [data.values(target, "target")])]
+        stock_head.drop_token_heads(pool, choice.head, parts)
+        if not stock_head.lacks_stock_class(pool, choice.head):
+            return
+        if not fine_tune:
+            logger.info(stock_head.NOT_DISTILLED)
+            return
+        columns = self._raw_columns(train)
+        target_rows = len(target) if target and columns and columns == self._raw_columns(target) else 0
+        taken = [rare_classes_first(data.labels(train, "train"))[: stock_head.most_training_rows(target_rows)]]
+        rows = subset(train, taken[0])
+        if target_rows:
+            taken.append(sample_indices(target_rows, stock_head.MOST_TARGET_ROWS))
+            rows = as_dataset(stored_rows(train, columns, taken[0]) + stored_rows(target, columns, taken[1]), columns)
+        parts = [part[indices] for part, indices in zip(parts, taken, strict=False)]
+        self._student, agreement = stock_head.distil_head(
+            pool, choice.head, parts, lambda indices: data.rows(subset(rows, indices)), self.args.seed
+        )
+        self.choice = replace(choice, distilled=agreement, estimate=None, gain=None, source=None)
+
     def _token_width(self) -> int:
         example = self.data.rows(self.train_dataset).inputs([0])
         return tokens.token_width(self.data.model, example, self.args.token_layer)
@@ -210,7 +248,7 @@ class DiversityTrainer(AdaptTrainer):
             return super(AdaptTrainer, self).fit(checkpoint, *rest, **named)
         if self.train_dataset is None:
             raise UserError("Training needs a train_dataset.")
-        model = self.data.model
+        model, self._student = self.data.model, None
         if model.token_heads is None or model.token_heads.layer != self.args.token_layer:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(self.args.seed)

@@ -23,6 +23,7 @@ METHODS = {
     "group_dro": {"method": "group_dro", "group_step_size": 0.5, "control": False},
     "dfr": {"method": "dfr", "backbone_training": "first", "backbone_max_steps": 3},
     "frozen": HEADS,
+    "tokens": {"num_heads": 3, "diversity_space": "tokens"},
     "first": HEADS | {"backbone_training": "first", "backbone_max_steps": 3, "backbone_learning_rate": 0.05},
     "joint": HEADS | {"backbone_training": "joint", "backbone_learning_rate": 0.05, "diversity_score": "probability"},
 }

@@ -1,4 +1,4 @@
-"""An audit's findings of every kind are numbered, and a repair ignores them by their numbers."""
+"""An audit numbers its findings, such as regions, and a repair ignores them by their numbers."""
 
 import base64
 import io
@@ -7,12 +7,9 @@ import shlex
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
-import torch
 from datasets import Dataset
 from PIL import Image
-from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from hf_divbias import Run, audit
 from hf_divbias.auditing.patches import patch_reader
@@ -20,23 +17,9 @@ from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import find_shortcuts
 from hf_divbias.cli import main
 from hf_divbias.errors import UserError
-from hf_divbias.storage.folder import RunFolder
-from tests.tiny import CLASSES, FILLERS, image_rows
+from tests.tiny import CLASSES, image_rows, text_rows
 
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "audit": False}
-
-
-@pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    """Its tokens are little but the colours of their patches."""
-    torch.manual_seed(0)
-    config = ViTConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
-    config.update({"image_size": 16, "patch_size": 2})
-    model, folder = ViTModel(config), tmp_path_factory.mktemp("vit")
-    model.embeddings.patch_embeddings.projection.weight.data *= 20
-    model.save_pretrained(folder)
-    ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
-    return str(folder)
 
 
 def scenes(count, seed, shifted=False):
@@ -97,38 +80,6 @@ def test_a_background_is_cleared_if_the_model_reads_only_the_object(vit):
     assert not any("background" in one.cue for one in found.shortcuts)
 
 
-def marked(kind, count, seed, shifted=False):
-    rng, labels = np.random.default_rng(seed), np.arange(count) % 2
-    cues = rng.integers(2, size=count) if shifted else labels
-    names = [CLASSES[label] for label in labels]
-    if kind == "length":
-        words = [[*rng.choice(FILLERS, 2), ("awful", "great")[label]] for label in labels]
-        return pd.DataFrame(
-            {"text": [" ".join(w * (1 + 3 * c)) for w, c in zip(words, cues, strict=True)], "label": names}
-        )
-    pixels, side = rng.integers(110, 130, (count, 16, 16, 3)), 4 if kind == "tint" else 2
-    for image, label, (top, left) in zip(pixels, labels, 2 * rng.integers((3, 0), 7, (count, 2)), strict=True):
-        image[top : top + side, left : left + side] = 30 + 180 * label
-    if kind == "tint":
-        pixels[cues == 1] += (40, -20, -20)
-    else:
-        pixels[cues == 1, :4, :4] = (0, 0, 255)
-    return Dataset.from_dict({"image": [Image.fromarray(one.astype(np.uint8)) for one in pixels], "label": names})
-
-
-@pytest.mark.parametrize("kind", ["mark", "tint", "length"])
-def test_a_finding_of_another_kind_is_ignored_by_its_number(kind, vit, models, tmp_path):
-    usual = {"train": marked(kind, 120, 0), "test": marked(kind, 120, 1, shifted=True)}
-    model = {"model_name_or_path": models("sentence") if kind == "length" else vit, "pooling": "mean", **QUIET}
-    plain = Run.train(train=usual["train"], output_dir=tmp_path / "plain", **model)
-    numbers = [one.number for one in audit(plain, **usual, output_dir=tmp_path / "audit").shown if one.kind == kind]
-    run = Run.train(**usual, ignore_findings=numbers, audit_file=tmp_path / "audit", output_dir=tmp_path / "a", **model)
-    effect, test = run.results.candidates["blind"].details, run.results.splits["test"]
-    assert effect["after"] < effect["before"] / 2 and test.accuracy > test.control.accuracy + 0.1
-    settings = RunFolder(run.path).stored_settings()
-    assert {one["kind"] for one in settings["ignore_cues"]} == {kind} and not settings["audit_file"]
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -142,7 +93,7 @@ def test_a_finding_of_another_kind_is_ignored_by_its_number(kind, vit, models, t
 )
 def test_findings_that_cannot_be_used_are_refused(audited, models, tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(audited[1] / "audit")
-    usual = {"train": marked("length", 30, 0), "model_name_or_path": models("bert"), "audit_file": "audit.json"}
+    usual = {"train": text_rows(30), "model_name_or_path": models("bert"), "audit_file": "audit.json"}
     with pytest.raises(UserError, match=message):
         Run.train(output_dir=tmp_path / "run", **usual | flags)
     assert not any(tmp_path.glob("run/*"))

@@ -9,6 +9,7 @@ from transformers import pipeline
 
 from hf_divbias import Run
 from hf_divbias.cli import main
+from hf_divbias.training import stock_head
 from tests import tiny
 
 HEADS = {"diversity_space": "tokens", "num_heads": 3, "max_steps": 30, "learning_rate": 0.05, "audit": False}
@@ -41,6 +42,26 @@ def test_a_head_is_chosen_by_its_marked_words_and_keeps_its_weights_in_a_stock_c
     assert own == pytest.approx(run.results.splits["test"].accuracy)
 
 
+def test_heads_that_read_the_shortcut_are_marked_and_come_last(models, tmp_path, capsys):
+    target, how = tiny.text_rows(200, 1, shifted=True), HEADS | {"audit": True, "max_steps": 150, "token_layer": 0}
+    rows = tiny.text_rows(200).map(lambda row, n: {"text": row["text"].rpartition(" ")[0]} if n % 5 == 0 else {}, True)
+    files = {"train_file": tmp_path / "train.csv", "target_file": tmp_path / "target.csv"}
+    for own, path in zip((rows, target), files.values(), strict=True):
+        own.select_columns(["text", "label"]).to_csv(path)
+    words = tiny.flags(**files, **how, model_name_or_path=models("sentence"), output_dir=tmp_path / "a")
+    assert main(["train", *words]) == 0
+    assert "how to choose one by eye" in capsys.readouterr().out
+    section, commands = printed_commands(tmp_path / "a")
+    shares = [float(share) for share in re.findall(r"([\d.]+)% of its attention goes to “(?:north|south)”", section)]
+    assert shares == sorted(shares) and shares[0] < 50 < shares[-1]
+    assert section.count("It reads the shortcut") == sum(share >= 50 for share in shares)
+    Run.open(tmp_path / "a").select(target.select_columns(["text", "label"]).take(30).to_pandas())
+    section, labelled = printed_commands(tmp_path / "a")
+    scores = [float(share) for share in re.findall(r"It has ([\d.]+)% of your labelled rows right", section)]
+    assert scores == sorted(scores, reverse=True) and scores[0] > 85 > scores[-1]
+    assert labelled[-1] == commands[-1]
+
+
 def test_a_head_on_a_feature_map_is_shown_in_heat_maps_and_distilled(models, images, train, monkeypatch):
     folder = train(dataset=images, model_name_or_path=models("timm"), token_layer=-3, **HEADS)
     section, commands = printed_commands(folder)
@@ -48,8 +69,8 @@ def test_a_head_on_a_feature_map_is_shown_in_heat_maps_and_distilled(models, ima
     assert len(set(pictures)) == len(pictures) == 5 * len(commands)
     assert main([*commands[0], "--fine_tune", "false"]) == 0
     assert (folder / "model/one_head.py").exists()
-    monkeypatch.setattr("hf_divbias.run.stock._AGREED", 2)  # On these images a new last layer would agree in full.
-    monkeypatch.setattr("hf_divbias.run.stock._ROUNDS", 1)
+    monkeypatch.setattr(stock_head, "_AGREED", 2)  # On these images a new last layer would agree in full.
+    monkeypatch.setattr(stock_head, "_ROUNDS", 1)
     with torch.random.fork_rng():
         assert main(commands[0]) == 0
     results = tiny.results(folder)

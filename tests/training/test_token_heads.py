@@ -8,6 +8,7 @@ from hf_divbias.errors import UserError
 from hf_divbias.features import tokens
 from hf_divbias.heads.control import fit_control
 from hf_divbias.models.checkpoints import load_processor
+from hf_divbias.training import stock_head
 from tests import tiny
 
 
@@ -49,6 +50,34 @@ def test_an_exported_head_gives_the_logits_that_it_was_trained_to(models, tmp_pa
     assert trained.std(0).min() > 0.3
     torch.testing.assert_close(logits, trained, rtol=0, atol=0.005 * float(trained.abs().max()))  # A float16 cache.
     assert type(trainer.model.single_head("control")).__name__ != "OneHeadModel"
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_select_distils_a_head_that_fits_no_stock_class(models, tmp_path, monkeypatch, prepared):
+    monkeypatch.setattr(stock_head, "_AGREED", 2)  # On these images a new last layer would agree in full.
+    monkeypatch.setattr(stock_head, "_ROUNDS", 1)
+    rows, labelled, processor = tiny.image_rows(24), tiny.image_rows(12, 1), load_processor(models("timm"))
+    target = labelled.remove_columns("label")
+    inputs = processor(list(labelled["image"]), return_tensors="pt")
+    if prepared:
+        rows, labelled = (
+            [{"pixel_values": processor(row["image"])["pixel_values"][0], "labels": row["label"]} for row in own]
+            for own in (rows, labelled)
+        )
+    trainer = make(models("timm"), tmp_path, rows, token_layer=-3)
+    trainer.target_dataset = None if prepared else target
+    trainer.train()
+    [(weight, bias)] = trainer.model.head("control")
+    trainer.model.bank.set_head(0, [(-weight, -bias)])  # So that a token head wins.
+    assert type(trainer.select(labelled, fine_tune=False).model).__name__ == "OneHeadModel"
+    chosen = trainer.select(labelled)
+    assert chosen.head.startswith("diverse-") and trainer.choice.distilled == 1
+    trainer.export().save_pretrained(tmp_path / "model")
+    loaded = AutoModelForImageClassification.from_pretrained(tmp_path / "model")
+    assert loaded(**inputs).logits.argmax(1).tolist() == [0, 1] * 6
+    assert "distilled" in (tmp_path / "model/README.md").read_text()
+    trainer.train()
+    assert type(trainer.export().model).__name__ == "OneHeadModel"
 
 
 def test_the_penalty_sends_heads_to_other_words_and_leaves_the_control_alone(models, tmp_path):
