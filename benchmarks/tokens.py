@@ -2,7 +2,7 @@
 
 python benchmarks/tokens.py --data_root DATA --output_dir runs/tokens [--tasks bar-dinov2 bar-resnet50-2]
 
-The default tasks suit a CPU. The others have images of full size and 64 heads.
+Each of the default tasks takes about 10 minutes on one core, and each style of PACS about 30.
 """
 
 import json
@@ -19,7 +19,6 @@ import numpy as np
 import planted
 from datasets import DatasetDict, load_dataset
 from runs import SENTENCES, bare_pool, finished, flags, opened, print_table, spread
-from transformers import AutoImageProcessor, AutoModel
 
 from hf_divbias.builders.build import build_dataset
 from hf_divbias.builders.pacs import STYLES
@@ -33,7 +32,7 @@ from hf_divbias.settings.resolve import read_recipe
 DINO, RESNET = ({"model_name_or_path": name} for name in ("facebook/dinov2-small", "timm/resnet50.tv_in1k"))
 PACS = read_recipe(Path(__file__).parents[1] / "trainers/recipes/pacs.yaml")
 _, PACS_OPTIONS = PACS.pop("dataset"), PACS.pop("dataset_options")
-BAR_LABELS, FEW = 10, 32  # The first is for each class.
+LABELS, FEW = 10, 32  # The first is for each class.
 COMMON = {"audit": False, "fine_tune": False, "word_head": False}
 VARIANTS = {
     "no penalty": {"diversity_space": "tokens", "diversity_weight": 0},
@@ -58,15 +57,9 @@ def reviews(root: Path, seed: int) -> DatasetDict:
     return DatasetDict(train=splits["train"], selection=splits["target"].select(range(256)), test=splits["test"])
 
 
-def at_half_size(name: str, folder: Path) -> str:
-    """Return a copy of a model whose processor gives images of 112 pixels, for a quarter of the work."""
-    if not folder.exists():
-        AutoModel.from_pretrained(name).save_pretrained(folder)
-        AutoImageProcessor.from_pretrained(name, size={"shortest_edge": 128}, crop_size=112).save_pretrained(folder)
-    return str(folder)
-
-
 SMALL = {"num_heads": 32, "selection_rule": "accuracy"}
+SHORT = {"num_heads": 8, "diversity_weight": 0.1, "max_steps": 300, "per_device_train_batch_size": 32}
+SHORT |= {"learning_rate": 2e-3, "weight_decay": 1.0}
 COLLAGES = {
     "dataset": "collages",
     "dataset_options": {"target_size": 0, "shuffle_blocks": True, "train_size": 12_800, "test_size": 1024},
@@ -74,10 +67,10 @@ COLLAGES = {
     "max_steps": 1000,
 }
 TASKS: dict[str, tuple[Callable[[Path, int], DatasetDict] | None, dict[str, Any]]] = {
-    "bar-dinov2-112": (bar, DINO | SMALL),
+    "bar-dinov2": (bar, DINO),
     "reviews": (reviews, SENTENCES | SMALL | {"max_steps": 600}),
     "collages-shuffled": (None, SMALL | COLLAGES),
-    "bar-dinov2": (bar, DINO),
+    "bar-dinov2-short": (bar, DINO | SHORT),
     **{f"bar-resnet50{layer}": (bar, RESNET | SMALL | {"token_layer": layer}) for layer in (-1, -2, -3)},
     **{f"pacs-{style}": (partial(pacs, style), PACS | SMALL | {"max_steps": 1000}) for style in STYLES},
 }
@@ -91,13 +84,15 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
         predicted, labels = run.pool.predict(splits[name].values), splits[name].labels
         each = (predicted.heads == labels).mean(1)
         found["Control"].append(each[0])
+        if "target" in splits:
+            found["No label"].append(run.results.splits[name].accuracy)
         if run.pool.num_diverse:
             found["Mean head"].append(each[predicted.diverse].mean())
             found["Ensemble"].append(np.mean(predicted.ensemble == labels))
             found["Oracle"].append(each[predicted.diverse].max())
-    if not Role.SELECTION.among(splits):  # BAR: some test rows of each class are labelled, and the others scored.
+    if not Role.SELECTION.among(splits):  # Some test rows of each class are labelled, and the others scored.
         order = np.random.default_rng(run.results.seed).permutation(len(labels))
-        few = ranks_in_class(labels[order]) < BAR_LABELS
+        few = ranks_in_class(labels[order]) < LABELS
         splits["selection"], splits["test"] = splits["test"].take(order[few]), splits["test"].take(order[~few])
     ways = {"Selected": (run.selector, "accuracy", None), f"Selected, {FEW} labels": (run.selector, "accuracy", FEW)}
     if adapt:
@@ -118,8 +113,6 @@ def figures(task: str, variant: str, seed: int, root: Path, output: Path) -> dic
     (make, settings), name = TASKS[task], f"{task}-{variant.replace(' ', '-')}-{seed}"
     if not (kept := output / f"{name}.json").exists():
         settings = COMMON | settings | VARIANTS[variant] | {"seed": seed, "data_root": str(root)}
-        if task.endswith("-112"):
-            settings["model_name_or_path"] = at_half_size(settings["model_name_or_path"], output / "backbone-112")
         run = opened(finished(output / name, make and partial(make, root, seed), **settings))
         kept.write_text(json.dumps(measure(run, adapt=variant == "diverse" and make is not None)))
     return json.loads(kept.read_text())
