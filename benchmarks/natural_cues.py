@@ -1,4 +1,4 @@
-"""Inferred environments beside the true groups, on natural shortcuts with a rare class, and on two planted ones.
+"""Inferred environments beside the true groups, on natural shortcuts with a rare class, and on planted ones.
 
 python benchmarks/natural_cues.py --data_root DATA --output_dir runs/natural
 
@@ -13,28 +13,47 @@ from statistics import fmean
 from typing import Any
 
 import baselines
-from datasets import DatasetDict
+import numpy as np
+from datasets import Dataset, DatasetDict, Image
 from natural_tasks import DEVELOPMENT, TESTS
-from runs import flags, print_table, spread
+from regions import OBJECTS, pasted
+from runs import RESNET, flags, print_table, spread
 
 from hf_divbias.run.assembly import make_trainer, modality_wanted
 from hf_divbias.settings.loading import load_task
 from hf_divbias.settings.resolve import resolve
 
 NATURAL = DEVELOPMENT | TESTS
+BACKBONES = {name: task.backbone for name, task in NATURAL.items()} | {"scenes": RESNET}
+BACKBONES |= {name: task[2] for name, task in baselines.TASKS.items()}
 METHODS = {"balanced classes": {"method": "erm", "sampling": "groups"}} | baselines.METHODS
 COMPARED = ["erm", "true groups, group_dro", "inferred, group_dro", "true groups, irm", "inferred, irm"]
+
+
+def scenes(root: Path, seed: int, told: bool) -> DatasetDict:
+    """Return cartoons on scenes. In training, 48 of a class have its own scene, and 4 each of the other two."""
+    rng, rows = np.random.default_rng(seed), {"train": [], "test": []}
+    own = rng.permutation(len(OBJECTS))
+    for (label, place), made in pasted(root).items():
+        group, count = ("holds", 48) if place == own[label] else ("fails", 4)
+        for rank, index in enumerate(rng.permutation(len(made))):
+            row = {"image": made[index][0], "label": OBJECTS[label], "group": group}
+            rows["train" if rank < count else "test"].append(row)
+    found = DatasetDict({name: Dataset.from_list(own).cast_column("image", Image()) for name, own in rows.items()})
+    return found if told else DatasetDict(found | {"train": found["train"].remove_columns("group")})
 
 
 @cache
 def splits(task: str, root: Path, seed: int, told: bool) -> DatasetDict:
     """Return `train` and `test`. A natural task draws its rows anew for each seed."""
+    if task == "scenes":
+        return scenes(root, seed, told)
     return NATURAL[task].splits(root, seed, told) if task in NATURAL else baselines.splits(task, root, told)
 
 
 def measure(task: str, method: str, root: Path, seed: int) -> dict[str, Any]:
     """Train with the method's trainer alone, since a whole run would spend most of its time on the export."""
-    values = (NATURAL[task].backbone if task in NATURAL else baselines.TASKS[task][2]) | METHODS[method]
+    values = BACKBONES[task] | METHODS[method]
     with tempfile.TemporaryDirectory() as folder:
         values |= {"backbone_training": "frozen", "seed": seed, "output_dir": folder, "save_strategy": "no"}
         settings = resolve(values, dict(splits(task, root, seed, method.startswith("true"))))
@@ -49,7 +68,7 @@ def measure(task: str, method: str, root: Path, seed: int) -> dict[str, Any]:
 def main() -> None:
     """Run what is missing, and print a table for each task."""
     parser = flags(__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=[*NATURAL, *baselines.TASKS], default=[*TESTS, "thin-frame"])
+    parser.add_argument("--tasks", nargs="+", choices=BACKBONES, default=[*TESTS, "scenes", "thin-frame"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=COMPARED)
     given = parser.parse_args()
     given.output_dir.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,7 @@ def main() -> None:
     sheet, table = Image.new("RGB", (IMAGES * SIDE, len(findings) * SIDE)), []
     for line, one in enumerate(findings):
         region = restore_cue(one.definition, train)
-        areas = region._masks(train.patches(region.reader)).mean((1, 2))
+        areas = region.areas(train)
         larger = np.argsort(-areas)[: max(IMAGES, region.present(train).sum() // 2)]
         images = [region._alone(train.image(part[0])) for part in np.array_split(larger, IMAGES)]
         features = torch.nn.functional.normalize(tower(**processor(images, return_tensors="pt")).pooler_output)

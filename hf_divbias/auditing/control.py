@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from hf_divbias.auditing.model import RowFunction
-from hf_divbias.auditing.patches import REGION_MODEL, SMALLEST_SIDE, patch_reader
+from hf_divbias.auditing.patches import REGION_MODEL
 from hf_divbias.auditing.records import Audit
+from hf_divbias.auditing.regions import with_regions
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import LEAST_BUDGET, find_shortcuts
 from hf_divbias.auditing.vocabulary import Vocabulary
@@ -46,9 +47,8 @@ def audit_control(model: MultiHeadModel, preprocessor: Preprocessor, task: Task,
     try:
         train = Sample.of(splits["train"], task.inputs, labels, most)
         train = replace(train, vocabulary=Vocabulary.of(model.backbone, preprocessor.processor))
-        is_at_hand = model.config.base_model == REGION_MODEL and sum(map(len, splits.values())) >= _LEAST_FOR_REGIONS
-        if is_at_hand and min(train.image(0).size) >= SMALLEST_SIDE:
-            train = replace(train, patch_reader=patch_reader(REGION_MODEL, model.device))
+        if model.config.base_model == REGION_MODEL and sum(map(len, splits.values())) >= _LEAST_FOR_REGIONS:
+            train = with_regions(train, model.device)
         return find_shortcuts(
             train,
             task.classes,

@@ -1,5 +1,6 @@
 """Backgrounds and objects as cues: clusters of image patches."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
@@ -14,9 +15,12 @@ from sklearn.preprocessing import normalize
 
 from hf_divbias.auditing.correlations import LEAST_ROWS, phi_coefficient
 from hf_divbias.auditing.cue import Cue
-from hf_divbias.auditing.patches import CELLS, PatchReader, patch_reader
+from hf_divbias.auditing.patches import CELLS, REGION_MODEL, SMALLEST_SIDE, PatchReader, patch_reader
 from hf_divbias.auditing.pictures import colour_name
 from hf_divbias.auditing.sample import Row, Sample, image_of
+from hf_divbias.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 _CLUSTERS, _CLUSTERS_PER_CLASS, _MOST_CLUSTERS, _CLUSTERED_PATCHES = 24, 4, 96, 20_000
 _ALIKE = 0.6  # Clusters whose centred means have this cosine are one region, such as deep and shallow water.
@@ -24,7 +28,7 @@ _LEAST_AREA = 0.05  # Of an image that has the region.
 _BLANK = Image.new("RGB", (1, 1), (124, 116, 104))  # ImageNet's mean.
 _RIM = np.pad(np.zeros((CELLS - 2, CELLS - 2), bool), 1, constant_values=True)
 _LEAST_ON_RIM = 0.25  # Of a background's patches. A third of all patches lie there.
-_DIMMED = 0.25
+_DIMMED, _MEASURED_IMAGES = 0.25, 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,7 +95,11 @@ class Region(Cue):
         return self.description
 
     def present(self, sample: Sample) -> np.ndarray:
-        return self._masks(sample.patches(self.reader)).mean((1, 2)) >= _LEAST_AREA
+        return self.areas(sample) >= _LEAST_AREA
+
+    def areas(self, sample: Sample) -> np.ndarray:
+        """Return the share of each image that it covers, (rows,)."""
+        return self._masks(sample.patches(self.reader)).mean((1, 2))
 
     def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
         """Show the region alone, against its like in the donor; or add the donor's, against a grey patch.
@@ -120,6 +128,22 @@ class Region(Cue):
 
     def _masks(self, patches: np.ndarray) -> np.ndarray:
         return np.isin(_nearest(patches, self.centres), self.members)
+
+
+def with_regions(sample: Sample, device: torch.device | None = None) -> Sample:
+    """Return the sample with the default reader of patches, unless its images are too small or that is not at hand."""
+    if sample.form != "image" or has_small_images(sample):
+        return sample
+    try:
+        return replace(sample, patch_reader=patch_reader(REGION_MODEL, device))
+    except UserError as error:
+        logger.warning(f"Warning: backgrounds were not looked for. {first_line(error)}")
+        return sample
+
+
+def has_small_images(sample: Sample) -> bool:
+    """Say whether the first images are all too small for regions."""
+    return max(min(sample.image(index).size) for index in range(min(len(sample), _MEASURED_IMAGES))) < SMALLEST_SIDE
 
 
 def joined_regions(regions: Sequence[Region]) -> list[Region]:

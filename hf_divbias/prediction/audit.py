@@ -14,6 +14,7 @@ from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.model import RowFunction
 from hf_divbias.auditing.patches import REGION_MODEL, SMALLEST_SIDE, patch_reader
 from hf_divbias.auditing.records import Audit, NextStep, Shift
+from hf_divbias.auditing.regions import has_small_images
 from hf_divbias.auditing.sample import MOST_IMAGES, MOST_TEXTS, Sample
 from hf_divbias.auditing.search import FEWEST_ROWS, find_leanings, find_shortcuts
 from hf_divbias.auditing.use import compare
@@ -168,7 +169,7 @@ def _with_helpers(
     first = next(iter(samples.values()))
     if region_model == "none":
         reason = "--region_model is none."
-    elif not region_model and max(min(first.image(n).size) for n in range(min(len(first), 20))) < SMALLEST_SIDE:
+    elif not region_model and has_small_images(first):
         reason = f"the images are under {SMALLEST_SIDE} pixels wide or high."
     else:
         try:

@@ -9,6 +9,7 @@ from hf_divbias.auditing.cue import Cue
 from hf_divbias.auditing.division import dividing_cues
 from hf_divbias.auditing.examples import Examples
 from hf_divbias.auditing.records import BriefFinding, Example
+from hf_divbias.auditing.regions import with_regions
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.use import Candidate
 from hf_divbias.data.columns import Categories
@@ -25,7 +26,9 @@ def explain_environments(
 ) -> tuple[BriefFinding | None, list[ShownEnvironment]]:
     """Return the cue, if one is found, and rows of each environment from as many classes as can be, with it marked."""
     sample = Sample.of(task.splits["train"], task.inputs, labels, MOST_READ[task.modality])
-    found, shown = dividing_cues(sample, environments.codes[np.asarray(sample.indices)] == 1), []
+    failed, shown = environments.codes[np.asarray(sample.indices)] == 1, []
+    if not (found := dividing_cues(sample, failed)) and (sample := with_regions(sample)).patch_reader:
+        found = dividing_cues(sample, failed)
     for code, name in enumerate(environments.names):
         members = np.flatnonzero(environments.codes == code)
         chosen = members[rare_classes_first(labels[members])[:_SHOWN_ROWS]]

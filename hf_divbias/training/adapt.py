@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from datasets import Dataset
 from transformers.trainer_utils import TrainOutput
 
 from hf_divbias import processes
-from hf_divbias.auditing.sample import Sample
 from hf_divbias.data.columns import column_names, read_categories, require_column
-from hf_divbias.data.rows import RawRows, as_dataset, stored_rows
+from hf_divbias.data.rows import as_dataset, stored_rows
 from hf_divbias.errors import UserError
 from hf_divbias.heads.blind import check_cue
 from hf_divbias.heads.control import fit_control
@@ -48,7 +47,7 @@ class AdaptTrainer(BaseTrainer):
         self._stand_ins = False
         self._given_control: Head | None = None
         if self.args.ignores and self.train_dataset is not None:
-            check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), self._sampler())
+            check_cue(self._cue(), self.data.labels(self.train_dataset, "train"), self.data.sampler(self.train_dataset))
 
     @classmethod
     def further_splits(cls, args: BaseConfig, splits: Mapping[str, Dataset]) -> dict[str, Dataset | None]:
@@ -133,24 +132,13 @@ class AdaptTrainer(BaseTrainer):
         self.data.model.bank.set_head(0, head.layers())
         self._control_details = {"strength": strength}
 
-    def _raw_columns(self, rows: Dataset | None) -> tuple[str, ...]:
-        """Return the columns of raw text or images, if these rows have such."""
-        source = self.data.rows(rows) if isinstance(rows, Dataset) else None
-        return source.preprocessor.columns if isinstance(source, RawRows) else ()
-
-    def _sampler(self) -> Callable[[np.ndarray], Sample] | None:
-        if not (columns := self._raw_columns(self.train_dataset)):
-            return None
-        rows, labels = self.train_dataset, self.data.labels(self.train_dataset, "train")
-        return lambda indices: Sample(stored_rows(rows, columns, indices), labels[indices], columns)
-
     def _cue(self) -> NamedCue:
         name, rows = self.args.ignore_column, self.train_dataset
         marks = read_categories(rows, require_column("ignore", column_names(rows), name)).codes if name else None
         return NamedCue([word.strip() for word in self.args.ignore_words if word.strip()], marks, self.args.ignore_cues)
 
     def _fit_data(self) -> FitData:
-        rows, columns = self.train_dataset, self._raw_columns(self.train_dataset)
+        rows, columns = self.train_dataset, self.data.raw_columns(self.train_dataset)
 
         def texts(indices: np.ndarray) -> Texts:
             return dict(zip(columns, zip(*stored_rows(rows, columns, indices), strict=True), strict=True))
@@ -165,7 +153,7 @@ class AdaptTrainer(BaseTrainer):
             texts=texts if columns and self.data.model.config.modality == "text" else None,
             cue=self._cue(),
             encode=encode,
-            sample=self._sampler(),
+            sample=self.data.sampler(self.train_dataset),
         )
 
 

@@ -18,7 +18,7 @@ from hf_divbias.training.xrm import main_components
 _MAX_COMPONENTS = 64
 _STEPS, _SHRINKAGE, _SMOOTHING = 15, 0.3, 0.02
 _START_COMPONENTS, _START_SHARE = 4, 0.1
-_MAX_FAILING = 0.35  # On average over the classes. A cue that fails more often is no shortcut.
+MAX_FAILING = 0.35  # On average over the classes. A cue that fails more often is no shortcut.
 _MIN_SHIFT = 0.5
 
 
@@ -112,7 +112,7 @@ def _is_loud_shortcut(rows: np.ndarray, labels: np.ndarray, cues: np.ndarray, mi
     """
     failed, sizes = cues != labels, np.bincount(labels)
     failing = np.bincount(labels, failed)
-    if min(failing.min(), (sizes - failing).min()) < min_rows or np.mean(failing / sizes) > _MAX_FAILING:
+    if min(failing.min(), (sizes - failing).min()) < min_rows or np.mean(failing / sizes) > MAX_FAILING:
         return False
     usual = _means(rows[~failed], labels[~failed])
     own, gaps = usual[labels[failed]], usual[cues[failed]] - usual[labels[failed]]

@@ -11,9 +11,10 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, Trainer
 
+from hf_divbias.auditing.sample import Sample
 from hf_divbias.data.columns import Categories, column_names, find_column, find_inputs, read_categories
 from hf_divbias.data.labels import UNLABELLED
-from hf_divbias.data.rows import Batch, Preprocessor, RawRows, Rows, subset
+from hf_divbias.data.rows import Batch, Preprocessor, RawRows, Rows, stored_rows, subset
 from hf_divbias.errors import UserError
 from hf_divbias.features.inference import Inference
 from hf_divbias.features.store import FeatureStore
@@ -134,6 +135,18 @@ class TrainerData:
                 return RawRows(dataset, self._preprocessor(dataset, main_input))
             return Rows(trainer._remove_unused_columns(dataset), self._collator())
         return Rows(dataset, self._collator())
+
+    def raw_columns(self, dataset: Dataset | None) -> tuple[str, ...]:
+        """Return the columns of raw text or images, if these rows have such."""
+        source = self.rows(dataset) if isinstance(dataset, Dataset) else None
+        return source.preprocessor.columns if isinstance(source, RawRows) else ()
+
+    def sampler(self, dataset: Dataset) -> Callable[[np.ndarray], Sample] | None:
+        """Return what gives the training rows at some indices as the audit reads them, unless they are prepared."""
+        if not (columns := self.raw_columns(dataset)):
+            return None
+        labels = self.labels(dataset, "train")
+        return lambda indices: Sample(stored_rows(dataset, columns, indices), labels[indices], columns)
 
     def require_augmentable(self, dataset: Dataset) -> None:
         """Refuse `augment` where it could do nothing."""

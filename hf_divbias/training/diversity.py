@@ -226,8 +226,8 @@ class DiversityTrainer(AdaptTrainer):
         if not fine_tune:
             logger.info(stock_head.NOT_DISTILLED)
             return
-        columns = self._raw_columns(train)
-        target_rows = len(target) if target and columns and columns == self._raw_columns(target) else 0
+        columns = data.raw_columns(train)
+        target_rows = len(target) if target and columns and columns == data.raw_columns(target) else 0
         taken = [rare_classes_first(data.labels(train, "train"))[: stock_head.most_training_rows(target_rows)]]
         rows = subset(train, taken[0])
         if target_rows:

@@ -10,6 +10,7 @@ from sklearn.linear_model import Ridge
 from hf_divbias import processes
 from hf_divbias.data.columns import Categories
 from hf_divbias.heads.control import rare_classes_first
+from hf_divbias.training.backgrounds import background_errors
 from hf_divbias.training.clusters import Clusters
 from hf_divbias.training.data import TrainerData
 from hf_divbias.training.last_layer import LastLayer
@@ -28,6 +29,8 @@ _MAX_ACCURACY_GAP = 0.2
 def infer_environments(data: TrainerData, rows: Dataset, seed: int) -> Categories | str:
     """Divide the training rows by a cue, on the features of the untrained model. Every process must call this.
 
+    Unless those fall into clusters, the backgrounds of images are tried first: they find more of the exceptions.
+
     Returns:
         The environments, or a sentence on why there are no usable ones.
     """
@@ -36,12 +39,21 @@ def infer_environments(data: TrainerData, rows: Dataset, seed: int) -> Categorie
     first, *others = (np.sort(order[start : start + _MAX_ROWS]) for start in range(0, len(order), _MAX_ROWS))
     features = layer.features(rows, first, whole_head=True)
     cue = processes.on_main(partial(find_cue, features, labels[first], data.classes, seed))
-    if isinstance(cue, str):
+    sampler = None if isinstance(cue, Clusters) else data.sampler(rows)
+
+    def by_backgrounds() -> np.ndarray | None:
+        found = background_errors(sampler, labels, data.trainer.args.device) if sampler else None
+        return None if found is None or find_problem(features, labels[first], found[first], data.classes) else found
+
+    if (found := processes.on_main(by_backgrounds)) is not None:
+        failed = found
+    elif isinstance(cue, str):
         return f"No usable environments could be inferred: {cue}."
-    failed[first] = cue.errors(features, labels[first])
-    for part in others:
-        failed[part] = cue.errors(layer.features(rows, part, whole_head=True), labels[part])
-    failed = processes.on_main(lambda: failed)
+    else:
+        failed[first] = cue.errors(features, labels[first])
+        for part in others:
+            failed[part] = cue.errors(layer.features(rows, part, whole_head=True), labels[part])
+        failed = processes.on_main(lambda: failed)
     logger.info(f"Inferred two environments: the simplest cue fails in {failed.sum():,} of {len(labels):,} rows.")
     return Categories(failed.astype(np.int64), NAMES)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from PIL import Image
 
 from hf_divbias import Run, audit
@@ -66,6 +66,23 @@ def test_the_printed_command_repairs_regions(audited, tmp_path, monkeypatch):
     assert results.head == "blind" and test.control.accuracy < 0.65 and test.accuracy > 0.85
     card = (tmp_path / "runs/blind/model/README.md").read_text()
     assert "YOUR_FINDINGS" in card and "centres" not in card
+
+
+def test_environments_are_inferred_from_backgrounds_and_named(vit, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_divbias.auditing.regions.REGION_MODEL", vit)
+    monkeypatch.setattr("hf_divbias.auditing.regions.SMALLEST_SIDE", 8)
+    monkeypatch.setattr("hf_divbias.training.backgrounds.MOST_IMAGES", 150)
+    monkeypatch.setattr("hf_divbias.training.inferred.find_cue", lambda *_: "the features hide it")
+    mixed = scenes(60, 2, shifted=True)
+    is_green = [np.asarray(image)[..., 1].max() > 180 for image in mixed["image"]]
+    wrong = sum(green != (label == CLASSES[0]) for green, label in zip(is_green, mixed["label"], strict=True))
+    how = {"model_name_or_path": vit, "pooling": "mean", "backbone_training": "frozen", "environment_column": "auto"}
+    train = concatenate_datasets([scenes(160, 0), mixed])
+    results = Run.train(train=train, method="irm", output_dir=tmp_path / "a", **how, **QUIET).results
+    assert sum(results.inferred_environments["shortcut fails"]) == wrong > 20
+    assert results.inferred_cue.kind == "region" and "background" in results.inferred_cue.cue
+    results = Run.train(train=scenes(160, 0, True), method="irm", output_dir=tmp_path / "b", **how, **QUIET).results
+    assert "the features hide it" in results.inference_problem
 
 
 def test_a_background_is_cleared_if_the_model_reads_only_the_object(vit):
