@@ -7,7 +7,7 @@ so that importing the package needs no torch.
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 _HOMES = {
     "Adapter": "adaptation.adapter",
