@@ -1,6 +1,5 @@
 """Where token heads look: heat maps on example images, and marked words."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,11 +18,12 @@ from hf_divbias.reporting.explain import disagreements
 from hf_divbias.reporting.pictures import heat_colours, picture_uri
 from hf_divbias.storage.rows import StoredRows
 
-_HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS, _CUED_ROWS = 8, 5, 3, 2000, 16
+_HEADS, _IMAGES, _TEXTS, _COMPARED_ROWS, _CUED_ROWS = 8, 5, 3, 2000, 32
 _SIDE, _CHARACTERS = 144, 300
 _FAINTEST = 0.15  # Of a row's largest attention. A word with less is not marked.
 _LEAST_SKILL = 1 / 3  # Of the best head's lead over guessing, on the training rows.
-_ANSWERS_WEIGHT = 3.0
+_BEST, _TIE = 2, 1e-3  # So many heads are shown for their merit, where that is known.
+_ANSWERS_WEIGHT, _OFTEN_SWAYED = 3.0, 0.25
 
 Marked = list[tuple[str, float]]
 """A text in pieces, each with its attention as a share of the largest."""
@@ -39,7 +39,7 @@ class HeadAttention:
         answers: Its class for each row.
         accuracy: On the training rows.
         labelled_accuracy: On the user's labels from where the model will be used, if there are any.
-        on_cue: The share of its attention that goes to the audit's words, in rows that have them.
+        swayed: Of some rows with the audit's words, the share whose answer changes when those are struck out.
     """
 
     head: str
@@ -49,15 +49,20 @@ class HeadAttention:
     accuracy: float
     agreement_with_control: float
     labelled_accuracy: float | None
-    on_cue: float | None
+    swayed: float | None
+
+    @property
+    def leans_on_words(self) -> bool:
+        """Whether those words sway it often."""
+        return (self.swayed or 0) >= _OFTEN_SWAYED
 
 
 @dataclass(frozen=True)
 class Attention:
-    """The heads that differ most in where they look.
+    """The heads that seem best, and those that differ most in where they look.
 
     Attributes:
-        heads: The selected one comes first. The others go by their accuracy on any labels, and then by `on_cue`.
+        heads: The selected one comes first. The others go by their accuracy, less the share that is swayed.
         originals: The images as the heads see them.
         count: Of all token heads.
         words: Those of the shortcut that the audit found.
@@ -93,11 +98,8 @@ def attention_of(
     if not is_text and inputs[0]["pixel_values"].ndim != 4:
         return None
     weights = [_attention(pool.model, one) for one in inputs]
-    on_cue = [
-        _attention(pool.model, rows.inputs([n])) @ _covered(preprocessor.processor, examples.inputs[n], pattern)
-        for n in cued
-        if pattern
-    ]
+    struck = [[" ".join(pattern.sub(" ", text).split()) for text in examples.inputs[n]] for n in cued if pattern]
+    swayed = (_answers(pool.model, preprocessor, struck) != answers[:, cued]).mean(1) if struck else None
     given = stored.splits.get("selection")
     labelled = (pool.predict(given.values).heads == given.labels).mean(1) if given and len(given.keys) else None
     images = [] if is_text else [_as_seen(one["pixel_values"][0]) for one in inputs]
@@ -106,6 +108,9 @@ def attention_of(
     predicted = pool.predict(compared.values[sample_indices(len(compared.keys), _COMPARED_ROWS)]).heads
     own = slice(1, 1 + pool.num_diverse)
     first = [pool.ids[own].index(selected)] if selected in pool.ids[own] else []
+    if labelled is not None or swayed is not None:
+        merit = (accuracies - swayed if labelled is None else labelled + _TIE * accuracies)[own]
+        first = list(dict.fromkeys([*first, *np.argsort(-merit, kind="stable")[:_BEST].tolist()]))
     heads = [
         HeadAttention(
             pool.ids[1 + head],
@@ -118,11 +123,11 @@ def attention_of(
             float(accuracies[1 + head]),
             float(np.mean(predicted[1 + head] == predicted[0])),
             None if labelled is None else float(labelled[1 + head]),
-            float(np.mean(on_cue, 0)[head]) if on_cue else None,
+            None if swayed is None else float(swayed[1 + head]),
         )
         for head in _most_different(np.hstack(weights), predicted[own], accuracies[own] - 1 / len(classes), first)
     ]
-    heads.sort(key=lambda one: (one.head != selected, -(one.labelled_accuracy or 0), one.on_cue or 0))
+    heads.sort(key=lambda one: (one.head != selected, -(one.labelled_accuracy or 0), (one.swayed or 0) - one.accuracy))
     return Attention(heads, list(map(picture_uri, images)), pool.num_diverse, words)
 
 
@@ -132,14 +137,12 @@ def _of_different_classes(answers: np.ndarray, count: int, first: list[int]) -> 
     return list(dict.fromkeys([*firsts, *range(len(answers))]))[:count]
 
 
-def _covered(tokenizer: Any, texts: Sequence[str], pattern: re.Pattern[str]) -> np.ndarray:
-    """Return a mask of a row's tokens that lie in a match, (tokens,)."""
-    encoded = tokenizer(*texts, truncation=True, return_offsets_mapping=True)
-    spans = [[match.span() for match in pattern.finditer(text)] for text in texts]
-    places = zip(encoded.sequence_ids(), encoded["offset_mapping"], strict=True)
-    return np.array(
-        [n is not None and any(left < end and start < right for left, right in spans[n]) for n, (start, end) in places]
-    )
+@torch.no_grad()
+def _answers(model: Any, preprocessor: Preprocessor, texts: list[list[str]]) -> np.ndarray:
+    """Return every head's class for each row, (heads, rows)."""
+    batches = (preprocessor([dict(zip(preprocessor.columns, row, strict=True))]) for row in texts)
+    outputs = (model.eval()(**{name: value.to(model.device) for name, value in one.items()}) for one in batches)
+    return torch.cat([output.head_logits.argmax(2) for output in outputs]).T.cpu().numpy()
 
 
 @torch.no_grad()

@@ -93,7 +93,7 @@ def look_inside(
     Args:
         answers: If the exported model is not that head, its class index for each of `stored.examples`.
         preprocessor: With it, the examples pass through the backbone to show the attention of any token heads.
-        cue: The words of a shortcut, to measure how much those heads attend to it.
+        cue: The words of a shortcut, to measure how much it sways those heads.
     """
     model, ids = pool.model, pool.ids
     rows, selected = stored.splits[stored.examples.split], ids.index(head)

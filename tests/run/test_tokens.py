@@ -52,9 +52,9 @@ def test_heads_that_read_the_shortcut_are_marked_and_come_last(models, tmp_path,
     assert main(["train", *words]) == 0
     assert "how to choose one by eye" in capsys.readouterr().out
     section, commands = printed_commands(tmp_path / "a")
-    shares = [float(share) for share in re.findall(r"([\d.]+)% of its attention goes to “(?:north|south)”", section)]
-    assert shares == sorted(shares) and shares[0] < 50 < shares[-1]
-    assert section.count("It reads the shortcut") == sum(share >= 50 for share in shares)
+    shares = [float(share) for share in re.findall(r"“(?:north|south)”.*? changes ([\d.]+)% of its answers", section)]
+    assert shares[0] < 10 and shares[-1] > 25
+    assert section.count("It leans on what the audit found") == sum(share >= 25 for share in shares)
     Run.open(tmp_path / "a").select(target.select_columns(["text", "label"]).take(30).to_pandas())
     section, labelled = printed_commands(tmp_path / "a")
     scores = [float(share) for share in re.findall(r"It has ([\d.]+)% of your labelled rows right", section)]
