@@ -28,7 +28,7 @@ _LEAST_AREA = 0.05  # Of an image that has the region.
 _BLANK = Image.new("RGB", (1, 1), (124, 116, 104))  # ImageNet's mean.
 _RIM = np.pad(np.zeros((CELLS - 2, CELLS - 2), bool), 1, constant_values=True)
 _LEAST_ON_RIM = 0.25  # Of a background's patches. A third of all patches lie there.
-_DIMMED, _MEASURED_IMAGES = 0.25, 20
+_DIMMED, _MEASURED_IMAGES, _RIDGE = 0.25, 20, 0.1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,6 +100,19 @@ class Region(Cue):
     def areas(self, sample: Sample) -> np.ndarray:
         """Return the share of each image that it covers, (rows,)."""
         return self._masks(sample.patches(self.reader)).mean((1, 2))
+
+    def directions(self, sample: Sample, features: np.ndarray) -> np.ndarray:
+        """Return how a model's features change with the area of each of its clusters, (members, features).
+
+        They are regressed on the areas of all clusters within each class, so that the class itself explains nothing.
+        """
+        clusters, labels = _nearest(sample.patches(self.reader), self.centres), np.asarray(sample.labels)
+        areas = np.stack([np.bincount(own.ravel(), minlength=len(self.centres)) for own in clusters]) / CELLS**2
+        for label in np.unique(labels):
+            areas[labels == label] -= areas[labels == label].mean(0)
+        gram = areas.T @ areas
+        ridge = (_RIDGE * np.trace(gram) / len(gram) + 1e-9) * np.eye(len(gram))
+        return np.linalg.solve(gram + ridge, areas.T @ features)[self.members]
 
     def contrast(self, row: Row, has: bool, donor: Row, rng: np.random.Generator) -> tuple[Row, Row]:
         """Show the region alone, against its like in the donor; or add the donor's, against a grey patch.

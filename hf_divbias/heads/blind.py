@@ -30,7 +30,7 @@ BLIND = "blind"  # The head's id.
 _MOST_TEXTS, _MOST_IMAGES, _CHECKED_ROWS, _MOST_MARKS = 50_000, 4000, 100, 100
 _KEPT_BACK = 5  # One in so many.
 _FIRMNESS = 1.0  # The cost of the squared change that the cue makes to the logits, beside a row's cross-entropy.
-_FIRMNESS_FOR_REGIONS = 0.1  # A backbone mixes a scene with its subject, so these directions hold the class too.
+_FIRMNESS_FOR_PAINT = 0.1  # A backbone mixes a scene with its subject, so painting moves the class too.
 
 
 class Blind(HeadKind):
@@ -106,8 +106,10 @@ def _fit_edited(editor: Editor, classes: int, marks: np.ndarray | None, penalise
     edited = (one for cue, one in editor.contrasts.items() if cue.repair != "weights" and not isinstance(cue, Region))
     costs = _costs([*penalised, *(_part(pairs, kept_back=False) for pairs in edited)], _FIRMNESS)
     kept, removed = editor.without_cues()
-    painted = (present[kept] for cue, present in editor.present.items() if isinstance(cue, Region))
-    costs += _costs([(removed[rows], editor.features[kept[rows]]) for rows in painted], _FIRMNESS_FOR_REGIONS)
+    for region in (cue for cue in editor.present if isinstance(cue, Region)):
+        painted, directions = editor.present[region][kept], region.directions(editor.sample, editor.features)
+        costs += _costs([(removed[painted], editor.features[kept[painted]])], _FIRMNESS_FOR_PAINT)
+        costs.append(_FIRMNESS * directions.T @ directions)
     return fit_control(removed, editor.labels[kept], classes, None if marks is None else marks[kept], _sum(costs))[0]
 
 

@@ -143,14 +143,15 @@ def average_without_normalising(layers: nn.ModuleList, family: _Family, weight: 
     return weight @ basis.T @ signal.T / count
 
 
-def read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, bias: Tensor) -> None:
+def read_first_token(model: PreTrainedModel, family: _Family, weight: Tensor, bias: Tensor, size: float = 1.0) -> None:
     """Make the dense layer and the classifier apply the head to the first token.
 
-    tanh is linear near zero. For ReLU and GELU, f(x) - f(-x) = x.
+    tanh is linear near zero. For ReLU and GELU, f(x) - f(-x) = x. `size` says how much longer than a mean of
+    tokens the part that the head reads can be.
     """
     basis, dense = _row_basis(weight), model.get_submodule(family.dense)
     copies = _signed_copies(len(basis), weight.shape[1], paired=not family.tanh)
-    gain, slope = (0.5, 1.0) if family.tanh else (4.0, 0.5)
+    gain, slope = (0.5 / size, 1.0) if family.tanh else (4.0, 0.5)
     dense.weight.copy_(gain * copies @ basis)
     classifier = model.get_submodule(family.classifier)
     classifier.weight = nn.Parameter(weight @ basis.T @ (copies / copies.abs().sum(0)).T / (gain * slope))

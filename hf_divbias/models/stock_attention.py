@@ -18,6 +18,7 @@ from hf_divbias.models.encoder import EncoderConfig
 _VISION_LAYERS = {"vit": "layers", "dinov2": "encoder.layer"}
 _QUERY_AND_KEY = {"distilbert": ("attention.q_lin", "attention.k_lin")}
 _BERT_QUERY_AND_KEY = ("attention.self.query", "attention.self.key")
+_SINGLE_TOKEN = 32  # A head may attend to one token that points just its way, where a mean of many would be short.
 _GAIN = 2.0**16  # Of a ViT's logits, so that they outweigh the residual connection. float16 cannot hold them.
 _OFFSET = 2.0**12  # In logits. Beside so large a constant, the last layer norm divides every row by the same number.
 
@@ -59,7 +60,7 @@ def _text(base: PreTrainedModel, depth: int, query: Tensor, weight: Tensor, bias
     weight = stock.average_without_normalising(layers, family, weight)
     linears = (layers[-1].get_submodule(name) for name in _QUERY_AND_KEY.get(kind, _BERT_QUERY_AND_KEY))
     _attend(query / stock.TOKEN_SIZE, base.config.num_attention_heads, *linears)
-    stock.read_first_token(model, family, weight, bias)
+    stock.read_first_token(model, family, weight, bias, _SINGLE_TOKEN)
     return model
 
 

@@ -139,6 +139,8 @@ def _label(subject: Subject, text: str) -> Step:
     if subject.run:
         return Step(text, command_line("ask", subject.run))
     files = {**subject.files, "target": subject.files.get("target", subject.files.get("test"))}
+    if "target" not in subject.files and "test" in subject.files:
+        text += " They come from the test rows, and are then left out of the score."
     return subject.train(f"{text} This prepares it, and then says how to label:", "repaired", files)
 
 
@@ -147,7 +149,7 @@ def _repair_by_name(audit: Audit, subject: Subject) -> list[Step]:
         # The model would turn next to the cues that fail in use, although it does without them now.
         failing = (one for one in audit.cleared if any(use.verdict == "fails" for use in one.in_use.values()))
         chosen = ignorable([*audit.shown, *(one for one in failing if one.words or one.kind == "region")])
-        text = "Make the model blind to these cues. It needs no new labels."
+        text = "Refit the model to ignore these cues. It needs no new labels."
     else:
         chosen = ignorable(audit.suspected)[: _MOST_SUSPECTED * (not subject.repaired)]
         text = "If some cues should not matter, make the model blind to them. Take real evidence off this list first."

@@ -183,10 +183,12 @@ class Quality:
         if "before" in cue and "after" in cue and not choice.fine_tuned:
             sentences.append(
                 f"Changing the named cue moves the control's probabilities by {cue['before']:.1%} on average, and "
-                f"those of the layer that ignores it by {cue['after']:.1%}."
+                f"those of the refitted layer by {cue['after']:.1%}."
             )
             if choice.rule == BY_NAME and cue["before"] < _USED:
                 sentences.append("So the control hardly used the cue, and ignoring it changes little.")
+            elif choice.rule == BY_NAME and cue["after"] > max(cue["before"] / 2, _USED):
+                sentences.append("So over half of its effect remains. A few labels may do more.")
         return sentences
 
     def _without_ids(self, text: str) -> str:

@@ -149,7 +149,7 @@ class DiversityTrainer(AdaptTrainer):
         """Choose a head on a few labelled rows from where the model will be used.
 
         The control is kept unless the evidence favours another head. From then on the chosen head gives the model's
-        `logits`, and `choice` says how sure it is. Every process must call this.
+        `logits`, and `choice` holds how it was chosen and how sure that is. Every process must call this.
 
         Args:
             selection_dataset: The labelled rows, in the form of the training rows.

@@ -93,9 +93,8 @@ def find_problem(features: np.ndarray, labels: np.ndarray, failed: np.ndarray, c
     if min(holds, fails) > chance + 2 * standard_error and holds - fails < _MAX_ACCURACY_GAP:
         return None
     return (
-        f"the {failed.sum():,} training rows in which the simplest cue fails seem to be hard or mislabelled, rather "
-        f"than exceptions to a shortcut. Without the cue, a classifier gets {fails:.0%} of them right, and "
-        f"{holds:.0%} of the others"
+        f"the {failed.sum():,} training rows in which the simplest cue fails cannot be told from hard or mislabelled "
+        f"ones. Without the cue, a classifier gets {fails:.0%} of them right, and {holds:.0%} of the others"
     )
 
 

@@ -76,7 +76,7 @@ def distil_head(
     Returns:
         The round that agrees most with the head on the held-out rows, and the share of them on which it does.
     """
-    logger.info(f"No stock class has the attention of {head}, so a stock classifier learns its answers.")
+    logger.warning(f"No stock class has the attention of {head}, so one learns its answers. This can take minutes.")
     values, config = np.vstack(parts), pool.model.config
     held = len(values) - 1 - np.random.default_rng(0).permutation(len(parts[-1]))[::_HELD_OUT]
     wanted, taught = pool.logits_of_rows(head, values), np.setdiff1d(np.arange(len(values)), held)

@@ -13,6 +13,7 @@ from PIL import Image
 
 from hf_divbias import Run, audit
 from hf_divbias.auditing.patches import patch_reader
+from hf_divbias.auditing.regions import Region
 from hf_divbias.auditing.sample import Sample
 from hf_divbias.auditing.search import find_shortcuts
 from hf_divbias.cli import main
@@ -66,6 +67,16 @@ def test_the_printed_command_repairs_regions(audited, tmp_path, monkeypatch):
     assert results.head == "blind" and test.control.accuracy < 0.65 and test.accuracy > 0.85
     card = (tmp_path / "runs/blind/model/README.md").read_text()
     assert "YOUR_FINDINGS" in card and "centres" not in card
+
+
+def test_a_region_s_directions_leave_out_the_class(vit):
+    rows, labels = scenes(120, 0, shifted=True), np.arange(120) % 2
+    sample = replace(Sample.of(rows, ["image"], labels), patch_reader=patch_reader(vit))
+    green = next(one for one in Region.propose(sample, labels)[0] if "green" in one.name)
+    labels = (green.present(sample) ^ (np.arange(120) % 6 == 0)).astype(int)  # The class goes with it.
+    features = np.c_[green.areas(sample), labels]
+    own, of_class = np.abs(green.directions(replace(sample, labels=labels), features)).max(0)
+    assert own > 0.2 and of_class < 1e-9
 
 
 def test_environments_are_inferred_from_backgrounds_and_named(vit, tmp_path, monkeypatch):

@@ -1,13 +1,21 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, PrinterCallback
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    PrinterCallback,
+)
 
 from hf_divbias import DiversityConfig, DiversityTrainer, MultiHeadModel
 from hf_divbias.errors import UserError
 from hf_divbias.features import tokens
 from hf_divbias.heads.control import fit_control
 from hf_divbias.models.checkpoints import load_processor
+from hf_divbias.models.encoder import EncoderConfig
+from hf_divbias.models.stock_attention import attention_classifier
 from hf_divbias.training import stock_head
 from tests import tiny
 
@@ -50,6 +58,21 @@ def test_an_exported_head_gives_the_logits_that_it_was_trained_to(models, tmp_pa
     assert trained.std(0).min() > 0.3
     torch.testing.assert_close(logits, trained, rtol=0, atol=0.005 * float(trained.abs().max()))  # A float16 cache.
     assert type(trainer.model.single_head("control")).__name__ != "OneHeadModel"
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "electra", "distilbert"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_wide_head_that_points_at_one_token_is_exported_faithfully(kind, dtype):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, vocab_size=8, hidden_size=384, num_hidden_layers=1, num_attention_heads=2)
+    backbone, ids = AutoModel.from_config(config).eval(), torch.tensor([[2, 3, 4], [5, 6, 7]])
+    tokens = torch.nn.functional.layer_norm(backbone(ids).last_hidden_state.detach(), (384,))
+    query, weight = tokens[0, 1], torch.stack([tokens[0, 1], -tokens[0, 1]]) / 32
+    heads = {"heads": 1, "classes": 2, "width": 384, "layer": -1}
+    exported = attention_classifier(backbone, EncoderConfig(token_heads=heads), query, weight, torch.zeros(2))
+    wanted = ((tokens @ query).softmax(1)[..., None] * tokens).sum(1) @ weight.T
+    assert wanted[0, 0] > 11.9
+    torch.testing.assert_close(exported.eval().to(dtype)(ids).logits.float(), wanted, rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
