@@ -76,6 +76,14 @@ TASKS: dict[str, tuple[Callable[[Path, int], DatasetDict] | None, dict[str, Any]
 }
 
 
+def label_some(run: RunState) -> None:
+    """If a run has no selection rows, take a few of each class out of its test rows."""
+    if not Role.SELECTION.among(splits := run.rows.splits):
+        order = np.random.default_rng(run.results.seed).permutation(len(splits["test"].keys))
+        few = ranks_in_class(splits["test"].labels[order]) < LABELS
+        splits["selection"], splits["test"] = splits["test"].take(order[few]), splits["test"].take(order[~few])
+
+
 def measure(run: RunState, adapt: bool) -> dict[str, float]:
     """Return accuracies, as means over the test splits. Those that need no label are on all of `test`, if it exists."""
     splits, found = run.rows.splits, defaultdict(list)
@@ -90,10 +98,7 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
             found["Mean head"].append(each[predicted.diverse].mean())
             found["Ensemble"].append(np.mean(predicted.ensemble == labels))
             found["Oracle"].append(each[predicted.diverse].max())
-    if not Role.SELECTION.among(splits):  # Some test rows of each class are labelled, and the others scored.
-        order = np.random.default_rng(run.results.seed).permutation(len(labels))
-        few = ranks_in_class(labels[order]) < LABELS
-        splits["selection"], splits["test"] = splits["test"].take(order[few]), splits["test"].take(order[~few])
+    label_some(run)
     ways = {"Selected": (run.selector, "accuracy", None), f"Selected, {FEW} labels": (run.selector, "accuracy", FEW)}
     if adapt:
         without = replace(run.selector, pool=bare_pool(run, lambda provenance: provenance.kind != "diverse"))
@@ -108,13 +113,20 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
     return {title: fmean(values) for title, values in found.items()}
 
 
+def trained(task: str, variant: str, seed: int, root: Path, output: Path) -> Path:
+    """Train, unless that is done, and return the run's folder."""
+    make, settings = TASKS[task]
+    settings = COMMON | settings | VARIANTS[variant] | {"seed": seed, "data_root": str(root)}
+    return finished(
+        output / f"{task}-{variant.replace(' ', '-')}-{seed}", make and partial(make, root, seed), **settings
+    )
+
+
 def figures(task: str, variant: str, seed: int, root: Path, output: Path) -> dict[str, float]:
     """Train and measure, unless that is done."""
-    (make, settings), name = TASKS[task], f"{task}-{variant.replace(' ', '-')}-{seed}"
-    if not (kept := output / f"{name}.json").exists():
-        settings = COMMON | settings | VARIANTS[variant] | {"seed": seed, "data_root": str(root)}
-        run = opened(finished(output / name, make and partial(make, root, seed), **settings))
-        kept.write_text(json.dumps(measure(run, adapt=variant == "diverse" and make is not None)))
+    folder = trained(task, variant, seed, root, output)
+    if not (kept := folder.with_suffix(".json")).exists():
+        kept.write_text(json.dumps(measure(opened(folder), variant == "diverse" and TASKS[task][0] is not None)))
     return json.loads(kept.read_text())
 
 
