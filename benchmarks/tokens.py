@@ -92,8 +92,6 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
         predicted, labels = run.pool.predict(splits[name].values), splits[name].labels
         each = (predicted.heads == labels).mean(1)
         found["Control"].append(each[0])
-        if "target" in splits:
-            found["No label"].append(run.results.splits[name].accuracy)
         if run.pool.num_diverse:
             found["Mean head"].append(each[predicted.diverse].mean())
             found["Ensemble"].append(np.mean(predicted.ensemble == labels))
@@ -102,6 +100,8 @@ def measure(run: RunState, adapt: bool) -> dict[str, float]:
     ways = {"Selected": (run.selector, "accuracy", None), f"Selected, {FEW} labels": (run.selector, "accuracy", FEW)}
     if adapt:
         without = replace(run.selector, pool=bare_pool(run, lambda provenance: provenance.kind != "diverse"))
+        if "target" in splits:
+            ways |= {"Adapted, no label": (run.selector, "adapt", 0), "Adapted": (run.selector, "adapt", None)}
         ways[f"Adapted, {FEW} labels"] = run.selector, "adapt", FEW
         ways["The same without the heads"] = without, "adapt", FEW
     for name, (title, (selector, rule, count)) in product(Role.SELECTION.among(splits), ways.items()):

@@ -58,7 +58,8 @@ class Blind(HeadKind):
             sample = data.sample(indices)
             editor = Editor(sample, train.features[indices], _cues(data.cue, sample, pool.model.device), data.encode)
             head = _fit_edited(editor, train.classes, None if marks is None else marks[indices], penalised)
-            checked += [_part(pairs, kept_back=True) for pairs in editor.contrasts.values()]
+            contrasts = editor.contrasts.items()  # Those of regions are never penalised.
+            checked += [one if isinstance(cue, Region) else _part(one, kept_back=True) for cue, one in contrasts]
         else:
             rows = train.features[indices], train.labels[indices], train.classes
             head = fit_control(*rows, None if marks is None else marks[indices], _sum(_costs(penalised, _FIRMNESS)))[0]

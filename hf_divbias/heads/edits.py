@@ -68,9 +68,10 @@ class Editor:
 
     def _contrasts(self, cue: Cue, present: np.ndarray) -> Pairs:
         having, lacking = np.flatnonzero(present), np.flatnonzero(~present)
-        if self.sample.form == "image":
-            share = 0 if isinstance(cue, Region) else _CHANGED_IMAGES // len(self.present)
-            most = (max(_LEAST_CHANGED, share),) * 2
+        if isinstance(cue, Region):  # It is only added: set against another scene, that scene's effect would count too.
+            present, lacking, most = np.zeros_like(present), np.arange(len(present)), (0, 2 * _LEAST_CHANGED)
+        elif self.sample.form == "image":
+            most = (max(_LEAST_CHANGED, _CHANGED_IMAGES // len(self.present)),) * 2
         else:
             most = (_STRUCK_ROWS if cue.repair == "removal" else _PLANTED_TEXTS), _PLANTED_TEXTS
 
