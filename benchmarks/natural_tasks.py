@@ -1,7 +1,7 @@
 """Tasks with a natural shortcut and a rare class: a style, a genre or a language that goes with the label.
 
 About 15% of the training rows are of the rare class, and 1 to 2% are of that class in the common class's style.
-The settings of inferred environments were chosen on `DEVELOPMENT`, and `TESTS` were then run once.
+The settings of inferred environments were chosen on `DEVELOPMENT`, and not on `TESTS`.
 """
 
 from collections.abc import Callable

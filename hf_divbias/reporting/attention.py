@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hf_divbias.auditing.named import word_pattern
+from hf_divbias.auditing.named import NamedWords
+from hf_divbias.auditing.sample import Row, Sample
 from hf_divbias.data.rows import Preprocessor, RawRows, as_dataset, sample_indices
 from hf_divbias.heads.pool import Pool
 from hf_divbias.reporting.explain import disagreements
@@ -90,15 +91,15 @@ def attention_of(
     answers = pool.predict(compared.values[examples.indices]).heads
     if is_text and not preprocessor.processor.is_fast:
         return None
-    pattern = word_pattern(words) if words and is_text else None
-    cued = [n for n, row in enumerate(examples.inputs) if pattern and any(map(pattern.search, row))][:_CUED_ROWS]
+    cue = NamedWords(words=words)
+    cued = np.flatnonzero(cue.present(Sample(examples.inputs)))[:_CUED_ROWS].tolist() if words and is_text else []
     shown = _of_different_classes(answers[0], _TEXTS if is_text else _IMAGES, cued[:1])
-    rows = RawRows(as_dataset(examples.cells(), preprocessor.columns), preprocessor)
-    inputs = [rows.inputs([index]) for index in shown]
+    rows = RawRows(as_dataset([examples.cells()[index] for index in shown], preprocessor.columns), preprocessor)
+    inputs = [rows.inputs([index]) for index in range(len(shown))]
     if not is_text and inputs[0]["pixel_values"].ndim != 4:
         return None
     weights = [_attention(pool.model, one) for one in inputs]
-    struck = [[" ".join(pattern.sub(" ", text).split()) for text in examples.inputs[n]] for n in cued if pattern]
+    struck = [cue.removed(tuple(examples.inputs[index]), np.random.default_rng(0)) for index in cued]
     swayed = (_answers(pool.model, preprocessor, struck) != answers[:, cued]).mean(1) if struck else None
     given = stored.splits.get("selection")
     labelled = (pool.predict(given.values).heads == given.labels).mean(1) if given and len(given.keys) else None
@@ -138,7 +139,7 @@ def _of_different_classes(answers: np.ndarray, count: int, first: list[int]) -> 
 
 
 @torch.no_grad()
-def _answers(model: Any, preprocessor: Preprocessor, texts: list[list[str]]) -> np.ndarray:
+def _answers(model: Any, preprocessor: Preprocessor, texts: Sequence[Row]) -> np.ndarray:
     """Return every head's class for each row, (heads, rows)."""
     batches = (preprocessor([dict(zip(preprocessor.columns, row, strict=True))]) for row in texts)
     outputs = (model.eval()(**{name: value.to(model.device) for name, value in one.items()}) for one in batches)
